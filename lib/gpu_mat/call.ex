@@ -2,7 +2,7 @@ defmodule GpuMat.Call do
   @moduledoc false
   # Calls the NIF, and turns its results into the library's.
 
-  alias GpuMat.{Error, Native}
+  alias GpuMat.{Config, Error, Native}
 
   @type result(value) :: {:ok, value} | {:error, Error.t()}
 
@@ -12,10 +12,24 @@ defmodule GpuMat.Call do
     tag = make_ref()
 
     case nif.(tag) do
-      :pending -> receive(do: ({^tag, result} -> result))
+      :pending -> poll(tag, :erlang.monotonic_time(:microsecond) + Config.busy_wait())
       result -> result
     end
   end
+
+  # A scheduler with nothing to do falls asleep, and waking it can take longer than the call did.
+  defp poll(tag, until) do
+    receive do
+      {^tag, result} -> result
+    after
+      0 ->
+        if :erlang.monotonic_time(:microsecond) < until and idle?(),
+          do: poll(tag, until),
+          else: receive(do: ({^tag, result} -> result))
+    end
+  end
+
+  defp idle?, do: :erlang.statistics(:total_run_queue_lengths) == 0 and Native.quiet()
 
   @spec run((reference() -> Native.answer(value))) :: result(value) when value: var
   def run(nif), do: nif |> await() |> wrap()

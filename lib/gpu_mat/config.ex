@@ -86,6 +86,15 @@ defmodule GpuMat.Config do
     end
   end
 
+  @doc "The microseconds for which a caller on an idle node polls for its result."
+  @spec busy_wait() :: non_neg_integer()
+  def busy_wait do
+    case Application.get_env(:gpu_mat, :busy_wait, 2) do
+      ms when is_integer(ms) and ms >= 0 -> ms * 1000
+      other -> Options.malformed!("config :gpu_mat, :busy_wait to be milliseconds", other)
+    end
+  end
+
   @doc "How this node presents itself to its peers."
   @spec place() :: Native.place()
   def place do

@@ -24,6 +24,9 @@ defmodule GpuMat.Native do
 
   defp load, do: :erlang.load_nif(:filename.join(:code.priv_dir(:gpu_mat), ~c"gpu_mat_nif"), 0)
 
+  @spec quiet() :: boolean()
+  def quiet, do: :erlang.nif_error(:not_loaded)
+
   @spec set_memory_limit(non_neg_integer() | nil) :: :ok
   def set_memory_limit(_limit), do: :erlang.nif_error(:not_loaded)
 

@@ -21,6 +21,19 @@ defmodule GpuMat.ConfigTest do
     assert GpuMat.new!(:u8, {1}).device == :host
   end
 
+  test "a call that outlasts :busy_wait, or has none, still gets its result" do
+    {mat, bytes} = noise_mat({32 * 1024 * 1024})
+
+    for ms <- [0, 1, 60_000] do
+      configure(:busy_wait, ms)
+      assert GpuMat.download!(mat) == bytes
+    end
+
+    configure(:busy_wait, :never)
+    assert_raise ArgumentError, ~r/:busy_wait/, fn -> GpuMat.download(mat) end
+    configure(:busy_wait, 0)
+  end
+
   test "a bad setting is named" do
     configure(:memory_limit, "1G")
     assert_raise ArgumentError, ~r/:memory_limit/, fn -> GpuMat.new(:u8, {1}) end

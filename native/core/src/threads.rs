@@ -10,7 +10,7 @@ use crate::fork::PerProcess;
 use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// Runs the calls that may block.
-pub static WORKERS: Pool = Pool::new("gpu_mat_worker", 64);
+pub static WORKERS: Pool = Pool::new("gpu_mat_worker", 64).lingering(Duration::from_micros(100));
 /// Waits for the GPU, a thread for each busy stream. Workers wait for these, so they are apart.
 pub(crate) static WAITERS: Pool = Pool::new("gpu_mat_waiter", usize::MAX);
 /// Drops the references that a garbage collector let go. Its jobs never block.
@@ -29,6 +29,9 @@ type Job = Box<dyn FnOnce() + Send>;
 pub struct Pool {
     name: &'static str,
     limit: usize,
+    /// How long one thread stays awake after a job. A caller's next job often comes sooner than a
+    /// thread could be woken for it.
+    linger: Duration,
     crew: PerProcess<(Mutex<State>, Condvar)>,
 }
 
@@ -36,12 +39,19 @@ pub struct Pool {
 struct State {
     jobs: VecDeque<Job>,
     threads: usize,
+    /// Those without a job, the one that lingers included.
     idle: usize,
+    lingering: bool,
 }
 
 impl Pool {
     const fn new(name: &'static str, limit: usize) -> Self {
-        Self { name, limit, crew: PerProcess::new() }
+        Self { name, limit, linger: Duration::ZERO, crew: PerProcess::new() }
+    }
+
+    const fn lingering(mut self, linger: Duration) -> Self {
+        self.linger = linger;
+        self
     }
 
     /// Queues a job.
@@ -51,12 +61,21 @@ impl Pool {
         state.jobs.push_back(Box::new(job));
         let grow = state.jobs.len() > state.idle && state.threads < self.limit;
         state.threads += usize::from(grow);
+        let wake = state.jobs.len() > usize::from(state.lingering);
         drop(state);
-        work.notify_one();
+        if wake {
+            work.notify_one();
+        }
         if grow && spawn(self.name, || self.serve()).is_err() {
             // The job stays queued for a thread that exists, or for the next attempt.
             shared.lock().threads -= 1;
         }
+    }
+
+    /// The jobs that are queued or running. Never blocks.
+    pub fn load(&self) -> usize {
+        let state = self.crew.get().0.lock();
+        state.jobs.len() + state.threads - state.idle
     }
 
     /// On a pool of one thread, waits for the jobs queued so far.
@@ -72,6 +91,7 @@ impl Pool {
         loop {
             if let Some(job) = state.jobs.pop_front() {
                 MutexGuard::unlocked(&mut state, || survive(job));
+                self.linger(&mut state);
                 continue;
             }
             state.idle += 1;
@@ -83,6 +103,19 @@ impl Pool {
                 return;
             }
         }
+    }
+
+    fn linger(&self, state: &mut MutexGuard<'_, State>) {
+        if self.linger.is_zero() || std::mem::replace(&mut state.lingering, true) {
+            return;
+        }
+        let end = Instant::now() + self.linger;
+        state.idle += 1;
+        while state.jobs.is_empty() && Instant::now() < end {
+            MutexGuard::unlocked(state, thread::yield_now);
+        }
+        state.idle -= 1;
+        state.lingering = false;
     }
 }
 

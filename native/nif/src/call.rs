@@ -17,6 +17,13 @@ pub fn charge(env: Env<'_>) {
     rustler::schedule::consume_timeslice(env, 1);
 }
 
+/// Whether the workers have one job at most. It also lets other threads run, for a caller that polls.
+#[rustler::nif]
+fn quiet() -> bool {
+    std::thread::yield_now();
+    WORKERS.load() <= 1
+}
+
 /// Answers on the scheduler.
 pub fn now<'a, T: IntoTerm>(env: Env<'a>, job: impl FnOnce() -> Result<T>) -> Term<'a> {
     charge(env);

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::sync::Mutex;
 
 /// Most work ends sooner than a sleeping thread could be woken, so a wait polls this long first.
-const SPIN: Duration = Duration::from_micros(200);
+const SPIN: Duration = Duration::from_micros(500);
 
 /// Events to use again. A fence may be dropped on any thread, so it must not destroy its own.
 #[derive(Default)]
