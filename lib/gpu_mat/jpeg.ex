@@ -12,7 +12,9 @@ defmodule GpuMat.JPEG do
   for using the CPU is logged once, and `stats/0` counts the pictures. The back ends' results
   differ slightly, as any two decoders' do.
 
-  Calls that come at the same time, from any processes, are decoded as one batch.
+  Calls that come at the same time, from any processes, are decoded as one batch. A call with more
+  than six pictures for each engine gives up to eight of them to `:hybrid` meanwhile. To have the
+  same pixels wherever a picture stands in a batch, name the `:backend`.
   """
 
   alias GpuMat.{Buffer, Call, Config, CudaStream, Layout, Mat, Native, Options, Pressure}

@@ -13,6 +13,13 @@ defmodule GpuMat.JPEGTest do
   defp without_segments(jpeg, marker, opts),
     do: :binary.replace(jpeg, <<0xFF, marker>>, <<0xFF, 0xFE>>, opts)
 
+  # Overwrites a byte of the first segment with this marker.
+  defp patched(jpeg, marker, at, byte) do
+    size = elem(:binary.match(jpeg, <<0xFF, marker>>), 0) + at
+    <<head::binary-size(size), _, tail::binary>> = jpeg
+    <<head::binary, byte, tail::binary>>
+  end
+
   defp noisy do
     mat = GpuMat.upload!(noise(128 * 192 * 3), :u8, {128, 192, 3}, device: :host)
     tap(JPEG.encode!(mat), fn _ -> GpuMat.release!(mat) end)
@@ -185,8 +192,19 @@ defmodule GpuMat.JPEGTest do
 
   test "memory is flat over 5,000 decodes and 5,000 failures", %{device: device} do
     jpeg = flat(99)
-    # One fails in the header, and one once it has a buffer.
-    bad = [binary_part(jpeg, 0, 700), without_segments(jpeg, 0xDB, [:global])]
+    # They fail in the header, once there is a buffer, and in each back end in turn.
+    bad = [
+      binary_part(jpeg, 0, 700),
+      without_segments(jpeg, 0xDB, [:global]),
+      patched(jpeg, 0xC0, 11, 0x05)
+    ]
+
+    # Its Huffman table has too many short codes, which nvJPEG finds only as it decodes.
+    late = jpeg |> patched(0xC4, 5, 3) |> patched(0xC4, 7, 2)
+
+    {backend, why} =
+      if Needs.met?(:nvjpeg), do: {:hybrid, "nvjpegDecode"}, else: {:cpu, "Huffman"}
+
     peer = Peer.start()
 
     {before, later} =
@@ -199,6 +217,9 @@ defmodule GpuMat.JPEGTest do
 
             for result <- JPEG.decode_batch(List.flatten(List.duplicate(bad, 25))),
                 do: :invalid_image = reason(result)
+
+            for result <- JPEG.decode_batch(List.duplicate(late, 50), backend: backend),
+                do: assert(elem(result, 1).message =~ why)
           end
 
           collect_everything()
@@ -322,6 +343,20 @@ defmodule GpuMat.JPEGTest do
            }
 
     assert reason(JPEG.decode(Enum.at(jpegs, 3), backend: :hardware)) == :unavailable
+  end
+
+  @tag needs(:nvjpeg)
+  test "the hybrid back end helps with a long batch, unless a back end is named" do
+    jpegs = for level <- 1..64, do: flat(3 * level, {64 + level, 96, 3})
+    engines? = match?({:ok, _}, JPEG.decode(hd(jpegs), backend: :hardware))
+    correct? = &Enum.all?(Enum.with_index(&1, fn mat, index -> flat?(mat, 3 * index + 3) end))
+    counts = counted(fn -> assert correct?.(JPEG.decode_batch!(jpegs)) end)
+    assert counts.hardware + counts.hybrid == 64 and counts.hybrid > 0
+
+    if engines? do
+      assert counts.hardware >= 56
+      assert counted(fn -> JPEG.decode_batch!(jpegs, backend: :hardware) end).hardware == 64
+    end
   end
 
   @tag needs(:gpu)

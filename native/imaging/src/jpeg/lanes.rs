@@ -3,6 +3,7 @@
 //! Nothing waits for a batch to fill. A job that finds a lane free runs at once, on its caller's
 //! thread; those that come while every lane is busy go together in the next batch.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 
 use gpu_mat_core::{Device, Error, Result, WORKERS};
@@ -14,6 +15,9 @@ use super::{Backend, cpu};
 
 /// nvJPEG keeps buffers for the largest batch that it has seen.
 const BATCH_PIXELS: u64 = 128 << 20;
+/// The hybrid back end takes up to 5 times as long for a picture as an engine does. Beside fewer
+/// rounds than this it would be the last to finish.
+const ROUNDS_BESIDE_HYBRID: usize = 6;
 
 struct Lanes {
     device: Device,
@@ -33,10 +37,9 @@ struct State {
 }
 
 impl State {
-    /// The most jobs that a lane takes at a time. A batch is dealt out to the engines in turn, so
-    /// any other size leaves some idle.
-    fn batch(&self) -> usize {
-        (2 * self.engines).max(1)
+    /// The most jobs that a lane takes at a time: one for each engine. Longer batches are no faster.
+    fn round(&self) -> usize {
+        self.engines.max(1)
     }
 }
 
@@ -70,12 +73,30 @@ pub fn start(jobs: Vec<Job>) {
         };
         groups.entry((backend, device)).or_default().push(job);
     }
+    if let Some((&(Backend::Hardware, device), jobs)) = groups.iter_mut().next() {
+        let spare = spare_for_hybrid(device, jobs);
+        groups.entry((Backend::Hybrid, device)).or_default().extend(spare);
+    }
     let mut wanted = groups
         .into_iter()
         .flat_map(|((backend, device), jobs)| Lanes::of(device, backend).enqueue(jobs));
     let own = wanted.next();
     wanted.for_each(|lanes| WORKERS.run(|| lanes.serve()));
     own.into_iter().for_each(Lanes::serve);
+}
+
+/// Takes whole rounds off a long batch for the engines, and gives those pictures, the shortest
+/// files, one to each free hybrid lane.
+fn spare_for_hybrid(device: Device, jobs: &mut Vec<Job>) -> Vec<Job> {
+    let engines = Lanes::of(device, Backend::Hardware).state.lock().engines;
+    let least = engines * ROUNDS_BESIDE_HYBRID;
+    if engines == 0 || jobs.len() <= least || jobs[0].call.how.backend.is_some() {
+        return Vec::new();
+    }
+    let busy = Lanes::of(device, Backend::Hybrid).state.lock().running;
+    let kept = jobs.len().saturating_sub(most_lanes(Backend::Hybrid) - busy);
+    jobs.sort_by_key(|job| Reverse(job.bytes().len()));
+    jobs.split_off(kept.next_multiple_of(engines).clamp(least, jobs.len()))
 }
 
 impl Lanes {
@@ -96,7 +117,7 @@ impl Lanes {
         let mut state = self.state.lock();
         state.queue.extend(jobs);
         let wanted =
-            state.queue.len().div_ceil(state.batch()).min(most_lanes(self.backend) - state.running);
+            state.queue.len().div_ceil(state.round()).min(most_lanes(self.backend) - state.running);
         state.running += wanted;
         std::iter::repeat_n(self, wanted)
     }
@@ -119,7 +140,7 @@ impl Lanes {
             return None;
         };
         let (mut jobs, mut pixels) = (Vec::new(), 0);
-        while jobs.len() < state.batch()
+        while jobs.len() < state.round()
             && pixels < BATCH_PIXELS
             && let Some(index) = state.queue.iter().position(|job| job.call.how.mode == mode)
         {
@@ -168,8 +189,10 @@ impl Lanes {
             return known;
         }
         drop(state);
-        Decoder::new(self.device, self.backend == Backend::Hardware)
-            .inspect(|decoder| self.state.lock().engines = decoder.engines)
+        let new =
+            if self.backend == Backend::Hardware { Decoder::hardware } else { Decoder::hybrid };
+        new(self.device)
+            .inspect(|decoder| self.state.lock().engines = decoder.engines())
             .inspect_err(|error| self.state.lock().broken = Some(error.clone()))
     }
 

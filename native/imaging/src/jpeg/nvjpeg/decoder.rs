@@ -1,0 +1,168 @@
+//! nvJPEG's decoders: batches for the engines, and single pictures for the hybrid back end.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use gpu_mat_core::{Device, Reason, Result, Stream};
+
+use super::{Planes, Raw, Session, format, nv};
+use crate::jpeg::Mode;
+
+const HYBRID_BACKEND: c_int = 1;
+const HARDWARE_BACKEND: c_int = 3;
+
+pub struct Decoder {
+    session: Session,
+    stream: Stream,
+    kind: Kind,
+}
+
+enum Kind {
+    /// `prepared` is the batch that the state is set up for.
+    Hardware { engines: usize, prepared: Option<(usize, Mode)> },
+    /// Not the plain `nvjpegDecode`, which gives what it can to the first engine.
+    Hybrid { decoder: Raw, parameters: Raw },
+}
+
+// SAFETY: as for `Session`, to whose handle these objects belong.
+unsafe impl Send for Kind {}
+
+impl Decoder {
+    pub fn hardware(device: Device) -> Result<Self> {
+        let (mut it, stream) = Session::new(device, HARDWARE_BACKEND)?;
+        let (mut engines, mut cores) = (0, 0);
+        // SAFETY: the handle is valid, and the other pointers are to our fields and to locals.
+        unsafe {
+            nv!(it.api, nvjpegJpegStateCreate(it.handle, &mut it.state))?;
+            nv!(it.api, nvjpegJpegStreamCreate(it.handle, &mut it.extra))?;
+            // It only tunes the batches.
+            let _ = nv!(it.api, nvjpegGetHardwareDecoderInfo(it.handle, &mut engines, &mut cores));
+        }
+        let kind = Kind::Hardware { engines: (engines * cores).max(1) as usize, prepared: None };
+        Ok(Self { session: it, stream, kind })
+    }
+
+    pub fn hybrid(device: Device) -> Result<Self> {
+        let (mut it, stream) = Session::new(device, HYBRID_BACKEND)?;
+        let [mut decoder, mut parameters, mut pinned, mut on_device] = [null_mut(); 4];
+        // SAFETY: each object is made before it is used, null asks for the default allocators, and
+        // the other pointers are to our fields and to locals.
+        unsafe {
+            nv!(it.api, nvjpegDecoderCreate(it.handle, HYBRID_BACKEND, &mut decoder))?;
+            nv!(it.api, nvjpegDecoderStateCreate(it.handle, decoder, &mut it.state))?;
+            nv!(it.api, nvjpegJpegStreamCreate(it.handle, &mut it.extra))?;
+            nv!(it.api, nvjpegDecodeParamsCreate(it.handle, &mut parameters))?;
+            nv!(it.api, nvjpegBufferPinnedCreate(it.handle, null_mut(), &mut pinned))?;
+            nv!(it.api, nvjpegBufferDeviceCreate(it.handle, null_mut(), &mut on_device))?;
+            nv!(it.api, nvjpegStateAttachPinnedBuffer(it.state, pinned))?;
+            nv!(it.api, nvjpegStateAttachDeviceBuffer(it.state, on_device))?;
+        }
+        Ok(Self { session: it, stream, kind: Kind::Hybrid { decoder, parameters } })
+    }
+
+    /// How many pictures the hardware decodes at once. 0 for the hybrid back end.
+    pub fn engines(&self) -> usize {
+        if let Kind::Hardware { engines, .. } = self.kind { engines } else { 0 }
+    }
+
+    /// Fails unless it takes this JPEG, and agrees about its size.
+    pub fn admit(&mut self, bytes: &[u8], size: [u64; 2]) -> Result<()> {
+        self.stream.cuda()?;
+        let Session { api, handle, extra: parsed, .. } = self.session;
+        let (mut height, mut width, mut refused) = (0, 0, 0);
+        // SAFETY: the objects are valid and ours alone, and the other pointers are to locals.
+        unsafe {
+            nv!(api, nvjpegJpegStreamParseHeader(handle, bytes.as_ptr(), bytes.len(), parsed))?;
+            nv!(api, nvjpegJpegStreamGetFrameDimensions(parsed, &mut width, &mut height))?;
+            if self.engines() > 0 {
+                nv!(api, nvjpegDecodeBatchedSupported(handle, parsed, &mut refused))?;
+            }
+        }
+        if refused != 0 || [height, width].map(u64::from) != size {
+            return Err(Reason::Unavailable.because("nvJPEG refuses this kind of JPEG"));
+        }
+        Ok(())
+    }
+
+    /// Returns when the pixels have arrived, or nothing is under way any more.
+    ///
+    /// # Safety
+    /// Each JPEG has been admitted, and its target has room for that size and no work pending: the
+    /// engines do not wait for any stream.
+    pub unsafe fn decode(
+        &mut self,
+        jpegs: &[&[u8]],
+        targets: &mut [Planes],
+        mode: Mode,
+    ) -> Result<()> {
+        let (stream, it) = (self.stream.cuda()?, &self.session);
+        match self.kind {
+            Kind::Hardware { ref mut prepared, .. } => {
+                // Taken, since a failed batch needs setting up again too.
+                let (batch, before) = (Some((jpegs.len(), mode)), prepared.take());
+                let fresh = (before != batch).then_some(mode);
+                // SAFETY: the contract is the same.
+                let queued = unsafe { it.queue_batch(jpegs, targets, fresh, stream.pointer()) };
+                queued.and(stream.synchronize()).map(|()| *prepared = batch)
+            }
+            // The wait also frees the pinned buffer for the next picture.
+            Kind::Hybrid { decoder, parameters } => {
+                jpegs.iter().zip(targets).try_for_each(|(jpeg, target)| {
+                    let raw = stream.pointer();
+                    // SAFETY: the contract is the same, and both objects are of this session.
+                    unsafe { it.queue_one((decoder, parameters), jpeg, target, mode, raw) }
+                        .and(stream.synchronize())
+                })
+            }
+        }
+    }
+}
+
+impl Session {
+    /// `fresh` sets the state up for this many pictures first.
+    ///
+    /// # Safety
+    /// As for [`Decoder::decode`].
+    unsafe fn queue_batch(
+        &self,
+        jpegs: &[&[u8]],
+        targets: &mut [Planes],
+        fresh: Option<Mode>,
+        stream: Raw,
+    ) -> Result<()> {
+        let Self { api, handle, state, .. } = *self;
+        let (data, lengths): (Vec<_>, Vec<_>) =
+            jpegs.iter().map(|jpeg| (jpeg.as_ptr(), jpeg.len())).unzip();
+        let (data, lengths, count) = (data.as_ptr(), lengths.as_ptr(), jpegs.len() as c_int);
+        // SAFETY: the objects are valid and ours alone, the lists have one length, and the caller
+        // vouches for the targets.
+        unsafe {
+            if let Some(mode) = fresh {
+                nv!(api, nvjpegDecodeBatchedInitialize(handle, state, count, 1, format(mode)))?;
+            }
+            nv!(
+                api,
+                nvjpegDecodeBatched(handle, state, data, lengths, targets.as_mut_ptr(), stream)
+            )
+        }
+    }
+
+    /// # Safety
+    /// As for [`Decoder::decode`].
+    unsafe fn queue_one(
+        &self,
+        (decoder, parameters): (Raw, Raw),
+        jpeg: &[u8],
+        target: &mut Planes,
+        mode: Mode,
+        stream: Raw,
+    ) -> Result<()> {
+        let Self { api, handle, state, extra: parsed } = *self;
+        // SAFETY: the objects are valid and ours alone, and the caller vouches for the target.
+        unsafe {
+            nv!(api, nvjpegDecodeParamsSetOutputFormat(parameters, format(mode)))?;
+            nv!(api, nvjpegJpegStreamParse(handle, jpeg.as_ptr(), jpeg.len(), 0, 0, parsed))?;
+            nv!(api, nvjpegDecodeJpeg(handle, decoder, state, parsed, target, parameters, stream))
+        }
+    }
+}
