@@ -31,7 +31,7 @@ defmodule GpuMat do
   """
 
   import GpuMat.Call, only: [unwrap!: 1]
-  alias GpuMat.{Buffer, Error, Handle, Open, Pointer, Report, Share, View}
+  alias GpuMat.{Buffer, Data, Error, Handle, Open, Pointer, Report, Share, View}
 
   @type type :: {:u | :s, 8 | 16 | 32 | 64} | {:f, 16 | 32 | 64} | {:bf, 16}
   @typedoc "A `t:type/0`, or its short name such as `:u8` or `:bf16`."
@@ -117,7 +117,7 @@ defmodule GpuMat do
 
   @doc "The mat's elements as a dense binary, whatever its strides."
   @spec download(t(), keyword()) :: result(binary())
-  defdelegate download(mat, opts \\ []), to: Buffer
+  defdelegate download(mat, opts \\ []), to: Data
 
   @doc """
   Overwrites the mat with dense `iodata` of exactly its size.
@@ -131,7 +131,7 @@ defmodule GpuMat do
       <<0, 7, 0, 9>>
   """
   @spec write(t(), iodata(), keyword()) :: status()
-  defdelegate write(mat, iodata, opts \\ []), to: Buffer
+  defdelegate write(mat, iodata, opts \\ []), to: Data
 
   @doc """
   Sets every element. An integer type needs a whole number that fits. A float type rounds, and
@@ -143,11 +143,11 @@ defmodule GpuMat do
       <<1.5::float-32-native, 1.5::float-32-native>>
   """
   @spec fill(t(), number() | :nan | :infinity | :neg_infinity, keyword()) :: status()
-  defdelegate fill(mat, number, opts \\ []), to: Buffer
+  defdelegate fill(mat, number, opts \\ []), to: Data
 
   @doc "Copies between mats of one type and shape. They may overlap, or be on different devices."
   @spec copy(t(), t(), keyword()) :: status()
-  defdelegate copy(src, dst, opts \\ []), to: Buffer
+  defdelegate copy(src, dst, opts \\ []), to: Data
 
   @doc """
   A dense, writable copy. Takes the options of `upload/4`; `:device` defaults to the mat's own.
@@ -198,7 +198,7 @@ defmodule GpuMat do
       :ok
   """
   @spec synchronize(t(), keyword()) :: status()
-  defdelegate synchronize(mat, opts \\ []), to: Buffer
+  defdelegate synchronize(mat, opts \\ []), to: Data
 
   ## Views
 

@@ -45,7 +45,7 @@ defmodule GpuMat.Call do
   defp public(:descriptors), do: :limit
   defp public(reason), do: reason
 
-  @spec done(result(nil)) :: :ok | {:error, Error.t()}
+  @spec done(result(nil)) :: GpuMat.status()
   def done({:ok, nil}), do: :ok
   def done({:error, _} = error), do: error
 

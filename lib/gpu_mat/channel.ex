@@ -136,8 +136,8 @@ defmodule GpuMat.Channel do
   defp probe(pid, copy) when node(pid) == node() or copy == :auto, do: :ok
 
   defp probe(pid, :never) do
-    with {:ok, token} <- call(pid, :probe), {:ok, offer} <- Open.read_token(token) do
-      case Open.open(offer, :never, []) do
+    with {:ok, token} <- call(pid, :probe) do
+      case Open.open_token(token, copy: :never) do
         {:ok, mat} ->
           Buffer.release(mat)
 
@@ -235,8 +235,7 @@ defmodule GpuMat.Channel do
   @doc "Opens the `delivery` of a `{:gpu_mat_frame, ref, delivery}` message."
   @spec open(Subscription.t(), delivery()) :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
   def open(%Subscription{open: opts}, {token, seq, skipped, meta}) when is_binary(token) do
-    case Open.claim(token, nil) ||
-           with({:ok, offer} <- Open.read_token(token), do: Open.open(offer, opts[:copy], opts)) do
+    case Open.open_token(token, opts) do
       {:ok, mat} ->
         {:ok, %{mat | frame: %{seq: seq, skipped: skipped}}, meta}
 

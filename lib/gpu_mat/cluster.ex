@@ -24,7 +24,7 @@ defmodule GpuMat.Cluster do
 
   Takes `:meta` (any term, `nil` by default) and the options of `GpuMat.share/2`.
   """
-  @spec send(GenServer.server(), GpuMat.t(), keyword()) :: :ok | {:error, Error.t()}
+  @spec send(GenServer.server(), GpuMat.t(), keyword()) :: GpuMat.status()
   def send(dest, mat, opts \\ []) do
     {meta, opts} = opts |> Options.check!([:meta | Share.options()]) |> Keyword.pop(:meta)
 

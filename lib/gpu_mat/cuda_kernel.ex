@@ -19,7 +19,7 @@ defmodule GpuMat.CudaKernel do
   restarted. The VM, host mats and other nodes go on. So try new kernels on a node of their own.
   """
 
-  alias GpuMat.{Buffer, Call, Config, CudaStream, Mat, Native, Options, Type, View}
+  alias GpuMat.{Call, Config, CudaStream, Mat, Native, Options, Type, View}
 
   @type t :: %__MODULE__{
           name: String.t(),
@@ -48,10 +48,10 @@ defmodule GpuMat.CudaKernel do
   @spec compile(iodata(), String.t(), keyword()) :: GpuMat.result(t())
   def compile(source, name, opts \\ []) do
     Options.check!(opts, [:device, :options])
-    options = opts |> Keyword.get(:options, []) |> List.wrap() |> Enum.map(&Buffer.binary!/1)
+    options = opts |> Keyword.get(:options, []) |> List.wrap() |> Enum.map(&Options.binary!/1)
 
     {texts, device} =
-      {{Buffer.binary!(source), Buffer.binary!(name), options}, Config.device!(opts)}
+      {{Options.binary!(source), Options.binary!(name), options}, Config.device!(opts)}
 
     with {:ok, {ref, parameters}} <- Call.run(&Native.kernel_compile(&1, texts, device)),
          do: {:ok, %__MODULE__{name: name, device: device, parameters: parameters, ref: ref}}

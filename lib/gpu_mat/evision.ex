@@ -137,7 +137,7 @@ defmodule GpuMat.Evision do
 
   def from_pointer(%{__struct__: kind} = it, opts)
       when kind in [Evision.IPCHandle.Local, Evision.IPCHandle.CUDA] do
-    Options.check!(opts, Pointer.options() -- [:mode, :strides, :step])
+    Options.check!(opts, Pointer.described_options())
 
     place =
       if kind == Evision.IPCHandle.Local,

@@ -14,7 +14,20 @@ defmodule GpuMat.Image do
                  mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225])
   """
 
-  alias GpuMat.{Buffer, Call, CudaStream, Error, Mat, Native, Options, Type}
+  alias GpuMat.{
+    Buffer,
+    Call,
+    CudaStream,
+    Data,
+    Error,
+    Mat,
+    Native,
+    Options,
+    Picture,
+    Placement,
+    Type
+  }
+
   alias GpuMat.Image.Fit
 
   @typedoc """
@@ -23,7 +36,6 @@ defmodule GpuMat.Image do
   """
   @type placement :: %{scale_x: float(), scale_y: float(), pad_x: integer(), pad_y: integer()}
 
-  @max_side 65_535
   @max_batch 1_024
   @resizing [:fit, :crop_fraction, :filter, :pad]
   @filters [:nearest, :linear, :pillow_bilinear, :pillow_bicubic]
@@ -64,10 +76,11 @@ defmodule GpuMat.Image do
   def preprocess(pictures, opts) do
     Options.check!(
       opts,
-      [:size, :channels, :scale, :mean, :std, :type, :layout] ++ @resizing ++ Buffer.producing()
+      [:size, :channels, :scale, :mean, :std, :type, :layout] ++
+        @resizing ++ Placement.derived_options()
     )
 
-    {pictures, {height, width} = size} = {pictures!(pictures), size!(opts[:size])}
+    {pictures, {height, width} = size} = {pictures!(pictures), Picture.size!(opts[:size])}
     {type, channels} = {type!(opts), channels!(pictures, opts[:channels])}
     {n, c, fit} = {length(pictures), length(channels), Fit.options!(opts)}
     fits = for %{shape: {h, w, _}} <- pictures, do: Fit.place({h, w}, size, fit)
@@ -99,12 +112,15 @@ defmodule GpuMat.Image do
   """
   @spec resize(GpuMat.t(), {pos_integer(), pos_integer()}, keyword()) :: GpuMat.result(GpuMat.t())
   def resize(mat, size, opts \\ []) do
-    Options.check!(opts, @resizing ++ Buffer.producing())
-    {%{shape: {h, w, c}} = picture, {height, width}} = {picture!(mat, 1..4), size!(size)}
+    Options.check!(opts, @resizing ++ Placement.derived_options())
+
+    {%{shape: {h, w, c}} = picture, {height, width}} =
+      {Picture.check!(mat, 1..4), Picture.size!(size)}
+
     shape = mat.shape |> put_elem(0, height) |> put_elem(1, width)
 
     as_batch = fn dst ->
-      %{strides: {row, column, channel}} = picture!(dst, 1..4)
+      %{strides: {row, column, channel}} = Picture.check!(dst, 1..4)
       %{dst | shape: {1, c, height, width}, strides: {0, channel, row, column}}
     end
 
@@ -130,43 +146,20 @@ defmodule GpuMat.Image do
         end)
 
       Buffer.produce(output, device, opts, fn dst ->
-        Buffer.change(as_nchw.(dst), &Native.preprocess(&1, sources, &2, recipe, stream))
+        Data.change(as_nchw.(dst), &Native.preprocess(&1, sources, &2, recipe, stream))
       end)
     end
   end
 
   defp pictures!(%GpuMat{shape: {n, _, _, _}} = batch) when n in 1..@max_batch,
-    do: pictures!(for(index <- 0..(n - 1), do: GpuMat.slice(batch, [index])))
+    do: pictures!(Picture.unstack(batch))
 
   defp pictures!(%GpuMat{shape: shape} = mat) when tuple_size(shape) != 4, do: pictures!([mat])
-  defp pictures!(list) when length(list) in 1..@max_batch, do: Enum.map(list, &picture!(&1, 1..4))
+
+  defp pictures!(list) when length(list) in 1..@max_batch,
+    do: Enum.map(list, &Picture.check!(&1, 1..4))
+
   defp pictures!(other), do: Options.malformed!("1 to #{@max_batch} pictures", other)
-
-  @doc false
-  @spec picture!(term(), Enumerable.t()) :: GpuMat.t()
-  def picture!(%GpuMat{shape: {h, w}, strides: {row, column}} = mat, channels),
-    do: picture!(%{mat | shape: {h, w, 1}, strides: {row, column, 1}}, channels)
-
-  def picture!(mat, channels) do
-    with %GpuMat{type: {:u, 8}, shape: {h, w, c}} when h in 1..@max_side and w in 1..@max_side <-
-           mat,
-         true <- c in channels do
-      mat
-    else
-      _ ->
-        Options.malformed!(
-          "a :u8 mat of {height, width} or {height, width, channels}, with sides of 1 to " <>
-            "#{@max_side} and #{Enum.join(channels, " or ")} channels",
-          mat
-        )
-    end
-  end
-
-  defp size!({height, width} = size) when height in 1..@max_side and width in 1..@max_side,
-    do: size
-
-  defp size!(other),
-    do: Options.malformed!("the size as {height, width}, each from 1 to #{@max_side}", other)
 
   defp type!(opts),
     do:

@@ -17,7 +17,19 @@ defmodule GpuMat.JPEG do
   same pixels wherever a picture stands in a batch, name the `:backend`.
   """
 
-  alias GpuMat.{Buffer, Call, Config, CudaStream, Layout, Mat, Native, Options, Pressure}
+  alias GpuMat.{
+    Buffer,
+    Call,
+    Config,
+    CudaStream,
+    Layout,
+    Mat,
+    Native,
+    Options,
+    Picture,
+    Placement,
+    Pressure
+  }
 
   @type backend :: :hardware | :hybrid | :cpu
   @type info :: %{
@@ -29,7 +41,7 @@ defmodule GpuMat.JPEG do
           progressive: boolean()
         }
 
-  @decoding ~w(mode orient max_pixels backend into device memory label stream)a
+  @decoding ~w(mode orient max_pixels backend into device pitch memory label stream)a
   @max_pixels 100_000_000
   # What one call of the NIF copies on the scheduler.
   @chunk 512
@@ -45,7 +57,8 @@ defmodule GpuMat.JPEG do
     * `:max_pixels` - a header that claims more gives `:limit`; 100,000,000 by default
     * `:backend` - the only one to try; it gives `:unavailable` for what it refuses
     * `:into` - a mat to fill. A picture of another shape gives `:out_of_bounds`
-    * `:device`, `:memory`, `:label`, `:stream` - as for `GpuMat.new/3`
+    * `:device`, `:pitch`, `:memory`, `:label`, `:stream` - as for `GpuMat.new/3`. A pitch costs a
+      copy on the device
   """
   @spec decode(iodata(), keyword()) :: GpuMat.result(GpuMat.t())
   def decode(jpeg, opts \\ []) do
@@ -75,39 +88,43 @@ defmodule GpuMat.JPEG do
   defp targets!(nil, count), do: List.duplicate(nil, count)
   defp targets!(mats, count) when length(mats) == count, do: mats
 
-  defp targets!(%GpuMat{shape: {count, _, _, _}} = batch, count),
-    do: for(index <- 0..(count - 1)//1, do: GpuMat.slice(batch, [index]))
+  defp targets!(%GpuMat{shape: {count, _, _, _}} = batch, count), do: Picture.unstack(batch)
 
   defp targets!(other, count), do: Options.malformed!(":into to have #{count} pictures", other)
 
   defp decode_all(pairs, opts, into?) do
-    if into?, do: Buffer.refuse_placement!(opts)
+    if into?, do: Placement.refuse_new!(opts)
 
     how =
       {Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr, :gray]}),
        Options.get!(opts, :orient, true, :boolean),
        Options.get!(opts, :max_pixels, @max_pixels, :count),
        Options.get!(opts, :backend, :auto, {:in, [:auto, :hardware, :hybrid, :cpu]}),
-       if(into?, do: :host, else: Config.device!(opts)), Buffer.memory!(opts),
-       Buffer.label!(opts[:label])}
+       if(into?, do: :host, else: Config.device!(opts)), Placement.memory!(opts),
+       Placement.label!(opts[:label])}
 
     stream = CudaStream.option!(opts)
     nif = &Native.jpeg_decode(&1, &2, how, stream)
     inputs = for {jpeg, into} <- pairs, do: {input!(jpeg, into), into}
-    inputs |> Enum.chunk_every(@chunk) |> Enum.flat_map(&decode_chunk(&1, nif))
+    results = inputs |> Enum.chunk_every(@chunk) |> Enum.flat_map(&decode_chunk(&1, nif))
+    if opts[:pitch], do: Enum.map(results, &pitched(&1, opts)), else: results
   end
 
-  defp input!(jpeg, nil), do: {:ok, {Buffer.binary!(jpeg), nil}}
+  defp pitched(result, opts) do
+    with {:ok, dense} <- result,
+         do:
+           Buffer.using(dense, &Buffer.clone(&1, Keyword.take(opts, Placement.derived_options())))
+  end
+
+  defp input!(jpeg, nil), do: {:ok, {Options.binary!(jpeg), nil}}
 
   defp input!(jpeg, into) do
     unless Mat.well_formed!(into).type == {:u, 8},
       do: Options.malformed!(":into to be of :u8", into)
 
-    binary = Buffer.binary!(jpeg)
+    binary = Options.binary!(jpeg)
 
-    with {:ok, native} <- Mat.to_native(into),
-         {:ok, _} <- Mat.device(into),
-         do: {:ok, {binary, native}}
+    with {:ok, native, _device} <- Mat.located(into), do: {:ok, {binary, native}}
   end
 
   defp decode_chunk(inputs, nif) do
@@ -167,7 +184,7 @@ defmodule GpuMat.JPEG do
   """
   @spec info(iodata()) :: GpuMat.result(info())
   def info(jpeg) do
-    binary = Buffer.binary!(jpeg)
+    binary = Options.binary!(jpeg)
 
     with {:ok, {{rows, columns}, orientation, color, sampling, progressive?}} <-
            Call.run(&Native.jpeg_info(&1, binary)) do
@@ -197,7 +214,7 @@ defmodule GpuMat.JPEG do
   @spec encode(GpuMat.t(), keyword()) :: GpuMat.result(binary())
   def encode(mat, opts \\ []) do
     Options.check!(opts, [:quality, :mode, :subsample, :stream])
-    %{shape: {_, _, channels}} = picture = GpuMat.Image.picture!(mat, [1, 3])
+    %{shape: {_, _, channels}} = picture = Picture.check!(mat, [1, 3])
     mode = Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr]})
 
     how =

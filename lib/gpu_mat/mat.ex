@@ -43,8 +43,15 @@ defmodule GpuMat.Mat do
 
   @doc "Where a live mat really is."
   @spec device(term()) :: Call.result(GpuMat.device())
-  def device(mat),
-    do: with({:ok, native} <- to_native(mat), do: Call.wrap(Native.device_of(native)))
+  def device(mat), do: with({:ok, _native, device} <- located(mat), do: {:ok, device})
+
+  @doc "`to_native/1` and `device/1` in one."
+  @spec located(term()) :: {:ok, Native.mat(), GpuMat.device()} | {:error, GpuMat.Error.t()}
+  def located(mat) do
+    with {:ok, native} <- to_native(mat),
+         {:ok, device} <- Call.wrap(Native.device_of(native)),
+         do: {:ok, native, device}
+  end
 
   @doc "For code that computes with the fields."
   @spec well_formed!(term()) :: GpuMat.t()

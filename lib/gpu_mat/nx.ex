@@ -111,7 +111,7 @@ defmodule GpuMat.Nx do
   @spec from_pointer(pointer() | {:ok, pointer()}, GpuMat.type_name(), GpuMat.shape(), keyword()) ::
           GpuMat.result(GpuMat.t())
   def from_pointer(pointer, type, shape, opts \\ []) do
-    Options.check!(opts, Pointer.options() -- [:mode, :strides, :step])
+    Options.check!(opts, Pointer.described_options())
     bytes = Layout.bytes(Type.normalize!(type), Layout.shape!(shape))
 
     case Backend.bare(pointer) do

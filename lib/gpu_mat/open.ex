@@ -7,6 +7,7 @@ defmodule GpuMat.Open do
     Call,
     Config,
     CudaStream,
+    Data,
     Deadline,
     Error,
     Handle,
@@ -14,6 +15,7 @@ defmodule GpuMat.Open do
     Mat,
     Native,
     Options,
+    Placement,
     Pressure,
     Share,
     Transfer
@@ -61,13 +63,16 @@ defmodule GpuMat.Open do
     end
   end
 
-  @doc """
-  Opens in one step, if that needs no answer from the owner and the token says what is
-  `expected`. Nil leaves the reason, if there is one, to the slow way.
-  """
-  @spec claim(term(), {GpuMat.type(), GpuMat.shape(), GpuMat.access()} | nil) ::
-          {:ok, GpuMat.t()} | nil
-  def claim(token, expected) do
+  @doc "Opens a handle's bytes, for a caller that has checked the options."
+  @spec open_token(binary(), keyword()) :: Call.result(GpuMat.t())
+  def open_token(token, opts) do
+    claim(token, nil) ||
+      with({:ok, offer} <- read_token(token), do: open(offer, opts[:copy], opts))
+  end
+
+  # Opens in one step, if that needs no answer from the owner and the token says what is
+  # `expected`. Nil leaves the reason, if there is one, to the slow way.
+  defp claim(token, expected) do
     Pressure.collect_if_due()
 
     with {made, layout, bytes} <- Native.claim(token, expected) do
@@ -78,7 +83,7 @@ defmodule GpuMat.Open do
 
   defp open_slowly(handle, mode, opts) do
     with {:ok, %{layout: {type, shape, _, _}} = offer} <- read(handle) do
-      if into = Buffer.into!(opts, type, shape),
+      if into = Placement.into!(opts, type, shape),
         do: open_into(offer, mode, into, opts),
         else: open(offer, mode, opts)
     end
@@ -89,20 +94,17 @@ defmodule GpuMat.Open do
 
   defp open_into(offer, _mode, into, opts) do
     with :ok <- copyable(offer, %Error{reason: :not_exportable, message: ":into was given"}),
-         :ok <- Buffer.check_writable(into),
+         :ok <- Data.check_writable(into),
          {:error, %{reason: reason} = why} when reason in @unmappable <-
            clone(offer, Keyword.take(opts, [:into, :stream]), timeout(opts, 0)),
          {:ok, copy} <- fall_back(offer, why, [device: :host] ++ opts) do
-      tap(Buffer.clone(copy, Keyword.take(opts, [:into, :stream])), fn _ ->
-        Buffer.release(copy)
-      end)
+      Buffer.using(copy, &Buffer.clone(&1, Keyword.take(opts, [:into, :stream])))
     end
   end
 
-  @spec open(offer(), :auto | :never | :always, keyword()) :: Call.result(GpuMat.t())
-  def open(offer, :never, opts), do: in_place(offer, timeout(opts, 0), false)
+  defp open(offer, :never, opts), do: in_place(offer, timeout(opts, 0), false)
 
-  def open(offer, :auto, opts) do
+  defp open(offer, :auto, opts) do
     case open(offer, :never, opts) do
       {:error, %{reason: reason} = why} when reason in @unmappable ->
         fall_back(offer, why, opts)
@@ -112,7 +114,7 @@ defmodule GpuMat.Open do
     end
   end
 
-  def open(offer, :always, opts) do
+  defp open(offer, :always, opts) do
     with :ok <-
            copyable(offer, %Error{reason: :not_exportable, message: "copy: :always was given"}),
          {:ok, device} <- device(offer, opts) do
@@ -174,13 +176,11 @@ defmodule GpuMat.Open do
 
   defp clone(offer, opts, timeout) do
     with {:ok, mat} <- in_place(offer, timeout, true) do
-      try do
+      Buffer.using(mat, fn mat ->
         with {:ok, copy} <- Buffer.clone(mat, opts, offer.access),
              {:ok, nil} <- Call.wrap(Native.confirm(mat.ref)),
              do: {:ok, copy}
-      after
-        Buffer.release(mat)
-      end
+      end)
     end
   end
 

@@ -49,6 +49,13 @@ defmodule GpuMat.Options do
       else: malformed!("#{inspect(name)} to be #{describe(kind)}", value)
   end
 
+  @spec binary!(term()) :: binary()
+  def binary!(data) do
+    IO.iodata_to_binary(data)
+  rescue
+    ArgumentError -> malformed!("iodata", data)
+  end
+
   @spec function!(term()) :: :ok
   def function!(fun),
     do: if(is_function(fun, 1), do: :ok, else: malformed!("a function of one argument", fun))

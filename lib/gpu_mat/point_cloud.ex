@@ -10,7 +10,7 @@ defmodule GpuMat.PointCloud do
       {{1, 1, 3}, <<10, 20, 30>>}
   """
 
-  alias GpuMat.{Buffer, Call, CudaStream, Mat, Native, Options}
+  alias GpuMat.{Call, CudaStream, Data, Mat, Native, Options, Placement}
 
   @doc """
   Moves each point by an affine matrix, in place. The matrix is a list of 3 or 4 rows of 4 numbers,
@@ -28,10 +28,10 @@ defmodule GpuMat.PointCloud do
   def transform(cloud, matrix, opts \\ []) do
     Options.check!(opts, [:into, :stream])
     {points, matrix, stream} = {rows!(cloud), matrix!(matrix), CudaStream.option!(opts)}
-    dst = rows!(Buffer.into!(opts, :f32, cloud.shape) || cloud)
+    dst = rows!(Placement.into!(opts, :f32, cloud.shape) || cloud)
 
     with {:ok, src} <- Mat.to_native(points),
-         do: Buffer.change(dst, &Native.transform(&1, src, &2, matrix, stream))
+         do: Data.change(dst, &Native.transform(&1, src, &2, matrix, stream))
   end
 
   @doc "Like `transform/3`, but raises."

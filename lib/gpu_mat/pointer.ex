@@ -2,19 +2,7 @@ defmodule GpuMat.Pointer do
   @moduledoc false
   # Bare pointers, out and in.
 
-  alias GpuMat.{
-    Buffer,
-    Call,
-    Config,
-    CudaStream,
-    Error,
-    Layout,
-    Mat,
-    Native,
-    Options,
-    Pressure,
-    Type
-  }
+  alias GpuMat.{Buffer, Call, Config, CudaStream, Layout, Mat, Native, Options, Pressure, Type}
 
   @modes [:local, :cuda_ipc]
   @max_address 0xFFFF_FFFF_FFFF_FFFF
@@ -43,7 +31,7 @@ defmodule GpuMat.Pointer do
     do: {Options.cast!(mode, {:in, modes}, :mode), Options.check!(opts, known)}
 
   @doc "The pin also holds `stand_in`, whose pointer was given out instead of the mat's."
-  @spec pin(GpuMat.t(), pid(), GpuMat.t() | nil) :: :ok | {:error, Error.t()}
+  @spec pin(GpuMat.t(), pid(), GpuMat.t() | nil) :: GpuMat.status()
   def pin(mat, pid, stand_in),
     do: Call.done(Call.wrap(Native.pin(mat.ref, pid, stand_in && stand_in.ref)))
 
@@ -77,18 +65,19 @@ defmodule GpuMat.Pointer do
     end
   end
 
-  @spec unpin(term(), term()) :: :ok | {:error, Error.t()}
+  @spec unpin(term(), term()) :: GpuMat.status()
   def unpin(mat, pid) do
     with {:ok, ref} <- Mat.ref(mat), do: Native.unpin(ref, Options.cast!(pid, :local_pid, :pid))
   end
 
-  @spec options() :: [atom()]
-  def options,
-    do: [:mode, :strides, :step, :offset, :device, :access, :keep_alive, :notify, :stream]
+  @doc "The options of `wrap/4` for a pointer that says its own mode and layout."
+  @spec described_options() :: [atom()]
+  def described_options, do: [:offset, :device, :access, :keep_alive, :notify, :stream]
 
   @spec wrap(term(), term(), term(), keyword()) :: Call.result(GpuMat.t())
   def wrap(pointer, type, shape, opts) do
-    mode = opts |> Options.check!(options()) |> Options.get!(:mode, nil, {:in, @modes})
+    Options.check!(opts, [:mode, :strides, :step | described_options()])
+    mode = Options.get!(opts, :mode, nil, {:in, @modes})
     borrow(pointer!(pointer, mode), type, shape, opts)
   end
 

@@ -6,7 +6,6 @@ defmodule GpuMat.Share do
     Call,
     Config,
     CudaStream,
-    Error,
     Handle,
     Mat,
     Native,
@@ -70,7 +69,7 @@ defmodule GpuMat.Share do
   def finite(:infinity), do: nil
   def finite(value), do: value
 
-  @spec revoke(term()) :: :ok | {:error, Error.t()}
+  @spec revoke(term()) :: GpuMat.status()
   def revoke(%Handle{} = handle) do
     with {:ok, offer} <- Open.read(handle),
          {:error, %{reason: :unreachable}} = unreachable <- revoke_here(handle.token) do
@@ -84,11 +83,11 @@ defmodule GpuMat.Share do
 
   def revoke(other), do: Options.malformed!("a %GpuMat.Handle{} or a %GpuMat{}", other)
 
-  @spec revoke_here(binary()) :: :ok | {:error, Error.t()}
+  @spec revoke_here(binary()) :: GpuMat.status()
   def revoke_here(token),
     do: Call.done(Call.run(&Native.revoke_handle(&1, token, Config.place())))
 
-  @spec drain(timeout(), keyword()) :: :ok | {:error, Error.t()}
+  @spec drain(timeout(), keyword()) :: GpuMat.status()
   def drain(timeout, opts) do
     Options.check!(opts, [:leases])
     deadline = timeout |> Options.cast!(:timeout, :timeout) |> GpuMat.Deadline.new()

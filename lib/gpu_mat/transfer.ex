@@ -15,7 +15,7 @@ defmodule GpuMat.Transfer do
   #
   # `serve/3`, `revoke/2` and these messages are called across versions: keep version 1 working.
 
-  alias GpuMat.{Buffer, Call, Deadline, Error, Mat, Native, Open, Report, Share}
+  alias GpuMat.{Buffer, Call, Deadline, Mat, Native, Open, Report, Share}
 
   @chunk 2 * 1024 * 1024
   @window 8
@@ -180,7 +180,7 @@ defmodule GpuMat.Transfer do
   end
 
   @doc "Revokes on the owner's node. Gives nil if distribution does not reach it."
-  @spec revoke(Open.offer()) :: :ok | {:error, Error.t()} | nil
+  @spec revoke(Open.offer()) :: GpuMat.status() | nil
   def revoke(offer) do
     case owner_node(offer) do
       {:ok, node} ->

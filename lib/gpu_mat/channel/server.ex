@@ -20,11 +20,7 @@ defmodule GpuMat.Channel.Server do
   @spec start_link(keyword()) :: GenServer.on_start()
   def start_link(opts) do
     Options.check!(opts, [:name, :type, :shape, :capacity, :device, :pitch, :memory, :label])
-    capacity = Keyword.get(opts, :capacity, 4)
-
-    unless capacity in 2..@max_capacity,
-      do: Options.malformed!(":capacity to be from 2 to #{@max_capacity}", capacity)
-
+    capacity = Options.get!(opts, :capacity, 4, {:range, 2..@max_capacity})
     placement = Keyword.take(opts, [:device, :pitch, :memory, :label]) ++ [label: opts[:name]]
 
     {type, shape} = {Type.normalize!(opts[:type]), Layout.shape!(opts[:shape])}

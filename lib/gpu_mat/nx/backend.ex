@@ -7,7 +7,7 @@ defmodule GpuMat.Nx.Backend do
   #     Nx 0.9    {:ok, %Nx.Pointer{}}    {:ok, tensor}
   #     later     %Nx.Pointer{}           tensor
 
-  alias GpuMat.{Call, Error, Layout, Options, Pointer, Type}
+  alias GpuMat.{Call, Layout, Options, Pointer, Type}
 
   @type t :: {module(), keyword()}
   @typep tensor :: GpuMat.Nx.tensor()
@@ -16,7 +16,7 @@ defmodule GpuMat.Nx.Backend do
   @spec nx(atom(), [term()]) :: term()
   def nx(function, arguments), do: apply(Nx, function, arguments)
 
-  @spec check_nx() :: :ok | {:error, Error.t()}
+  @spec check_nx() :: GpuMat.status()
   def check_nx do
     if Code.ensure_loaded?(Nx),
       do: :ok,

@@ -3,7 +3,7 @@ defmodule GpuMat.Nx.Tensor do
   # Between mats and tensors: in place if the back end allows, and otherwise by copy.
 
   import GpuMat.Nx.Backend, only: [nx: 2]
-  alias GpuMat.{Buffer, Call, Config, Error, Layout, Mat, Options, Pointer, Type, View}
+  alias GpuMat.{Buffer, Call, Config, Data, Layout, Mat, Options, Pointer, Type, View}
   alias GpuMat.Nx.Backend
 
   @typep tensor :: GpuMat.Nx.tensor()
@@ -35,8 +35,8 @@ defmodule GpuMat.Nx.Tensor do
         {:ok, %{device: device} = mat} ->
           cond do
             wanted in [nil, device] and mode != :always and !opts[:into] -> {:ok, mat}
-            mode == :never -> released(mat, other_device(device, wanted))
-            true -> released(mat, Buffer.clone(mat, making))
+            mode == :never -> Buffer.using(mat, &other_device(&1.device, wanted))
+            true -> Buffer.using(mat, &Buffer.clone(&1, making))
           end
 
         error ->
@@ -76,17 +76,15 @@ defmodule GpuMat.Nx.Tensor do
 
       case blank && borrow(blank, :write) do
         nil ->
-          with {:ok, binary} <- Buffer.download(mat, stream) do
+          with {:ok, binary} <- Data.download(mat, stream) do
             flat = nx(:from_binary, [binary, type, [backend: if(blank, do: placed, else: given)]])
             {:ok, named(nx(:reshape, [flat, shape]), opts)}
           end
 
         {:ok, target} ->
           # The back end's stream is not ours to know, so its writing of zeroes needs a full wait.
-          copied =
-            with :ok <- Buffer.synchronize(target, []), do: Buffer.copy(mat, target, stream)
-
-          with :ok <- released(target, copied), do: {:ok, named(blank, opts)}
+          copy = &with(:ok <- Data.synchronize(&1, []), do: Data.copy(mat, &1, stream))
+          with :ok <- Buffer.using(target, copy), do: {:ok, named(blank, opts)}
 
         error ->
           error
@@ -140,14 +138,14 @@ defmodule GpuMat.Nx.Tensor do
   defp check_backend(_backend, true, _mat), do: :ok
   defp check_backend(backend, false, mat), do: other_device(mat.device, backend)
 
-  @spec check_dense(GpuMat.t()) :: :ok | {:error, Error.t()}
+  @spec check_dense(GpuMat.t()) :: GpuMat.status()
   def check_dense(mat) do
     if View.contiguous?(check_not_empty!(mat)),
       do: :ok,
       else: Call.error(:not_contiguous, "Nx needs dense data, and this mat is strided: clone it")
   end
 
-  @spec check_aligned(non_neg_integer(), pos_integer()) :: :ok | {:error, Error.t()}
+  @spec check_aligned(non_neg_integer(), pos_integer()) :: GpuMat.status()
   def check_aligned(address, alignment) when rem(address, alignment) == 0, do: :ok
 
   def check_aligned(_address, alignment) do
@@ -167,7 +165,7 @@ defmodule GpuMat.Nx.Tensor do
 
     if Backend.address(flat) in range do
       view = Call.unwrap!(from_tensor(flat, []))
-      %{it | data: Call.unwrap!(released(view, to_tensor(view, backend: backend))).data}
+      %{it | data: Call.unwrap!(Buffer.using(view, &to_tensor(&1, backend: backend))).data}
     else
       it
     end
@@ -198,8 +196,6 @@ defmodule GpuMat.Nx.Tensor do
 
   defp named(tensor, opts),
     do: if(opts[:names], do: nx(:rename, [tensor, opts[:names]]), else: tensor)
-
-  defp released(mat, result), do: tap(result, fn _ -> Buffer.release(mat) end)
 
   defp no_pointers(module, type) do
     Call.error(

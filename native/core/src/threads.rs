@@ -85,6 +85,12 @@ impl Pool {
         let _ = done.recv();
     }
 
+    /// Like `flush`, and also waits for the jobs that those have queued.
+    pub(crate) fn flush_twice(&'static self) {
+        self.flush();
+        self.flush();
+    }
+
     fn serve(&self) {
         let (shared, work) = self.crew.get();
         let mut state = shared.lock();

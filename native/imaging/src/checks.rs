@@ -29,7 +29,8 @@ pub fn apart(a: Placed, b: Placed) -> Result<()> {
 }
 
 /// For work that reads each element before it writes that one.
-pub fn same_or_apart(a: Placed, b: Placed) -> Result<()> {
+pub fn elementwise(a: Placed, b: Placed) -> Result<()> {
+    aligned(a).and(aligned(b))?;
     let same =
         a.0 == b.0 && a.1.strides() == b.1.strides() && a.1.dtype().size() == b.1.dtype().size();
     if same { Ok(()) } else { apart(a, b) }

@@ -2,7 +2,7 @@
 
 use gpu_mat_core::{Access, DType, Grid, Mat, Node, Ptx, Result, Stream};
 
-use crate::checks::{Placed, aligned, require, same_or_apart};
+use crate::checks::{Placed, elementwise, require};
 
 static PTX: Ptx = Ptx::new(concat!(include_str!("cloud.ptx"), "\0"));
 const THREADS: u32 = 256;
@@ -44,7 +44,7 @@ pub fn transform(
             return Ok(());
         }
         let (source, target, lanes) = ((at[0], from), (at[1], to), to.shape()[2]);
-        aligned(source).and(aligned(target)).and(same_or_apart(source, target))?;
+        elementwise(source, target)?;
         let (dst, src, width, count) =
             (Side::new(target), Side::new(source), to.shape()[1], to.bytes() / 4 / lanes);
         let gapless = [&dst, &src].iter().all(|side| side.row == side.point * width);

@@ -3,7 +3,7 @@
 use gpu_mat_core::{Access, DType, Grid, MAX_RANK, Mat, Node, Ptx, Result, Stream};
 use half::{bf16, f16};
 
-use crate::checks::{aligned, require, same_or_apart};
+use crate::checks::{elementwise, require};
 
 static PTX: Ptx = Ptx::new(concat!(include_str!("convert.ptx"), "\0"));
 const THREADS: u32 = 256;
@@ -62,9 +62,7 @@ fn run(
         if to.bytes() == 0 {
             return Ok(());
         }
-        aligned((at[0], from))
-            .and(aligned((at[1], to)))
-            .and(same_or_apart((at[0], from), (at[1], to)))?;
+        elementwise((at[0], from), (at[1], to))?;
         let mut job = Job {
             dst: at[1],
             src: at[0],

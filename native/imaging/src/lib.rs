@@ -7,6 +7,7 @@ mod convert;
 pub mod jpeg;
 mod kernel;
 mod library;
+mod nvrtc;
 mod resize;
 
 pub use cloud::transform;

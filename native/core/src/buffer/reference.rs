@@ -51,6 +51,12 @@ impl Mat {
         self.acquire().map(|(_, span)| span.address)
     }
 
+    /// A new grant on just this view, with the same access.
+    pub(crate) fn regrant(&self) -> Result<Grant> {
+        let using = self.reference.acquire()?;
+        using.derive(using.base, &self.layout, using.access)
+    }
+
     /// Keeps the memory for one call, and checks the layout against its bounds.
     pub(crate) fn acquire(&self) -> Result<(Use, Span)> {
         let using = self.reference.acquire()?;
@@ -132,8 +138,7 @@ impl Reference {
         drop(state);
         if slow {
             // The first pass ends the grant; the second runs what that queued.
-            REAPER.flush();
-            REAPER.flush();
+            REAPER.flush_twice();
         }
         Ok(())
     }

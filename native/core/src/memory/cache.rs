@@ -228,8 +228,7 @@ impl Cache {
         }
         drop(state);
         // The first pass asks the peers and queues what none has mapped; the second frees that.
-        REAPER.flush();
-        REAPER.flush();
+        REAPER.flush_twice();
         // Many blocks take long to free, so only a wait without any progress ends the trim.
         let mut state = self.state.lock();
         while state.freeing_bytes > 0 {

@@ -8,8 +8,7 @@ impl Node {
     /// Another reference to a view, which carries a receipt and passes it to its handles. Never
     /// blocks.
     pub fn loan(&self, mat: &Mat, receipt: Receipt) -> Result<Reference> {
-        let using = mat.reference.acquire()?;
-        Ok(Reference::new(using.derive(using.base, &mat.layout, using.access)?.with_lease(receipt)))
+        Ok(Reference::new(mat.regrant()?.with_lease(receipt)))
     }
 
     /// Waits for the work on a loan and releases it, unless it has a write handle or writer left,

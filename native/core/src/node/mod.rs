@@ -147,8 +147,7 @@ impl Node {
     pub fn settle(&self) {
         COLLECTOR.flush();
         // The first pass ends them; the second runs what that queued.
-        REAPER.flush();
-        REAPER.flush();
+        REAPER.flush_twice();
     }
 
     /// Asks the processes that hold our buffers to collect their garbage, and waits briefly.

@@ -104,8 +104,7 @@ impl Node {
 
     /// Another reference to the same view, which lasts whatever happens to this one. Never blocks.
     pub fn duplicate(&self, mat: &Mat) -> Result<Reference> {
-        let using = mat.reference.acquire()?;
-        Ok(Reference::new(using.derive(using.base, &mat.layout, using.access)?))
+        mat.regrant().map(Reference::new)
     }
 
     /// Wraps memory that a bare pointer names. On success `keep_alive` is given the memory's

@@ -1,6 +1,7 @@
 //! Compiled GPU code, and launching it.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -151,14 +152,13 @@ impl Ptx {
 
     /// One of its kernels.
     pub fn function(&self, device: Device, name: &CStr) -> Result<Function> {
-        let mut modules = self.modules.lock();
-        let module = match modules.get(&device) {
-            Some(module) => module.clone(),
-            // SAFETY: `new` has checked the zero.
-            None => unsafe { Module::load(device, self.text.as_bytes())? },
+        let module = match self.modules.lock().entry(device) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => {
+                // SAFETY: `Self::new` has checked the zero.
+                new.insert(unsafe { Module::load(device, self.text.as_bytes())? }).clone()
+            }
         };
-        modules.insert(device, module.clone());
-        drop(modules);
         module.function(name)
     }
 }

@@ -1,0 +1,54 @@
+defmodule GpuMat.Data do
+  @moduledoc false
+  # Reading and writing the bytes of a mat that exists.
+
+  alias GpuMat.{Call, CudaStream, Mat, Native, Options, Pressure, Report, Type}
+
+  @spec download(term(), keyword()) :: Call.result(binary())
+  def download(mat, opts) do
+    stream = CudaStream.only_option!(opts)
+
+    with {:ok, src} <- Mat.to_native(mat),
+         do: Call.run(&Native.download(&1, src, {0, nil}, stream))
+  end
+
+  @spec write(term(), term(), keyword()) :: GpuMat.status()
+  def write(mat, data, opts) do
+    {binary, stream} = {Options.binary!(data), CudaStream.only_option!(opts)}
+    change(mat, &Native.write(&1, &2, binary, stream))
+  end
+
+  @spec fill(term(), term(), keyword()) :: GpuMat.status()
+  def fill(mat, value, opts) do
+    stream = CudaStream.only_option!(opts)
+
+    change(mat, fn tag, {_, {type, _, _, _}} = dst ->
+      Native.fill(tag, dst, Type.encode!(value, type), stream)
+    end)
+  end
+
+  @spec copy(term(), term(), keyword()) :: GpuMat.status()
+  def copy(src, dst, opts) do
+    stream = CudaStream.only_option!(opts)
+    with {:ok, src} <- Mat.to_native(src), do: change(dst, &Native.copy(&1, src, &2, stream))
+  end
+
+  @doc "Runs a call that writes to a mat, which it is given after its tag."
+  @spec change(term(), (reference(), Native.mat() -> Native.answer(nil))) ::
+          GpuMat.status()
+  def change(mat, nif) do
+    with {:ok, dst} <- Mat.to_native(mat) do
+      (&nif.(&1, dst)) |> Pressure.run() |> Report.explain(mat) |> Call.done()
+    end
+  end
+
+  @spec synchronize(term(), keyword()) :: GpuMat.status()
+  def synchronize(mat, opts) do
+    stream = CudaStream.only_option!(opts)
+    with {:ok, ref} <- Mat.ref(mat), do: Call.done(Call.run(&Native.synchronize(&1, ref, stream)))
+  end
+
+  @doc "Whether a write would be let through now."
+  @spec check_writable(GpuMat.t()) :: GpuMat.status()
+  def check_writable(mat), do: write(%{mat | shape: {0}, strides: {0}}, "", [])
+end

@@ -1,0 +1,40 @@
+defmodule GpuMat.Picture do
+  @moduledoc false
+  # What the image functions take for a picture, and for a batch of them.
+
+  alias GpuMat.Options
+
+  @max_side 65_535
+
+  @doc "The mat as `{height, width, channels}`."
+  @spec check!(term(), Enumerable.t()) :: GpuMat.t()
+  def check!(%GpuMat{shape: {h, w}, strides: {row, column}} = mat, channels),
+    do: check!(%{mat | shape: {h, w, 1}, strides: {row, column, 1}}, channels)
+
+  def check!(mat, channels) do
+    with %GpuMat{type: {:u, 8}, shape: {h, w, c}} when h in 1..@max_side and w in 1..@max_side <-
+           mat,
+         true <- c in channels do
+      mat
+    else
+      _ ->
+        Options.malformed!(
+          "a :u8 mat of {height, width} or {height, width, channels}, with sides of 1 to " <>
+            "#{@max_side} and #{Enum.join(channels, " or ")} channels",
+          mat
+        )
+    end
+  end
+
+  @spec size!(term()) :: {pos_integer(), pos_integer()}
+  def size!({height, width} = size) when height in 1..@max_side and width in 1..@max_side,
+    do: size
+
+  def size!(other),
+    do: Options.malformed!("the size as {height, width}, each from 1 to #{@max_side}", other)
+
+  @doc "A view of each picture of an `{n, height, width, channels}` mat."
+  @spec unstack(GpuMat.t()) :: [GpuMat.t()]
+  def unstack(%GpuMat{shape: {count, _, _, _}} = batch),
+    do: for(index <- 0..(count - 1)//1, do: GpuMat.slice(batch, [index]))
+end

@@ -1,0 +1,59 @@
+defmodule GpuMat.Placement do
+  @moduledoc false
+  # The options that say where a result goes: into a new buffer, or into a mat that is given.
+
+  alias GpuMat.{Config, Layout, Mat, Native, Options, Type}
+
+  @placement [:device, :pitch, :memory, :label]
+  @max_label_bytes 1024
+
+  @doc "The options of a function that makes a mat."
+  @spec options() :: [atom()]
+  def options, do: [:into, :stream | @placement]
+
+  @doc "The same for a mat that is computed on its source's device."
+  @spec derived_options() :: [atom()]
+  def derived_options, do: options() -- [:device]
+
+  @doc "The mat of the option `:into`, if any, which must have this type and shape."
+  @spec into!(keyword(), term(), term()) :: GpuMat.t() | nil
+  def into!(opts, type, shape) do
+    with into when into != nil <- opts[:into] do
+      expected = {Type.normalize!(type), Layout.shape!(shape)}
+
+      if {Mat.well_formed!(into).type, into.shape} != expected,
+        do: Options.malformed!(":into to have the type and shape #{inspect(expected)}", into)
+
+      refuse_new!(opts)
+      into
+    end
+  end
+
+  @doc "For a call that was given `:into`."
+  @spec refuse_new!(keyword()) :: nil
+  def refuse_new!(opts) do
+    if option = Enum.find(@placement, &Keyword.has_key?(opts, &1)),
+      do: raise(ArgumentError, "#{inspect(option)} is for a new buffer, and cannot go with :into")
+  end
+
+  @spec wanted!(term(), term(), keyword(), GpuMat.access(), boolean()) :: Native.wanted()
+  def wanted!(type, shape, opts, access, zero?) do
+    {type, shape} = {Type.normalize!(type), Layout.shape!(shape)}
+    {strides, bytes} = Layout.arrange!(type, shape, opts[:pitch])
+
+    {{type, shape, strides, 0}, bytes, Config.device!(opts), memory!(opts), access, zero?,
+     label!(opts[:label])}
+  end
+
+  @spec memory!(keyword()) :: :default | :vmm
+  def memory!(opts), do: Options.get!(opts, :memory, :default, {:in, [:default, :vmm]})
+
+  @spec label!(term()) :: binary() | nil
+  def label!(nil), do: nil
+
+  def label!(label) do
+    if :erlang.external_size(label) <= @max_label_bytes,
+      do: :erlang.term_to_binary(label),
+      else: Options.malformed!(":label to take at most #{@max_label_bytes} bytes", label)
+  end
+end
