@@ -16,8 +16,10 @@ defmodule GpuMat.MixProject do
       deps: [],
       package: [
         licenses: ["Apache-2.0"],
-        files: ~w(lib docs native/compiler.exs native/*/Cargo.toml native/*/build.rs native/*/src
-                  Cargo.toml Cargo.lock mix.exs README.md LICENSE)
+        links: %{},
+        files: ~w(lib docs examples native/compiler.exs native/*/Cargo.toml native/*/build.rs
+                  native/*/src native/python/gpu_mat/*.{py,pyi,typed} Cargo.toml Cargo.lock
+                  pyproject.toml mix.exs README.md CONTRIBUTING.md LICENSE)
       ]
     ]
   end

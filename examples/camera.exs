@@ -3,7 +3,7 @@
 #     mix run examples/camera.exs
 #
 # The detector takes every frame. The preview takes the newest whenever it is ready, and holds
-# up neither of the others.
+# up neither of the others. `LocalNode` is not public: it stands in for your own cluster.
 alias GpuMat.{Channel, LocalNode}
 
 {:module, _, code, _} =

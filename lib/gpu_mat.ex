@@ -31,7 +31,21 @@ defmodule GpuMat do
   """
 
   import GpuMat.Call, only: [unwrap!: 1]
-  alias GpuMat.{Buffer, Data, Error, Handle, Open, Pointer, Report, Share, View}
+
+  alias GpuMat.{
+    Buffer,
+    Data,
+    Doctor,
+    Error,
+    Handle,
+    Open,
+    Pointer,
+    Preview,
+    Report,
+    Sample,
+    Share,
+    View
+  }
 
   @type type :: {:u | :s, 8 | 16 | 32 | 64} | {:f, 16 | 32 | 64} | {:bf, 16}
   @typedoc "A `t:type/0`, or its short name such as `:u8` or `:bf16`."
@@ -115,7 +129,12 @@ defmodule GpuMat do
   @spec upload(iodata(), type_name(), shape(), keyword()) :: result(t())
   defdelegate upload(iodata, type, shape, opts \\ []), to: Buffer
 
-  @doc "The mat's elements as a dense binary, whatever its strides."
+  @doc """
+  The mat's elements as a dense binary, whatever its strides.
+
+      iex> GpuMat.upload!(<<1, 2, 3, 4>>, :u8, {2, 2}) |> GpuMat.permute([1, 0]) |> GpuMat.download()
+      {:ok, <<1, 3, 2, 4>>}
+  """
   @spec download(t(), keyword()) :: result(binary())
   defdelegate download(mat, opts \\ []), to: Data
 
@@ -145,7 +164,15 @@ defmodule GpuMat do
   @spec fill(t(), number() | :nan | :infinity | :neg_infinity, keyword()) :: status()
   defdelegate fill(mat, number, opts \\ []), to: Data
 
-  @doc "Copies between mats of one type and shape. They may overlap, or be on different devices."
+  @doc """
+  Copies between mats of one type and shape. They may overlap, or be on different devices.
+
+      iex> mat = GpuMat.upload!(<<1, 2, 3, 4>>, :u8, {4})
+      iex> GpuMat.copy(GpuMat.slice(mat, [0..2]), GpuMat.slice(mat, [1..3]))
+      :ok
+      iex> GpuMat.download!(mat)
+      <<1, 1, 2, 3>>
+  """
   @spec copy(t(), t(), keyword()) :: status()
   defdelegate copy(src, dst, opts \\ []), to: Data
 
@@ -200,6 +227,22 @@ defmodule GpuMat do
   @spec synchronize(t(), keyword()) :: status()
   defdelegate synchronize(mat, opts \\ []), to: Data
 
+  @doc """
+  A bounded look at the values, for iex: all of a small mat, and the ends of each axis of a large
+  one. Only those are downloaded. `GpuMat.Image.to_png/2` shows a mat as a picture.
+
+    * `:limit` - the most values, up to 10,000; 200 by default
+    * `:edge` - how many are shown at each end of an axis, if not all fit; 3 by default
+
+  ## Examples
+
+      iex> mat = GpuMat.upload!(Enum.to_list(0..249), :u8, {2, 125})
+      iex> GpuMat.preview!(mat, edge: 2).values
+      [[0, 1, :..., 123, 124], [125, 126, :..., 248, 249]]
+  """
+  @spec preview(t(), keyword()) :: result(Preview.t())
+  defdelegate preview(mat, opts \\ []), to: Sample
+
   ## Views
 
   @doc """
@@ -242,7 +285,12 @@ defmodule GpuMat do
   @spec bitcast(t(), type_name()) :: t()
   defdelegate bitcast(mat, type), to: View
 
-  @doc "Whether the elements are in row-major order with no gaps."
+  @doc """
+  Whether the elements are in row-major order with no gaps.
+
+      iex> GpuMat.contiguous?(GpuMat.new!(:u8, {2, 3}, pitch: 16))
+      false
+  """
   @spec contiguous?(t()) :: boolean()
   defdelegate contiguous?(mat), to: View
 
@@ -304,6 +352,13 @@ defmodule GpuMat do
     * `:access` - `:read` or `:write`; by default what the memory allows
     * `:keep_alive` - a term to hold until the last reference and its GPU work have ended
     * `:notify` - a pid that then gets `{:gpu_mat_released, address}`, with an integer address
+
+  ## Examples
+
+      iex> padded = GpuMat.upload!(<<1, 2, 0, 3, 4, 0>>, :u8, {6})
+      iex> {:ok, mat} = GpuMat.from_pointer(GpuMat.to_pointer!(padded), :u8, {2, 2}, step: 3)
+      iex> {mat.origin, GpuMat.download!(mat)}
+      {:borrowed, <<1, 2, 3, 4>>}
   """
   @spec from_pointer([byte()] | binary() | non_neg_integer(), type_name(), shape(), keyword()) ::
           result(t())
@@ -349,11 +404,24 @@ defmodule GpuMat do
     * `:timeout` - in ms: 5,000 by default, and for a copy 100 more for each MB
 
   `origin` is `:shared` for a mat that is opened in place and `:copied` for a copy.
+
+      iex> handle = GpuMat.share!(GpuMat.new!(:u8, {4}))
+      iex> {:ok, mat} = GpuMat.open(handle)
+      iex> {mat.origin, mat.access}
+      {:shared, :read}
+      iex> {:error, error} = GpuMat.open(handle)
+      iex> error.reason
+      :expired
   """
   @spec open(Handle.t(), keyword()) :: result(t())
   defdelegate open(handle, opts \\ []), to: Open
 
-  @doc "Opens a handle, calls `fun` with the mat, and releases it even if `fun` raises."
+  @doc """
+  Opens a handle, calls `fun` with the mat, and releases it even if `fun` raises.
+
+      iex> GpuMat.new!(:u8, {4}) |> GpuMat.share!() |> GpuMat.with_open(& &1.shape)
+      {:ok, {4}}
+  """
   @spec with_open(Handle.t(), keyword(), (t() -> value)) :: result(value) when value: var
   defdelegate with_open(handle, opts \\ [], fun), to: Open
 
@@ -362,6 +430,12 @@ defmodule GpuMat do
 
   Given the mat that allocated a buffer, it revokes all of that buffer's handles. Given an opened
   or borrowed mat, it revokes those that were shared from it.
+
+      iex> handle = GpuMat.share!(GpuMat.new!(:u8, {4}), opens: :infinity)
+      iex> :ok = GpuMat.revoke(handle)
+      iex> {:error, error} = GpuMat.open(handle)
+      iex> error.reason
+      :expired
   """
   @spec revoke(Handle.t() | t()) :: status()
   defdelegate revoke(handle_or_mat), to: Share
@@ -372,6 +446,10 @@ defmodule GpuMat do
 
   The monitor outlasts the mat, until `demonitor/1` or the caller's exit. For memory that is not
   another process's it never fires.
+
+      iex> monitor = GpuMat.monitor(GpuMat.new!(:u8, {4}))
+      iex> GpuMat.demonitor(monitor)
+      :ok
   """
   @spec monitor(t()) :: reference() | {:error, Error.t()}
   defdelegate monitor(mat), to: Open
@@ -383,13 +461,22 @@ defmodule GpuMat do
   @doc """
   Waits until every handle to this node's buffers has been opened, revoked or has expired. Call
   it before a planned stop. With `leases: true` it also waits for other nodes to release.
+
+      iex> GpuMat.share!(GpuMat.new!(:u8, {4}), ttl: 10)
+      iex> GpuMat.drain()
+      :ok
   """
   @spec drain(timeout(), keyword()) :: status()
   defdelegate drain(timeout \\ 5_000, opts \\ []), to: Share
 
   ## The node
 
-  @doc "Every GPU, then the host. Asking for a GPU's free memory makes a context on it."
+  @doc """
+  Every GPU, then the host. Asking for a GPU's free memory makes a context on it.
+
+      iex> List.last(GpuMat.devices()).device
+      :host
+  """
   @spec devices() :: [device_info()]
   defdelegate devices, to: Report
 
@@ -402,6 +489,14 @@ defmodule GpuMat do
     * `:handles` - handles with opens left; `:opening` - opens under way
     * `:leases` - mats that other OS processes have open
     * `:mapped_bytes` - other processes' memory that is mapped here, in use or cached
+
+  ## Examples
+
+      iex> handle = GpuMat.share!(GpuMat.new!(:f32, {256}))
+      iex> Map.take(GpuMat.stats(), [:live_bytes, :handles])
+      %{live_bytes: 1024, handles: 1}
+      iex> GpuMat.revoke(handle)
+      :ok
   """
   @spec stats() :: stats()
   defdelegate stats, to: Report
@@ -420,9 +515,31 @@ defmodule GpuMat do
   @spec buffers(keyword()) :: [buffer_info()]
   defdelegate buffers(opts \\ []), to: Report
 
-  @doc "Frees the cache. Waits for peers to unmap it, but only a second for one that is stopped."
+  @doc """
+  Frees the cache. Waits for peers to unmap it, but only a second for one that is stopped.
+
+      iex> GpuMat.release(GpuMat.new!(:u8, {4}))
+      iex> GpuMat.trim()
+      iex> GpuMat.stats().cached_bytes
+      0
+  """
   @spec trim() :: :ok
   defdelegate trim, to: Report
+
+  @doc """
+  Checks this machine, and prints a line for each finding: the driver, the GPUs, the default
+  device, nvJPEG, NVRTC, the descriptor limit, and hand-offs to a second OS process, which it
+  starts, with their bytes compared. Given a node, it also says for each direction whether sharing
+  with it is in place or by copy, and why.
+
+  A `note` is something that works but could be better. A `FAIL` gives `:unhealthy`. Both say what
+  to do. `mix gpu_mat.doctor` runs this, and in a release:
+
+      bin/my_app eval "GpuMat.doctor!()"
+      bin/my_app rpc 'GpuMat.doctor(:"camera@10.0.0.2")'
+  """
+  @spec doctor(node() | nil) :: status()
+  defdelegate doctor(node \\ nil), to: Doctor, as: :run
 
   ## Raising twins
 
@@ -466,6 +583,10 @@ defmodule GpuMat do
   @spec synchronize!(t(), keyword()) :: :ok
   def synchronize!(mat, opts \\ []), do: unwrap!(synchronize(mat, opts))
 
+  @doc "Like `preview/2`, but raises."
+  @spec preview!(t(), keyword()) :: Preview.t()
+  def preview!(mat, opts \\ []), do: unwrap!(preview(mat, opts))
+
   @doc "Like `to_pointer/3`, but raises."
   @spec to_pointer!(t(), pointer_mode() | keyword(), keyword()) :: [byte()]
   def to_pointer!(mat, mode \\ :local, opts \\ []), do: unwrap!(to_pointer(mat, mode, opts))
@@ -508,4 +629,8 @@ defmodule GpuMat do
   @doc "Like `monitor/1`, but raises."
   @spec monitor!(t()) :: reference()
   def monitor!(mat), do: with({:error, error} <- monitor(mat), do: raise(error))
+
+  @doc "Like `doctor/1`, but raises."
+  @spec doctor!(node() | nil) :: :ok
+  def doctor!(node \\ nil), do: unwrap!(doctor(node))
 end

@@ -10,6 +10,7 @@ defmodule GpuMatTest do
   doctest GpuMat.Image
   doctest GpuMat.JPEG
   doctest GpuMat.PointCloud
+  doctest GpuMat.Telemetry
 
   test "inspect shows the layout, and works on any struct", %{device: device} do
     mat = GpuMat.new!(:u8, {4, 6})

@@ -6,7 +6,7 @@ defmodule GpuMat.Application do
   @impl true
   @spec start(Application.start_type(), term()) :: Supervisor.on_start()
   def start(_type, _args) do
-    Supervisor.start_link([GpuMat.Collector, GpuMat.Watcher],
+    Supervisor.start_link([GpuMat.Collector, GpuMat.Events, GpuMat.Watcher],
       strategy: :one_for_one,
       name: GpuMat.Supervisor
     )

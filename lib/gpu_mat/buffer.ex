@@ -2,7 +2,19 @@ defmodule GpuMat.Buffer do
   @moduledoc false
   # Making buffers, and releasing them.
 
-  alias GpuMat.{Call, CudaStream, Data, Layout, Mat, Native, Options, Placement, Pressure, Type}
+  alias GpuMat.{
+    Call,
+    CudaStream,
+    Data,
+    Events,
+    Layout,
+    Mat,
+    Native,
+    Options,
+    Placement,
+    Pressure,
+    Type
+  }
 
   @spec new(term(), term(), keyword()) :: Call.result(GpuMat.t())
   def new(type, shape, opts) do
@@ -110,9 +122,14 @@ defmodule GpuMat.Buffer do
     end
   end
 
-  defp make(wanted, nif) do
-    {layout, bytes} = {elem(wanted, 0), elem(wanted, 1)}
-    with {:ok, made} <- Pressure.acquire(bytes, nif), do: {:ok, Mat.from_native(made, layout)}
+  defp make({layout, bytes, _device, _memory, _access, _zero?, label}, nif) do
+    start = Events.start()
+
+    with {:ok, made} <- Pressure.acquire(bytes, nif) do
+      mat = Mat.from_native(made, layout)
+      Events.allocated(start, mat, bytes, label)
+      {:ok, mat}
+    end
   end
 
   @spec release(term(), keyword()) :: GpuMat.status()

@@ -58,7 +58,12 @@ defmodule GpuMat.Channel do
   @spec start_link(keyword()) :: GenServer.on_start()
   defdelegate start_link(opts), to: Server
 
-  @doc "A child specification whose id is the channel's name."
+  @doc """
+  A child specification whose id is the channel's name.
+
+      iex> GpuMat.Channel.child_spec(name: Camera, type: :u8, shape: {2}).id
+      Camera
+  """
   @spec child_spec(keyword()) :: Supervisor.child_spec()
   def child_spec(opts),
     do: %{id: opts[:name] || __MODULE__, start: {__MODULE__, :start_link, [opts]}}
@@ -232,7 +237,18 @@ defmodule GpuMat.Channel do
   defp ended(reason),
     do: Call.error(:owner_down, "the channel crashed: #{inspect(reason, limit: 4)}")
 
-  @doc "Opens the `delivery` of a `{:gpu_mat_frame, ref, delivery}` message."
+  @doc """
+  Opens the `delivery` of a `{:gpu_mat_frame, ref, delivery}` message.
+
+      iex> {:ok, channel} = GpuMat.Channel.start_link(type: :u8, shape: {2}, capacity: 2)
+      iex> subscription = GpuMat.Channel.subscribe!(channel)
+      iex> GpuMat.Channel.publish!(channel, GpuMat.Channel.loan!(channel), :first)
+      iex> {:ok, frame, meta} = receive(do: ({:gpu_mat_frame, _ref, delivery} -> GpuMat.Channel.open(subscription, delivery)))
+      iex> {frame.frame.seq, meta}
+      {1, :first}
+      iex> GpuMat.Channel.unsubscribe(subscription)
+      :ok
+  """
   @spec open(Subscription.t(), delivery()) :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
   def open(%Subscription{open: opts}, {token, seq, skipped, meta}) when is_binary(token) do
     case Open.open_token(token, opts) do
@@ -259,6 +275,16 @@ defmodule GpuMat.Channel do
     * `:resubscribe` - `true` waits for a channel that is not running, and goes on after it
       restarts. `seq` then starts again from 1
     * `:timeout` - the longest wait for a frame; `:infinity` by default
+
+  ## Examples
+
+      iex> {:ok, channel} = GpuMat.Channel.start_link(type: :u8, shape: {2}, capacity: 2)
+      iex> task = Task.async(fn -> Enum.map(GpuMat.Channel.stream(channel), &elem(&1, 1)) end)
+      iex> Enum.find(Stream.interval(1), fn _ -> GpuMat.Channel.info!(channel).subscribers == 1 end)
+      iex> for n <- 1..3, do: GpuMat.Channel.publish!(channel, GpuMat.Channel.loan!(channel), n)
+      iex> GenServer.stop(channel)
+      iex> Task.await(task)
+      [1, 2, 3]
   """
   @spec stream(GenServer.server(), keyword()) :: Enumerable.t()
   def stream(channel, opts \\ []) do
@@ -278,6 +304,10 @@ defmodule GpuMat.Channel do
   @doc """
   A map of the channel's `capacity`, its `free` buffers, its number of `subscribers`, and the
   `seq` of the last published frame.
+
+      iex> {:ok, channel} = GpuMat.Channel.start_link(type: :u8, shape: {2}, capacity: 2)
+      iex> GpuMat.Channel.info(channel)
+      {:ok, %{capacity: 2, free: 2, subscribers: 0, seq: 0}}
   """
   @spec info(GenServer.server()) :: GpuMat.result(%{atom() => non_neg_integer()})
   def info(channel), do: call(channel, :info)

@@ -43,8 +43,8 @@ defmodule GpuMat.Config do
   defp auto do
     with nil <- :persistent_term.get({__MODULE__, :auto}, nil) do
       device =
-        case Call.run(&Native.gpu_count/1) do
-          {:ok, _count} ->
+        case Call.run(&Native.driver/1) do
+          {:ok, _gpus} ->
             {:cuda, 0}
 
           {:error, error} ->

@@ -37,6 +37,13 @@ defmodule GpuMat.CudaStream do
   The stream must be in its GPU's primary context, as those of the CUDA runtime are. `0` is the
   legacy default stream of `:device`. An unmapped address is refused, but the driver cannot tell
   whether other memory is a stream: a wrong pointer can crash the VM.
+
+      iex> stream = GpuMat.CudaStream.new!()
+      iex> {:ok, same} = GpuMat.CudaStream.from_pointer(GpuMat.CudaStream.to_pointer!(stream))
+      iex> GpuMat.CudaStream.synchronize(same)
+      :ok
+      iex> GpuMat.CudaStream.to_pointer(same) == GpuMat.CudaStream.to_pointer(stream)
+      true
   """
   @spec from_pointer([byte()] | binary() | non_neg_integer(), keyword()) :: GpuMat.result(t())
   def from_pointer(pointer, opts \\ []) do

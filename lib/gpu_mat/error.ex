@@ -29,6 +29,7 @@ defmodule GpuMat.Error do
   | `:system` | The operating system failed in some other way |
   | `:timeout` | The deadline passed |
   | `:unavailable` | NVRTC is missing, or the JPEG back end that was named cannot do it |
+  | `:unhealthy` | A check of `GpuMat.doctor/1` has failed |
   | `:unreachable` | The owner or receiver cannot be reached |
   | `:wrong_device` | The memory is on another device than the call needs |
   | `:wrong_node` | The mat, stream or channel belongs to another node |

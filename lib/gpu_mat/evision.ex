@@ -61,6 +61,9 @@ defmodule GpuMat.Evision do
   @doc """
   Calls `fun` with a handle that is valid for the call, and returns `{:ok, result}` once the GPU
   work that `fun` has queued is done. Takes the options of `to_pointer/3` except `:pin`.
+
+      iex> GpuMat.Evision.with_pointer(GpuMat.new!(:f32, {4, 5}), :local, &{&1.type, &1.step})
+      {:ok, {:f32, 20}}
   """
   @spec with_pointer(GpuMat.t(), GpuMat.pointer_mode(), keyword(), (handle() | [byte()] -> value)) ::
           GpuMat.result(value)
@@ -162,6 +165,10 @@ defmodule GpuMat.Evision do
   @doc """
   The same for Evision 0.2.3's list of bytes, which says nothing of the layout. **Pass `:step`**
   for an image that Evision has allocated: without it the rows are taken to be dense.
+
+      iex> bytes = GpuMat.to_pointer!(GpuMat.upload!(<<1, 0, 2, 0>>, :u8, {4}))
+      iex> bytes |> GpuMat.Evision.from_pointer!(:u8, {2, 1, 1}, step: 2) |> GpuMat.download!()
+      <<1, 2>>
   """
   @spec from_pointer([byte()], GpuMat.type_name(), GpuMat.shape(), keyword()) ::
           GpuMat.result(GpuMat.t())

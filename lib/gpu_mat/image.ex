@@ -28,7 +28,7 @@ defmodule GpuMat.Image do
     Type
   }
 
-  alias GpuMat.Image.Fit
+  alias GpuMat.Image.{Fit, PNG}
 
   @typedoc """
   Where a picture went: its `x` is `x * scale_x + pad_x` in the output, and likewise `y`. A crop's
@@ -136,6 +136,27 @@ defmodule GpuMat.Image do
     )
   end
 
+  @doc """
+  A PNG to look at, as with `Kino.Image.new(png, :png)` in Livebook. The picture may have any type.
+  It is scaled down on its device, so a large one costs little more than a small one. Two channels
+  are grey and alpha, and four are RGBA; `GpuMat.permute/2` makes a picture of planes.
+
+    * `:max_side` - the most pixels across or down, up to 8,192; 1,024 by default
+    * `:range` - `{black, white}`. By default `{0, 255}` for `:u8`, and otherwise the least and
+      greatest finite value on a grid of up to 128 by 128 pixels. NaN is black
+    * `:mode` - the order of the colours: `:rgb` (default) or `:bgr`
+    * `:stream`
+
+  ## Examples
+
+      iex> {:ok, png} = GpuMat.Image.to_png(GpuMat.new!(:f32, {1080, 1920}), max_side: 320)
+      iex> <<_::binary-12, "IHDR", width::32, height::32, _::binary>> = png
+      iex> {height, width}
+      {180, 320}
+  """
+  @spec to_png(GpuMat.t(), keyword()) :: GpuMat.result(binary())
+  defdelegate to_png(mat, opts \\ []), to: PNG, as: :encode
+
   defp run(pictures, fits, output, as_nchw, recipe, opts) do
     {natives, stream} = {Enum.map(pictures, &Mat.to_native/1), CudaStream.option!(opts)}
 
@@ -220,4 +241,8 @@ defmodule GpuMat.Image do
   @doc "Like `resize/3`, but raises."
   @spec resize!(GpuMat.t(), {pos_integer(), pos_integer()}, keyword()) :: GpuMat.t()
   def resize!(mat, size, opts \\ []), do: Call.unwrap!(resize(mat, size, opts))
+
+  @doc "Like `to_png/2`, but raises."
+  @spec to_png!(GpuMat.t(), keyword()) :: binary()
+  def to_png!(mat, opts \\ []), do: Call.unwrap!(to_png(mat, opts))
 end

@@ -22,6 +22,7 @@ defmodule GpuMat.JPEG do
     Call,
     Config,
     CudaStream,
+    Events,
     Layout,
     Mat,
     Native,
@@ -95,18 +96,23 @@ defmodule GpuMat.JPEG do
   defp decode_all(pairs, opts, into?) do
     if into?, do: Placement.refuse_new!(opts)
 
+    {start, label} = {Events.start(), Placement.label!(opts[:label])}
+
     how =
       {Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr, :gray]}),
        Options.get!(opts, :orient, true, :boolean),
        Options.get!(opts, :max_pixels, @max_pixels, :count),
        Options.get!(opts, :backend, :auto, {:in, [:auto, :hardware, :hybrid, :cpu]}),
-       if(into?, do: :host, else: Config.device!(opts)), Placement.memory!(opts),
-       Placement.label!(opts[:label])}
+       if(into?, do: :host, else: Config.device!(opts)), Placement.memory!(opts), label}
 
     stream = CudaStream.option!(opts)
     nif = &Native.jpeg_decode(&1, &2, how, stream)
     inputs = for {jpeg, into} <- pairs, do: {input!(jpeg, into), into}
     results = inputs |> Enum.chunk_every(@chunk) |> Enum.flat_map(&decode_chunk(&1, nif))
+
+    for {:ok, mat} when start != nil and not into? <- results,
+        do: Events.allocated(start, mat, Layout.bytes(mat.type, mat.shape), label)
+
     if opts[:pitch], do: Enum.map(results, &pitched(&1, opts)), else: results
   end
 
@@ -229,7 +235,14 @@ defmodule GpuMat.JPEG do
          do: {:ok, jpeg}
   end
 
-  @doc "How many pictures each back end has decoded on this node."
+  @doc """
+  How many pictures each back end has decoded on this node.
+
+      iex> before = GpuMat.JPEG.stats().cpu
+      iex> GpuMat.new!(:u8, {8, 8}) |> GpuMat.JPEG.encode!() |> GpuMat.JPEG.decode!(backend: :cpu)
+      iex> GpuMat.JPEG.stats().cpu - before
+      1
+  """
   @spec stats() :: %{backend() => non_neg_integer()}
   def stats, do: Map.new(Enum.zip([:hardware, :hybrid, :cpu], Native.jpeg_counts()))
 

@@ -5,6 +5,20 @@ defmodule GpuMat.Native do
   @compile {:autoload, false}
   @on_load :load
 
+  require Record
+
+  # How to share. Nil means no limit.
+  Record.defrecord(:offer,
+    access: :read,
+    opens: 1,
+    ttl: nil,
+    move: false,
+    tags: [],
+    copy: false,
+    stream: nil,
+    receipt: nil
+  )
+
   @type result(value) :: {:ok, value} | {:error, {atom(), String.t(), integer() | nil}}
   @type answer(value) :: result(value) | :pending
   @type layout :: {GpuMat.type(), tuple(), tuple(), integer()}
@@ -15,8 +29,16 @@ defmodule GpuMat.Native do
           {layout(), integer(), GpuMat.device(), atom(), GpuMat.access(), boolean(),
            binary() | nil}
   @type offer ::
-          {GpuMat.access(), pos_integer() | nil, non_neg_integer() | nil, boolean(), [integer()],
-           boolean(), stream(), receipt() | nil}
+          record(:offer,
+            access: GpuMat.access(),
+            opens: pos_integer() | nil,
+            ttl: non_neg_integer() | nil,
+            move: boolean(),
+            tags: [integer()],
+            copy: boolean(),
+            stream: stream(),
+            receipt: receipt() | nil
+          )
   @type place :: {String.t(), String.t() | nil}
   @type stream :: reference() | nil
   @type receipt :: {returns :: reference(), non_neg_integer()}
@@ -114,6 +136,9 @@ defmodule GpuMat.Native do
   @spec become_collector() :: :ok
   def become_collector, do: :erlang.nif_error(:not_loaded)
 
+  @spec become_relay() :: :ok
+  def become_relay, do: :erlang.nif_error(:not_loaded)
+
   @spec collected(reference()) :: :ok
   def collected(_request), do: :erlang.nif_error(:not_loaded)
 
@@ -138,8 +163,8 @@ defmodule GpuMat.Native do
   @spec demonitor(reference()) :: :ok
   def demonitor(_monitor), do: :erlang.nif_error(:not_loaded)
 
-  @spec gpu_count(tag()) :: answer(pos_integer())
-  def gpu_count(_tag), do: :erlang.nif_error(:not_loaded)
+  @spec driver(tag()) :: answer({pos_integer(), [{String.t(), pos_integer()}]})
+  def driver(_tag), do: :erlang.nif_error(:not_loaded)
 
   @spec devices(tag()) :: answer([map()])
   def devices(_tag), do: :erlang.nif_error(:not_loaded)

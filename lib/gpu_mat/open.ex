@@ -10,6 +10,7 @@ defmodule GpuMat.Open do
     Data,
     Deadline,
     Error,
+    Events,
     Handle,
     Layout,
     Mat,
@@ -51,23 +52,24 @@ defmodule GpuMat.Open do
 
   @spec open(term(), keyword()) :: Call.result(GpuMat.t())
   def open(handle, opts) do
-    mode = if opts == [], do: :auto, else: check!(opts)
+    {mode, into?} = if opts == [], do: {:auto, false}, else: {check!(opts), opts[:into] != nil}
+    start = Events.start()
 
-    case handle do
-      %Handle{type: type, shape: shape, access: access, token: token} when mode != :always ->
-        (opts[:into] == nil && claim(token, {type, shape, access})) ||
-          open_slowly(handle, mode, opts)
+    claimed =
+      with %Handle{type: type, shape: shape, access: access} when mode != :always and not into? <-
+             handle,
+           do: claim(handle.token, {type, shape, access}),
+           else: (_ -> nil)
 
-      _ ->
-        open_slowly(handle, mode, opts)
-    end
+    Events.opened(claimed || open_slowly(handle, mode, opts), start, into?)
   end
 
   @doc "Opens a handle's bytes, for a caller that has checked the options."
   @spec open_token(binary(), keyword()) :: Call.result(GpuMat.t())
   def open_token(token, opts) do
-    claim(token, nil) ||
-      with({:ok, offer} <- read_token(token), do: open(offer, opts[:copy], opts))
+    start = Events.start()
+    slowly = fn -> with {:ok, offer} <- read_token(token), do: open(offer, opts[:copy], opts) end
+    Events.opened(claim(token, nil) || slowly.(), start, false)
   end
 
   # Opens in one step, if that needs no answer from the owner and the token says what is
@@ -138,6 +140,8 @@ defmodule GpuMat.Open do
   end
 
   defp fall_back(offer, why, opts) do
+    start = Events.start()
+
     with :ok <- copyable(offer, why), {:ok, device} <- device(offer, opts) do
       case Transfer.fetch(offer, device, Deadline.new(timeout(opts, offer.bytes))) do
         {:error, %{reason: :unreachable} = error} ->
@@ -148,6 +152,7 @@ defmodule GpuMat.Open do
             "GpuMat is copying buffers from #{offer.owner} over distribution, because #{why.message}"
 
           Config.log_once({:copying, offer.owner}, :warning, message)
+          Events.copied(start, offer, why)
           ok
 
         error ->

@@ -7,20 +7,21 @@ defmodule GpuMat.Picture do
   @max_side 65_535
 
   @doc "The mat as `{height, width, channels}`."
-  @spec check!(term(), Enumerable.t()) :: GpuMat.t()
-  def check!(%GpuMat{shape: {h, w}, strides: {row, column}} = mat, channels),
-    do: check!(%{mat | shape: {h, w, 1}, strides: {row, column, 1}}, channels)
+  @spec check!(term(), Enumerable.t(), :u8 | :any) :: GpuMat.t()
+  def check!(mat, channels, types \\ :u8)
 
-  def check!(mat, channels) do
-    with %GpuMat{type: {:u, 8}, shape: {h, w, c}} when h in 1..@max_side and w in 1..@max_side <-
-           mat,
-         true <- c in channels do
+  def check!(%GpuMat{shape: {h, w}, strides: {row, column}} = mat, channels, types),
+    do: check!(%{mat | shape: {h, w, 1}, strides: {row, column, 1}}, channels, types)
+
+  def check!(mat, channels, types) do
+    with %GpuMat{shape: {h, w, c}} when h in 1..@max_side and w in 1..@max_side <- mat,
+         true <- c in channels and (types == :any or mat.type == {:u, 8}) do
       mat
     else
       _ ->
         Options.malformed!(
-          "a :u8 mat of {height, width} or {height, width, channels}, with sides of 1 to " <>
-            "#{@max_side} and #{Enum.join(channels, " or ")} channels",
+          "a #{if types == :u8, do: ":u8 "}mat of {height, width} or {height, width, channels}, " <>
+            "with sides of 1 to #{@max_side} and #{Enum.join(channels, " or ")} channels",
           mat
         )
     end

@@ -9,8 +9,9 @@ defmodule GpuMat.Pressure do
   # A call that runs out of memory or descriptors is tried again after collecting ever more
   # widely: the caller, then this node and the nodes that hold its buffers.
 
-  alias GpuMat.{Call, Collector, Config, Native, Report}
+  alias GpuMat.{Call, Collector, Config, Deadline, Native, Report}
 
+  @shortages [:out_of_memory, :descriptors]
   @debt __MODULE__
   @threshold 128 * 1024 * 1024
   # A small buffer still takes a descriptor or a mapping.
@@ -19,6 +20,9 @@ defmodule GpuMat.Pressure do
   @debt_per_heap_word 512
   # Pauses in ms. After the first, they are only for consumers that may be about to let go.
   @pauses [1, 2, 4, 8, 16, 32, 64, 128]
+  # While an open is under way these are repeated, for so many ms: its holder may be starting CUDA.
+  @last_pauses [64, 128]
+  @opening_patience 5_000
 
   @doc "Like `run/1`, for a call that gives the process a mat of `bytes`."
   @spec acquire(non_neg_integer(), (reference() -> Native.answer(value))) :: Call.result(value)
@@ -71,19 +75,25 @@ defmodule GpuMat.Pressure do
   @doc "Like `run/1`, for a call whose first attempt has been made."
   @spec retry(Native.result(value), (reference() -> Native.answer(value))) :: Call.result(value)
         when value: var
-  def retry(answer, nif), do: retry(answer, nif, [:self | @pauses])
+  def retry({:error, {reason, _, _}} = answer, nif) when reason in @shortages,
+    do: retry(answer, nif, [:self | @pauses], Deadline.new(@opening_patience))
 
-  defp retry(answer, nif, remedies) do
-    case answer do
-      {:error, {reason, _, _}} = error when reason in [:out_of_memory, :descriptors] ->
-        if relieve(remedies, reason),
-          do: retry(Call.await(nif), nif, tl(remedies)),
-          else: error |> Call.wrap() |> Report.explain(nil)
+  def retry(answer, _nif), do: Call.wrap(answer)
 
-      result ->
-        Call.wrap(result)
+  defp retry({:error, {reason, _, _}} = error, nif, remedies, deadline)
+       when reason in @shortages do
+    again? =
+      List.first(remedies) in @last_pauses and Deadline.left(deadline) > 0 and
+        Report.stats().opening > 0
+
+    cond do
+      not relieve(remedies, reason) -> error |> Call.wrap() |> Report.explain(nil)
+      again? -> retry(Call.await(nif), nif, @last_pauses, deadline)
+      true -> retry(Call.await(nif), nif, tl(remedies), deadline)
     end
   end
+
+  defp retry(answer, _nif, _remedies, _deadline), do: Call.wrap(answer)
 
   defp relieve([], _reason), do: false
 
@@ -104,5 +114,5 @@ defmodule GpuMat.Pressure do
     end
   end
 
-  defp lent?, do: not match?(%{handles: 0, leases: 0}, Report.stats())
+  defp lent?, do: not match?(%{handles: 0, opening: 0, leases: 0}, Report.stats())
 end

@@ -36,12 +36,15 @@ defmodule GpuMat.Report do
   end
 
   defp decode(buffer) do
-    holders =
-      for holder <- buffer.holders,
-          do: %{holder | node: String.to_atom(String.slice(holder.node, 0, 255))}
-
-    %{buffer | holders: holders, label: buffer.label && :erlang.binary_to_term(buffer.label)}
+    holders = for holder <- buffer.holders, do: %{holder | node: node_name(holder.node)}
+    %{buffer | holders: holders, label: label(buffer.label)}
   end
+
+  @spec node_name(String.t()) :: node()
+  def node_name(name), do: String.to_atom(String.slice(name, 0, 255))
+
+  @spec label(binary() | nil) :: term()
+  def label(encoded), do: encoded && :erlang.binary_to_term(encoded)
 
   defp ask(nif), do: nif |> Call.run() |> Call.unwrap!()
 

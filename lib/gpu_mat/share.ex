@@ -2,11 +2,16 @@ defmodule GpuMat.Share do
   @moduledoc false
   # The sender's side of a handle: making it, revoking it and waiting for it.
 
+  import GpuMat.Native, only: [offer: 1, offer: 2]
+
   alias GpuMat.{
     Call,
     Config,
     CudaStream,
+    Deadline,
+    Events,
     Handle,
+    Layout,
     Mat,
     Native,
     Open,
@@ -43,25 +48,31 @@ defmodule GpuMat.Share do
           "move: true hands write access to one receiver, so it needs access: :write and opens: 1"
         )
 
-    stream = CudaStream.option!(opts)
     watches = if watch, do: [{watch, :exit} | watches], else: watches
 
+    offer =
+      offer(
+        access: access,
+        opens: finite(opens),
+        ttl: finite(ttl),
+        move: move?,
+        copy: copy?,
+        stream: CudaStream.option!(opts)
+      )
+
+    start = Events.start()
+
     with {:ok, {_, {type, shape, _, _}} = native} <- Mat.to_native(mat),
-         {:ok, token} <-
-           issue(
-             native,
-             watches,
-             &{access, finite(opens), finite(ttl), move?, &1, copy?, stream, nil}
-           )
-           |> Report.explain(mat) do
-      if move?, do: Pressure.released(GpuMat.Layout.bytes(type, shape))
+         {:ok, token} <- Report.explain(issue(native, offer, watches), mat) do
+      if move?, do: Pressure.released(Layout.bytes(type, shape))
+      Events.shared(start, native, offer)
       {:ok, %Handle{type: type, shape: shape, access: access, token: token}}
     end
   end
 
-  defp issue(mat, watches, offer) do
+  defp issue(mat, offer, watches) do
     Watcher.tagging(watches, fn tags ->
-      Pressure.run(&Native.share(&1, mat, offer.(tags), Config.place()))
+      Pressure.run(&Native.share(&1, mat, offer(offer, tags: tags), Config.place()))
     end)
   end
 
@@ -90,7 +101,7 @@ defmodule GpuMat.Share do
   @spec drain(timeout(), keyword()) :: GpuMat.status()
   def drain(timeout, opts) do
     Options.check!(opts, [:leases])
-    deadline = timeout |> Options.cast!(:timeout, :timeout) |> GpuMat.Deadline.new()
+    deadline = timeout |> Options.cast!(:timeout, :timeout) |> Deadline.new()
     await_drained(deadline, Options.get!(opts, :leases, false, :boolean))
   end
 
@@ -101,7 +112,7 @@ defmodule GpuMat.Share do
       stats.handles + stats.opening == 0 and (stats.leases == 0 or not leases?) ->
         :ok
 
-      GpuMat.Deadline.left(deadline) == 0 ->
+      Deadline.left(deadline) == 0 ->
         Call.error(
           :timeout,
           "this node still has #{stats.handles + stats.opening} unopened handle(s) and " <>

@@ -63,6 +63,29 @@ defmodule GpuMat.Type do
     <<sign <<< (bits - 1) ||| magnitude::size(bits)-native>>
   end
 
+  @doc "The inverse of `encode!/2`, for any number of elements."
+  @spec decode(binary(), GpuMat.type()) :: [number() | :nan | :infinity | :neg_infinity]
+  def decode(bytes, {:u, bits}), do: for(<<value::size(bits)-native <- bytes>>, do: value)
+  def decode(bytes, {:s, bits}), do: for(<<value::signed-size(bits)-native <- bytes>>, do: value)
+
+  def decode(bytes, {:bf, 16}),
+    do: for(<<word::16-native <- bytes>>, do: float(<<word::16, 0::16>>, {:f, 32}))
+
+  def decode(bytes, {:f, bits} = type),
+    do: for(<<word::size(bits)-native <- bytes>>, do: float(<<word::size(bits)>>, type))
+
+  defp float(big_endian, {:f, bits} = type) do
+    exponent_bits = exponent_bits(type)
+    fraction_bits = bits - 1 - exponent_bits
+
+    case big_endian do
+      <<value::float-size(bits)>> -> value
+      <<0::1, _::size(exponent_bits), 0::size(fraction_bits)>> -> :infinity
+      <<1::1, _::size(exponent_bits), 0::size(fraction_bits)>> -> :neg_infinity
+      _ -> :nan
+    end
+  end
+
   defp exponent_bits({:f, 16}), do: 5
   defp exponent_bits({:f, 64}), do: 11
   defp exponent_bits(_f32_or_bf16), do: 8

@@ -101,14 +101,7 @@ defmodule GpuMat.LimitsTest do
 
   @tag needs(:root)
   test "another user's node can neither open nor be opened in place" do
-    home = Path.join(System.tmp_dir!(), "gpu_mat_home_#{System.pid()}")
-    File.mkdir_p!(home)
-    File.chown!(home, 65_534)
-    on_exit(fn -> File.rm_rf!(home) end)
-
-    stranger =
-      Peer.start(wrapper: ~w(setpriv --reuid 65534), env: [HOME: home, GPU_MAT_DEVICE: "host"])
-
+    stranger = Peer.start(Peer.as_stranger(GPU_MAT_DEVICE: "host"))
     handle = GpuMat.share!(GpuMat.upload!("ours", :u8, {4}))
 
     assert {:error, %{reason: :unreachable, message: message}} =

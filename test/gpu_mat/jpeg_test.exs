@@ -244,6 +244,15 @@ defmodule GpuMat.JPEGTest do
     assert reason(JPEG.decode(huge)) == :out_of_memory
   end
 
+  test "pitch pads the rows, and leaves one buffer" do
+    jpeg = flat(10)
+    mat = JPEG.decode!(jpeg, pitch: :aligned, label: :padded)
+    assert mat.strides == {512, 3, 1} and flat?(mat, 10)
+    assert_raise ArgumentError, ~r/:pitch/, fn -> JPEG.decode(jpeg, pitch: 1) end
+    assert [%{label: :padded}] = GpuMat.buffers()
+    GpuMat.release!(mat)
+  end
+
   test "into takes views, lists and a batch, on a stream" do
     {stream, jpegs} = {CudaStream.new!(), [flat(10), flat(20, {8, 8, 3}), flat(30)]}
     planes = GpuMat.new!(:u8, {3, 3, 64, 96})

@@ -31,6 +31,21 @@ defmodule GpuMat.PressureTest do
     assert_receive :done
   end
 
+  test "an owner at its limit waits for an open that is slow" do
+    configure(:memory_limit, 8 * @mib)
+    handle = GpuMat.share!(GpuMat.new!(:u8, {6 * @mib}), move: true)
+    {:ok, offer} = GpuMat.Open.read(handle)
+    {:ok, under_way} = GpuMat.Open.in_place(offer, 5_000, true)
+
+    spawn_link(fn ->
+      Process.sleep(1_000)
+      GpuMat.revoke!(handle)
+      GpuMat.release!(under_way)
+    end)
+
+    assert {:ok, _} = GpuMat.new(:u8, {6 * @mib})
+  end
+
   test "a process that drops mats collects them with no limit set" do
     for _ <- 1..200, do: GpuMat.new!(:u8, {64 * @mib}, zero: false) && :ok
     stats = GpuMat.stats()

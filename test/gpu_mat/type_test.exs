@@ -12,6 +12,19 @@ defmodule GpuMat.TypeTest do
     end
   end
 
+  test "decode is the inverse of encode" do
+    for type <- GpuMat.Test.Helpers.types(), {kind, bits} = type do
+      values =
+        case kind do
+          :u -> [0, 1, 2 ** bits - 1]
+          :s -> [-(2 ** (bits - 1)), -1, 2 ** (bits - 1) - 1]
+          _ -> [-2.5, 0.0, 1024.0, :nan, :infinity, :neg_infinity]
+        end
+
+      assert Type.decode(Enum.map_join(values, &Type.encode!(&1, type)), type) === values
+    end
+  end
+
   test "16-bit floats round to nearest, ties to even, and overflow to infinity" do
     for {value, type, bits} <- [
           {1, {:f, 16}, 0x3C00},

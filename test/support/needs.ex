@@ -13,6 +13,8 @@ defmodule GpuMat.Test.Needs do
     no_nx: "a code path without Nx",
     nx_pointers: "Torchx after 0.13.1, or EXLA, on the code path",
     python: "python3 with gpu_mat and NumPy (bin/test sets that up)",
+    torch: "python3 with gpu_mat and PyTorch",
+    install: "minutes to build in (bin/test-install)",
     pillow: "python3 with Pillow and OpenCV (bin/test sets that up)",
     photos: "a folder of JPEGs in GPU_MAT_TEST_JPEGS",
     nvjpeg: "a GPU and nvJPEG",
@@ -67,6 +69,8 @@ defmodule GpuMat.Test.Needs do
   defp met?(:no_gpu, _device), do: match?([%{device: :host}], GpuMat.devices())
   defp met?(:cupy, device), do: device != :host and succeeds?("python3 -c 'import cupy'")
   defp met?(:python, _device), do: succeeds?("python3 -c 'import gpu_mat, numpy'")
+  defp met?(:torch, _device), do: succeeds?("python3 -c 'import gpu_mat, torch'")
+  defp met?(:install, _device), do: System.get_env("GPU_MAT_TEST_INSTALL") == "1"
   defp met?(:pillow, _device), do: succeeds?("python3 -c 'import PIL, cv2'")
   defp met?(:photos, _device), do: File.dir?(System.get_env("GPU_MAT_TEST_JPEGS", ""))
 

@@ -12,6 +12,15 @@ defmodule GpuMat.Test.Peer do
     peer
   end
 
+  @doc "The options for a node of another user."
+  def as_stranger(env \\ []) do
+    home = Path.join(System.tmp_dir!(), "gpu_mat_home_#{System.pid()}")
+    File.mkdir_p!(home)
+    File.chown!(home, 65_534)
+    ExUnit.Callbacks.on_exit(fn -> File.rm_rf!(home) end)
+    [wrapper: ~w(setpriv --reuid 65534), env: [HOME: home] ++ env]
+  end
+
   def start_unsupervised(opts) do
     peer = LocalNode.start!(opts)
     Process.unlink(peer.control)

@@ -9,7 +9,8 @@ defmodule GpuMat.Channel.Courier do
   #
   # Subscribers on other nodes may run other versions: keep the message working.
 
-  alias GpuMat.{Call, Config, Native, Watcher}
+  import GpuMat.Native, only: [offer: 1]
+  alias GpuMat.{Call, Config, Events, Native, Watcher}
 
   @pause_at_limit 10
 
@@ -56,11 +57,13 @@ defmodule GpuMat.Channel.Courier do
   end
 
   defp share(state, batch, {{seq, slot, meta}, skipped, receipt} = job) do
-    offer = {:read, 1, nil, false, [state.tag, elem(state.watch, 1)], false, nil, receipt}
+    {start, mat} = {Events.start(), elem(state.slots, slot)}
+    offer = offer(tags: [state.tag, elem(state.watch, 1)], receipt: receipt)
 
-    case Call.run(&Native.share(&1, elem(state.slots, slot), offer, state.place)) do
+    case Call.run(&Native.share(&1, mat, offer, state.place)) do
       {:ok, token} ->
         Watcher.tagged(state.watch)
+        Events.shared(start, mat, offer)
         delivery = {token, seq, skipped, meta}
         loop(state, if(batch == :idle, do: flush(state, [delivery]), else: [delivery | batch]))
 

@@ -12,12 +12,13 @@ defmodule Mix.Tasks.GpuMat.Demo do
   use Mix.Task
   alias GpuMat.{Cluster, LocalNode}
 
-  @requirements ["app.start"]
+  @requirements ["app.config"]
   @rounds 200
 
   @impl true
   @spec run([String.t()]) :: :ok
   def run(args) do
+    {:ok, _} = Application.ensure_all_started(:gpu_mat)
     {name, shape, pixels} = picture(args)
     mat = GpuMat.upload!(pixels, :u8, shape)
     peer = LocalNode.start!()

@@ -24,13 +24,14 @@ pub use buffer::{Mat, Note, Origin, Pin, Reference};
 pub use error::{Error, Reason, Result, Wait};
 pub use fork::PerProcess;
 pub use layout::{DType, Layout, MAX_RANK};
-pub use memory::cuda::keeping_context;
 pub use memory::cuda::module::{Function, Grid, Module, Ptx, RawStream, capability};
+pub use memory::cuda::{driver_info, keeping_context};
 pub use memory::host::system::check_room as check_host_room;
 pub use memory::{Access, Device, DeviceInfo, IpcHandle, Memory, devices, gpu_count, locate};
 pub use node::{Allocation, Borrow, BufferInfo, Foreign, Node, OpenOptions, ShareOptions, Stats};
 pub use share::{
-    Collected, Handle, Identity, Limits, OwnerWatch, Receipt, Returns, Site, Tag, Terms, fuzz,
+    Collected, Event, Handle, Identity, Limits, OwnerWatch, Receipt, Returns, Site, Tag, Terms,
+    fuzz,
 };
 pub use stream::Stream;
 pub use threads::{Pool, WORKERS};

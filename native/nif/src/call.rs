@@ -76,6 +76,12 @@ pub fn checked<'a>(env: Env<'a>, body: impl FnOnce() -> Result<Term<'a>>) -> Ter
     body().unwrap_or_else(|error| encode::<()>(env, Err(error)))
 }
 
+/// Sends a message from any thread. Rustler cannot do that on a scheduler.
+pub fn tell(pid: LocalPid, message: impl IntoTerm + Send + 'static) {
+    let send = move || _ = OwnedEnv::new().send_and_clear(&pid, |env| message.into_term(env));
+    if rustler::thread::is_scheduler_thread() { WORKERS.run(send) } else { send() }
+}
+
 /// A process that waits for a result.
 pub struct Caller {
     env: OwnedEnv,

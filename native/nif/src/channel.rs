@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use gpu_mat_core::{Reason, Receipt, Returns, WORKERS, Wait};
+use gpu_mat_core::{Reason, Receipt, Returns, Wait};
 use parking_lot::Mutex;
-use rustler::{Encoder, Env, LocalPid, OwnedEnv, Resource, ResourceArc, Term};
+use rustler::{Encoder, Env, LocalPid, Resource, ResourceArc, Term};
 
-use crate::call::{checked, now, soon};
+use crate::call::{checked, now, soon, tell};
 use crate::resource::{self, Loan, MatResource};
 use crate::terms::{Plain, atoms};
 use crate::{node, streams};
@@ -20,11 +20,8 @@ impl Resource for ReturnsResource {}
 #[rustler::nif]
 fn returns_new(env: Env<'_>) -> Term<'_> {
     let pid = env.pid();
-    let tell = move || _ = OwnedEnv::new().send_and_clear(&pid, |_| atoms::returned());
-    ResourceArc::new(ReturnsResource(Returns::new(move || {
-        if rustler::thread::is_scheduler_thread() { WORKERS.run(tell) } else { tell() }
-    })))
-    .encode(env)
+    let returns = Returns::new(move || tell(pid, Plain(atoms::returned())));
+    ResourceArc::new(ReturnsResource(returns)).encode(env)
 }
 
 #[rustler::nif]

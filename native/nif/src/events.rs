@@ -1,21 +1,17 @@
-//! What the native side tells processes unasked, and what it remembers for them across restarts.
+//! What the native side tells processes unasked.
 
-use std::collections::BTreeMap;
-
-use gpu_mat_core::{Collected, OwnerWatch, Tag, unique_id};
+use gpu_mat_core::{Collected, Event, OwnerWatch};
 use parking_lot::Mutex;
 use rustler::types::atom::ok;
-use rustler::{Atom, Binary, Env, LocalPid, Monitor, OwnedEnv, Resource, ResourceArc, Term};
+use rustler::{Atom, Encoder, Env, LocalPid, Monitor, OwnedEnv, Resource, ResourceArc, Term};
 
-use crate::call::now;
+use crate::call::{now, tell};
+use crate::resource::Maker;
 use crate::terms::{IntoTerm, Plain, atoms};
 use crate::{node, resource};
 
 static COLLECTOR: Mutex<Option<LocalPid>> = Mutex::new(None);
-
-/// The tag of each process that `GpuMat.Watcher` monitors. Kept here because the handles that
-/// carry these tags outlive the application.
-static WATCHES: Mutex<BTreeMap<Vec<u8>, Tag>> = Mutex::new(BTreeMap::new());
+static RELAY: Mutex<Option<LocalPid>> = Mutex::new(None);
 
 struct Request(Mutex<Option<Collected>>);
 
@@ -26,8 +22,36 @@ impl Resource for Request {}
 pub fn ask_to_collect(collected: Collected) {
     if let Some(pid) = *COLLECTOR.lock() {
         let request = ResourceArc::new(Request(Mutex::new(Some(collected))));
-        let _ = OwnedEnv::new().send_and_clear(&pid, |_| (atoms::collect(), request));
+        tell(pid, Plain((atoms::collect(), request)));
     }
+}
+
+pub fn relay(event: Event) {
+    if let Some(pid) = *RELAY.lock() {
+        tell(pid, event);
+    }
+}
+
+/// `{:expired, bytes, device, label}`, `{:holder_down, name, os_pid, leases}` or `{:owner_down, name}`
+impl IntoTerm for Event {
+    fn into_term(self, env: Env<'_>) -> Term<'_> {
+        match self {
+            Self::Expired { bytes, device, note } => {
+                let label = note.as_ref().and_then(Maker::of).and_then(|it| it.label.as_deref());
+                (atoms::expired(), bytes, device.into_term(env), label.into_term(env)).encode(env)
+            }
+            Self::HolderDown { holder, leases } => {
+                (atoms::holder_down(), holder.name, holder.pid, leases).encode(env)
+            }
+            Self::OwnerDown { name } => (atoms::owner_down(), name).encode(env),
+        }
+    }
+}
+
+#[rustler::nif]
+fn become_relay(env: Env<'_>) -> Atom {
+    *RELAY.lock() = Some(env.pid());
+    ok()
 }
 
 #[rustler::nif]
@@ -40,34 +64,6 @@ fn become_collector(env: Env<'_>) -> Atom {
 fn collected(request: ResourceArc<Request>) -> Atom {
     request.0.lock().take();
     ok()
-}
-
-#[rustler::nif]
-fn watch_get(key: Binary<'_>) -> Option<Tag> {
-    WATCHES.lock().get(key.as_slice()).copied()
-}
-
-#[rustler::nif]
-fn watch_put(key: Binary<'_>) -> Tag {
-    *WATCHES.lock().entry(key.to_vec()).or_insert_with(unique_id)
-}
-
-#[rustler::nif]
-fn watch_delete(key: Binary<'_>, tag: Tag) -> Atom {
-    let mut watches = WATCHES.lock();
-    if watches.get(key.as_slice()) == Some(&tag) {
-        watches.remove(key.as_slice());
-    }
-    ok()
-}
-
-/// The entry after `key`, or nil.
-#[rustler::nif]
-fn watch_next<'a>(env: Env<'a>, key: Binary<'a>) -> Term<'a> {
-    use std::ops::Bound::{Excluded, Unbounded};
-    let watches = WATCHES.lock();
-    let next = watches.range::<[u8], _>((Excluded(key.as_slice()), Unbounded)).next();
-    next.map(|(key, &tag)| (&key[..], Plain(tag))).into_term(env)
 }
 
 /// Serves as the reference that `GpuMat.monitor/1` returns. The core's callback keeps it alive.

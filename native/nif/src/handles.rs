@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use gpu_mat_core::{Device, Handle, OpenOptions, Result, ShareOptions, Site, Tag, Terms};
-use rustler::{Atom, Binary, Encoder, Env, NifTuple, ResourceArc, Term};
+use rustler::{Atom, Binary, Encoder, Env, NifRecord, NifTuple, ResourceArc, Term};
 
 use crate::call::{Caller, charge, checked, later, now, soon};
 use crate::channel::ReturnsResource;
@@ -28,7 +28,8 @@ impl From<Place<'_>> for Site {
     }
 }
 
-#[derive(NifTuple)]
+#[derive(NifRecord)]
+#[tag = "offer"]
 struct Offer<'a> {
     access: Atom,
     opens: Option<u32>,

@@ -15,6 +15,7 @@ mod report;
 mod resource;
 mod streams;
 mod terms;
+mod watches;
 
 use gpu_mat_core::{Limits, Node};
 use once_cell::sync::OnceCell;
@@ -27,8 +28,12 @@ fn node() -> &'static Node {
 }
 
 fn load(_env: Env, _info: Term) -> bool {
-    let start =
-        || Node::start(Limits::default()).inspect(|node| node.on_collect(events::ask_to_collect));
+    let start = || {
+        Node::start(Limits::default()).inspect(|node| {
+            node.on_collect(events::ask_to_collect);
+            node.on_event(events::relay);
+        })
+    };
     NODE.get_or_try_init(start)
         .inspect_err(|error| eprintln!("GpuMat cannot start: {error}"))
         .is_ok()

@@ -1,6 +1,6 @@
 //! Devices, counters and listings, and the calls that give memory back.
 
-use gpu_mat_core::{BufferInfo, DeviceInfo, Note, Stats};
+use gpu_mat_core::{BufferInfo, DeviceInfo, Stats};
 use rustler::{Encoder, Env, Term};
 
 use crate::call::{checked, later};
@@ -8,9 +8,10 @@ use crate::node;
 use crate::resource::{self, Maker};
 use crate::terms::{IntoTerm, Plain, map};
 
+/// `{cuda_version, [{name, bytes}]}`
 #[rustler::nif]
-fn gpu_count(tag: Term<'_>) -> Term<'_> {
-    later(tag, || gpu_mat_core::gpu_count().map(Plain))
+fn driver(tag: Term<'_>) -> Term<'_> {
+    later(tag, || gpu_mat_core::driver_info().map(Plain))
 }
 
 #[rustler::nif]
@@ -74,11 +75,8 @@ impl IntoTerm for Stats {
 
 impl IntoTerm for BufferInfo {
     fn into_term(self, env: Env<'_>) -> Term<'_> {
-        fn maker(note: &Note) -> Option<&Maker> {
-            note.downcast_ref()
-        }
-        let made_by = self.note.as_ref().and_then(maker);
-        let pins: Vec<_> = self.pins.iter().filter_map(maker).map(|pin| pin.pid).collect();
+        let made_by = self.note.as_ref().and_then(Maker::of);
+        let pins: Vec<_> = self.pins.iter().filter_map(Maker::of).map(|pin| pin.pid).collect();
         let holders = self.holders.into_iter().map(|(who, access, count)| {
             let (name, os_pid) = (("node", who.name.encode(env)), ("os_pid", who.pid.encode(env)));
             map(

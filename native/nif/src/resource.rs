@@ -37,6 +37,10 @@ impl Maker {
     pub fn note(pid: LocalPid, label: Option<Vec<u8>>) -> Note {
         Arc::new(Self { pid, label })
     }
+
+    pub fn of(note: &Note) -> Option<&Self> {
+        note.downcast_ref()
+    }
 }
 
 #[rustler::resource_impl]

@@ -6,8 +6,9 @@ use rustler::{Atom, Decoder, Encoder, Env, NewBinary, OwnedBinary, Term, TermTyp
 
 pub mod atoms {
     rustler::atoms! {
-        allocated, bf, borrowed, collect, cuda, default, f, gpu_mat_owner_down, gpu_mat_released,
-        host, pending, read, returned, s, shared, u, vmm, write,
+        allocated, bf, borrowed, collect, cuda, default, expired, f, gpu_mat_owner_down,
+        gpu_mat_released, holder_down, host, owner_down, pending, read, returned, s, shared, u,
+        vmm, write,
     }
 }
 

@@ -9,7 +9,7 @@ mod report;
 use std::time::Duration;
 
 use crate::buffer::{Grant, Heap, Mat, Note, Origin, Reference};
-use crate::share::{Collected, Holder, Lease, Limits, Owner};
+use crate::share::{Collected, Event, Holder, Lease, Limits, Owner};
 use crate::threads::{COLLECTOR, REAPER};
 use crate::{Access, Device, Layout, Memory, Result, Stream, Wait};
 pub use handles::{OpenOptions, ShareOptions};
@@ -57,7 +57,7 @@ impl Node {
     /// Starts the node's threads. It touches neither a GPU nor a socket until it needs one.
     pub fn start(limits: Limits) -> Result<&'static Self> {
         let (heap, owner) = (Heap::start()?, Owner::start(limits)?);
-        let holder = Holder::start(heap, owner.network)?;
+        let holder = Holder::start(heap, owner)?;
         heap.cache.on_recall(|block| owner.recall(block));
         // Each of these pools keeps one thread, so a later shortage of threads cannot stall it.
         [&COLLECTOR, &REAPER, &crate::WORKERS].into_iter().for_each(|pool| pool.run(|| ()));
@@ -73,6 +73,11 @@ impl Node {
     /// garbage. `collect` must not block.
     pub fn on_collect(&self, collect: impl Fn(Collected) + Send + Sync + 'static) {
         self.holder.on_collect(collect);
+    }
+
+    /// Sets who is told of each [`Event`]. `observe` may run on any thread, and must not block.
+    pub fn on_event(&self, observe: impl Fn(Event) + Send + Sync + 'static) {
+        self.owner.observer.set(observe);
     }
 
     /// Makes a buffer. One from the cache, if it need not be zeroed, needs no wait.

@@ -119,6 +119,17 @@ impl<T> Books<T> {
         self.ledger.revoke(id);
     }
 
+    /// Revokes a handle, and gives its payload if it had opens left.
+    pub(super) fn expire(&mut self, id: HandleId) -> Option<T>
+    where
+        T: Clone,
+    {
+        self.withdraw(id);
+        let payload = self.ledger.unopened(id).cloned();
+        self.ledger.revoke(id);
+        payload
+    }
+
     /// Ends a lease of a holder that has died, whose ring we have read to its end.
     pub(super) fn bury(&mut self, key: LeaseKey) {
         // It may or may not have swapped the word, which therefore no longer tells the truth.

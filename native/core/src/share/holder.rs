@@ -7,8 +7,9 @@ use std::time::Instant;
 use once_cell::sync::OnceCell;
 
 use super::endpoint::{self, Site};
+use super::events::Observer;
 use super::handle::{Handle, OwnerId};
-use super::owner::own_pid;
+use super::owner::{Owner, own_pid};
 use super::protocol::{Identity, ToOwner};
 use super::remote::Remote;
 use crate::buffer::Heap;
@@ -25,6 +26,7 @@ pub(crate) struct Holder {
     pub(super) heap: &'static Heap,
     pub(super) alarm: Alarm,
     pub(super) collect: OnceCell<Collect>,
+    pub(super) observer: &'static Observer,
     network: Option<u64>,
     remotes: Mutex<BTreeMap<OwnerId, Arc<Remote>>>,
     dead: Mutex<VecDeque<OwnerId>>,
@@ -33,12 +35,13 @@ pub(crate) struct Holder {
 }
 
 impl Holder {
-    pub fn start(heap: &'static Heap, network: Option<u64>) -> Result<&'static Self> {
+    pub fn start(heap: &'static Heap, owner: &'static Owner) -> Result<&'static Self> {
         let holder: &'static Self = Box::leak(Box::new(Self {
             heap,
             alarm: Alarm::default(),
             collect: OnceCell::new(),
-            network,
+            observer: &owner.observer,
+            network: owner.network,
             remotes: Mutex::default(),
             dead: Mutex::default(),
             connecting: Mutex::default(),
@@ -75,8 +78,12 @@ impl Holder {
         let same_network = self.network == Some(handle.body.network);
         let socket = endpoint::connect(owner, same_network, site.socket_dir.as_deref(), deadline)?;
         // Listed before it is watched, so that its end cannot come first.
-        let remote =
-            Remote::new(self, owner, socket, Identity { pid: own_pid(), name: site.name.clone() })?;
+        let remote = Remote::new(
+            self,
+            handle,
+            socket,
+            Identity { pid: own_pid(), name: site.name.clone() },
+        )?;
         self.remotes.lock().insert(owner, remote.clone());
         remote.start().map(|()| remote)
     }

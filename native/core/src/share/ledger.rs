@@ -404,6 +404,11 @@ impl<T> Ledger<T> {
         self.handles.get(&id).is_some_and(|handle| handle.opens_left != Some(0))
     }
 
+    /// The payload of a handle that has opens left.
+    pub fn unopened(&self, id: HandleId) -> Option<&T> {
+        self.has_opens_left(id).then(|| &self.buffers[&self.handles[&id].buffer].payload)
+    }
+
     /// The opens that no undecided lease may yet turn out to have taken; `None` for no limit.
     pub fn spare_opens(&self, id: HandleId) -> Option<u32> {
         let spare =

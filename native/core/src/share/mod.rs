@@ -4,6 +4,7 @@ mod board;
 mod books;
 mod claim;
 mod endpoint;
+mod events;
 mod handle;
 mod holder;
 mod lease;
@@ -20,6 +21,7 @@ mod returns;
 mod ring;
 
 pub use endpoint::Site;
+pub use events::Event;
 pub use handle::Handle;
 pub(crate) use holder::Holder;
 pub use holder::{Collected, OwnerWatch};

@@ -13,6 +13,7 @@ use siphasher::sip128::SipHasher13;
 use super::board::{self, Board};
 use super::books::{Books, Secrets};
 use super::endpoint::{self, Site};
+use super::events::{Event, Observer};
 use super::handle::{Body, Handle, OwnerId, Ticket};
 use super::ledger::{Group, LeaseId, LeaseKey, Ledger, Limits, Offer, PeerId, Terms};
 use super::peer::{Listener, Peer};
@@ -33,6 +34,7 @@ const SPINS: usize = 1000;
 pub(crate) struct Owner {
     pub id: OwnerId,
     pub network: Option<u64>,
+    pub observer: Observer,
     pub(super) limits: Limits,
     pub(super) peers: Mutex<BTreeMap<PeerId, Arc<Peer>>>,
     pub(super) poller: Poller,
@@ -55,6 +57,7 @@ impl Owner {
         let owner: &'static Self = Box::leak(Box::new(Self {
             id: u128::from_le_bytes(random()?),
             network: endpoint::network(),
+            observer: Observer::default(),
             limits,
             peers: Mutex::default(),
             poller: Poller::default(),
@@ -302,7 +305,11 @@ impl Owner {
             if deadline > self.epoch.elapsed() {
                 return self.epoch.checked_add(deadline);
             }
-            self.books(|books| books.revoke(id));
+            if let Some(buffer) = self.books(|books| books.expire(id)) {
+                let (bytes, device, note) = (buffer.len, buffer.device, buffer.note.clone());
+                drop(buffer);
+                self.observer.tell(Event::Expired { bytes, device, note });
+            }
         }
     }
 }

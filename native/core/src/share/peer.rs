@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{SendFlags, SocketFlags, accept_with};
 
 use super::endpoint::is_own_user;
+use super::events::Event;
 use super::handle::Ticket;
 use super::ledger::{Group, LeaseId, PeerId, Terms};
 use super::link::{BACKLOG, Link, Receiver, TURN};
@@ -292,7 +293,9 @@ impl Receiver for Peer {
     fn end(self: &Arc<Self>) {
         let (owner, peer) = (self.owner, self.id());
         owner.books(|books| books.close_ring(peer));
+        let mut leases = 0;
         while let Some(key) = owner.ledger(|ledger| ledger.leases_of(peer).next()) {
+            leases += 1;
             owner.books(|books| {
                 // The peer's last kernel may still be running.
                 if let Some(block) =
@@ -304,13 +307,16 @@ impl Receiver for Peer {
             });
         }
         owner.revoke_all(Group::Sponsored(peer));
-        let blocks = {
+        let (blocks, identity) = {
             let mut state = self.state.lock();
             state.ended = true;
-            std::mem::take(&mut state.blocks)
+            (std::mem::take(&mut state.blocks), state.identity.clone())
         };
         drop(blocks);
         self.collected.notify_all();
         owner.peers.lock().remove(&peer);
+        if let Some(holder) = identity {
+            owner.observer.tell(Event::HolderDown { holder, leases });
+        }
     }
 }

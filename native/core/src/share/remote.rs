@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::board::{self, Board};
 use super::claim::Claims;
 use super::endpoint::owner_down;
+use super::events::Event;
 use super::handle::{Handle, OwnerId};
 use super::holder::{Collected, Holder, OwnerWatch};
 use super::lease::Lease;
@@ -36,6 +37,7 @@ type Callback<T> = Box<dyn FnOnce(T) + Send>;
 pub(crate) struct Remote {
     holder: &'static Holder,
     owner: OwnerId,
+    owner_name: String,
     link: Link,
     state: Mutex<State>,
     claims: Mutex<Claims>,
@@ -55,7 +57,7 @@ struct State {
 impl Remote {
     pub(super) fn new(
         holder: &'static Holder,
-        owner: OwnerId,
+        first: &Handle,
         socket: Socket,
         identity: Identity,
     ) -> Result<Arc<Self>> {
@@ -63,7 +65,8 @@ impl Remote {
         link.send(&ToOwner::Hello { version: VERSION, identity });
         Ok(Arc::new(Self {
             holder,
-            owner,
+            owner: first.body.owner,
+            owner_name: first.owner_name().into(),
             link,
             state: Mutex::default(),
             claims: Mutex::default(),
@@ -323,6 +326,9 @@ impl Receiver for Remote {
         drop(old.mappings);
         old.pending.into_values().for_each(|(_, done)| done(Err(error.clone())));
         old.watches.into_values().for_each(|callback| callback(()));
+        if old.goodbye.is_none() {
+            self.holder.observer.tell(Event::OwnerDown { name: self.owner_name.clone() });
+        }
     }
 }
 

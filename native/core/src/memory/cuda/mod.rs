@@ -65,20 +65,31 @@ pub(crate) fn gpu(ordinal: u32) -> Result<&'static Gpu> {
     })
 }
 
-fn discover() -> Result<Vec<Gpu>> {
+/// The newest CUDA that the driver runs, such as 12040, and each GPU's name and bytes. Makes no
+/// context.
+pub fn driver_info() -> Result<(i32, Vec<(String, u64)>)> {
+    let gpus = gpus()?.iter().map(|gpu| (gpu.name.clone(), gpu.total_bytes)).collect();
+    Ok((driver_version()?, gpus))
+}
+
+fn driver_version() -> Result<i32> {
     // SAFETY: this only tries to load the driver's library.
     if !unsafe { sys::is_culib_present() } {
         return Err(Reason::NoCuda.because("the NVIDIA driver (libcuda.so.1) was not found"));
     }
-    let (mut version, mut count) = (0, 0);
+    let mut version = 0;
     // SAFETY: the library is present, and the pointer is to a local.
-    unsafe { cu!(cuDriverGetVersion(&mut version))? };
+    unsafe { cu!(cuDriverGetVersion(&mut version)) }.map(|()| version)
+}
+
+fn discover() -> Result<Vec<Gpu>> {
+    let (version, mut count) = (driver_version()?, 0);
     if version < OLDEST_DRIVER {
         return Err(Reason::NoCuda.because(format!(
             "the NVIDIA driver supports CUDA {version}; {OLDEST_DRIVER} is needed"
         )));
     }
-    // SAFETY: as above.
+    // SAFETY: the library has answered, and the pointer is to a local.
     unsafe { cu!(cuInit(0)).and_then(|()| cu!(cuDeviceGetCount(&mut count)))? };
     if count == 0 {
         return Err(Reason::NoCuda.because("the NVIDIA driver sees no GPU"));

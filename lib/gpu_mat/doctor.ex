@@ -1,0 +1,89 @@
+defmodule GpuMat.Doctor do
+  @moduledoc false
+  # Runs the checks of `GpuMat.doctor/1`, and prints what they find.
+
+  alias GpuMat.{Call, Options}
+  alias GpuMat.Doctor.{HandOff, Machine, Remedy}
+
+  @typedoc "`:note` is for what works, but not as well as it could. All but `:ok` say what to do."
+  @type finding :: {:ok | :note | :fail, topic :: String.t(), String.t()}
+
+  @patience 120_000
+  @marks %{ok: "ok", note: "note", fail: "FAIL"}
+
+  @spec run(term()) :: GpuMat.status()
+  def run(node) when is_atom(node) do
+    # `bin/app eval` starts nothing.
+    {:ok, _} = Application.ensure_all_started(:gpu_mat)
+    version = Application.spec(:gpu_mat, :vsn)
+    IO.puts("GpuMat #{version}, Elixir #{System.version()}, OTP #{System.otp_release()}")
+
+    basics =
+      examine(
+        Driver: &Machine.driver/0,
+        Descriptors: &Machine.descriptors/0,
+        Device: &Machine.device/0
+      )
+
+    # Without a device, each of the others would only say the same.
+    further =
+      if List.keymember?(basics, :fail, 0),
+        do: [],
+        else:
+          [
+            nvJPEG: &Machine.nvjpeg/0,
+            NVRTC: &Machine.nvrtc/0,
+            "Hand-off": &HandOff.to_new_process/0
+          ] ++
+            if(node, do: [Node: fn -> HandOff.with_node(node) end], else: [])
+
+    findings = basics ++ examine(further)
+
+    case for({:fail, topic, text} <- findings, do: "#{topic}: #{text}") do
+      [] -> :ok
+      failures -> Call.error(:unhealthy, Enum.join(failures, "\n"))
+    end
+  end
+
+  def run(other), do: Options.malformed!("a node's name", other)
+
+  defp examine(checks),
+    do:
+      for(
+        {topic, check} <- checks,
+        finding <- isolated("#{topic}", check),
+        do: tap(finding, &print/1)
+      )
+
+  # In a process of its own, since what is broken may crash or hang.
+  defp isolated(topic, check) do
+    {pid, ref} = spawn_monitor(fn -> exit({:shutdown, {:found, attempt(topic, check)}}) end)
+
+    receive do
+      {:DOWN, ^ref, _, _, {:shutdown, {:found, findings}}} -> findings
+      {:DOWN, ^ref, _, _, reason} -> crashed(topic, Exception.format_exit(reason))
+    after
+      @patience ->
+        Process.demonitor(ref, [:flush])
+        Process.exit(pid, :kill)
+
+        [
+          {:fail, topic,
+           "no answer in #{div(@patience, 1000)} s. See whether nvidia-smi hangs too, and whether the other process is stopped"}
+        ]
+    end
+  end
+
+  defp attempt(topic, check) do
+    check.()
+  rescue
+    error in [GpuMat.Error, ArgumentError] -> [{:fail, topic, Remedy.explain(error)}]
+  catch
+    kind, reason -> crashed(topic, Exception.format_banner(kind, reason))
+  end
+
+  defp crashed(topic, why), do: [{:fail, topic, "the check crashed: #{why}. Please report this"}]
+
+  defp print({status, topic, text}),
+    do: IO.puts(String.pad_trailing(@marks[status], 6) <> String.pad_trailing(topic, 13) <> text)
+end

@@ -1,0 +1,146 @@
+defmodule GpuMat.Doctor.HandOff do
+  @moduledoc false
+  # Real hand-offs with their bytes compared, since on some platforms a mapping succeeds and shows
+  # something else. The other side is asked only for public functions, so it may be any version.
+  #
+  # `to_node/1` is called across versions: keep it working.
+
+  alias GpuMat.{Buffer, Config, Doctor, LocalNode}
+  alias GpuMat.Doctor.Remedy
+
+  @type call :: (module(), atom(), [term()] -> term())
+
+  @bytes 256 * 1024
+  # Some ways of sharing lose a view's offset.
+  @offset 4096
+  @patience 30_000
+  @wrong "the other process saw wrong bytes, so sharing is broken on this platform. " <>
+           "Try the other kind of :memory, or open with copy: :always"
+
+  @spec to_new_process() :: [Doctor.finding()]
+  def to_new_process do
+    device = Config.device!([])
+    kinds = if device == :host, do: [], else: [[device: device], [device: device, memory: :vmm]]
+
+    case new_process() do
+      {:ok, other} ->
+        call = &:peer.call(other.control, &1, &2, &3, 2 * @patience)
+        findings = Enum.map(kinds ++ [[device: :host]], &in_place(call, &1, other.os_pid))
+        LocalNode.stop(other)
+        findings
+
+      {:error, why} ->
+        [
+          {:fail, "Hand-off",
+           "no second VM could be started: #{why}. Check that this user may run #{LocalNode.executable("erl")}, and the limits on processes and memory"}
+        ]
+    end
+  end
+
+  defp new_process do
+    Process.flag(:trap_exit, true)
+    {:ok, LocalNode.start_alone!()}
+  catch
+    kind, reason -> {:error, Exception.format_banner(kind, reason)}
+  end
+
+  @doc "The finding for one kind of memory."
+  @spec in_place(call(), keyword(), pos_integer()) :: Doctor.finding()
+  def in_place(call, placement, os_pid) do
+    what = describe(placement)
+
+    case compare(call, placement, :never) do
+      :ok ->
+        {:ok, "Hand-off", "#{what}: OS process #{os_pid} read the same bytes in place"}
+
+      :wrong ->
+        {:fail, "Hand-off", "#{what}: #{@wrong}"}
+
+      # Only channels ask for it unbidden, and they do without.
+      {:error, error} ->
+        status = if placement[:memory] && error.reason == :not_exportable, do: :note, else: :fail
+        {status, "Hand-off", "#{what}: #{Remedy.explain(error)}"}
+    end
+  end
+
+  defp describe(device: :host), do: "host memory"
+  defp describe(device: gpu), do: "memory of #{inspect(gpu)}"
+  defp describe(device: gpu, memory: :vmm), do: ":vmm memory of #{inspect(gpu)}"
+
+  @spec with_node(node()) :: [Doctor.finding()]
+  def with_node(node) do
+    has? = &(:erpc.call(node, :code, :ensure_loaded, [&1], @patience) == {:module, &1})
+
+    cond do
+      node != node() and not Node.alive?() ->
+        [{:fail, "Node", "this node is not distributed: start it with --name or --sname"}]
+
+      Node.ping(node) == :pang ->
+        [
+          {:fail, "Node",
+           "#{node} does not answer: check that it runs, its name, the cookie, and that both have long names or both short"}
+        ]
+
+      not has?.(GpuMat.Native) ->
+        [{:fail, "Node", "#{node} cannot load GpuMat: add it to that application's deps"}]
+
+      has?.(__MODULE__) ->
+        [to_node(node), :erpc.call(node, __MODULE__, :to_node, [node()])]
+
+      true ->
+        [
+          to_node(node),
+          {:note, "Node",
+           "#{node} has an older GpuMat, so only one way was tried: upgrade it to try both"}
+        ]
+    end
+  end
+
+  @spec to_node(node()) :: Doctor.finding()
+  def to_node(node) do
+    {call, placement} = {&:erpc.call(node, &1, &2, &3), [device: Config.device!([])]}
+
+    {status, text} =
+      case compare(call, placement, :never) do
+        :ok ->
+          {:ok, "in place, since they share a machine, a user and the device"}
+
+        {:error, %{reason: reason} = why} when reason in [:unreachable, :wrong_device] ->
+          with :ok <- compare(call, placement, :always),
+               do: {:note, "by copy, because #{Remedy.explain(why)}"},
+               else: (failure -> failed(failure))
+
+        failure ->
+          failed(failure)
+      end
+
+    {status, "Node", "#{describe(placement)}, from #{node()} to #{node}: #{text}"}
+  rescue
+    error in ArgumentError -> {:fail, "Node", "on #{node()}: #{Remedy.explain(error)}"}
+  end
+
+  defp failed(:wrong), do: {:fail, @wrong}
+  defp failed({:error, error}), do: {:fail, Remedy.explain(error)}
+
+  # The second round goes through the mapping that the first has made, and so shows that it is live.
+  defp compare(call, placement, copy) do
+    with {:ok, mat} <- GpuMat.new(:u8, {@offset + @bytes}, placement) do
+      Buffer.using(GpuMat.slice(mat, [@offset..-1//1]), fn view ->
+        with :ok <- round(call, view, copy), do: round(call, view, copy)
+      end)
+    end
+  end
+
+  defp round(call, view, copy) do
+    {bytes, opts} = {:rand.bytes(@bytes), [copy: copy, timeout: @patience]}
+
+    with :ok <- GpuMat.write(view, bytes), {:ok, handle} <- GpuMat.share(view, watch: self()) do
+      seen = call.(GpuMat, :with_open, [handle, opts, &GpuMat.download/1])
+      GpuMat.revoke(handle)
+
+      with {:ok, downloaded} <- seen,
+           {:ok, read} <- downloaded,
+           do: if(read == bytes, do: :ok, else: :wrong)
+    end
+  end
+end

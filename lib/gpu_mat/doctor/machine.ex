@@ -1,0 +1,106 @@
+defmodule GpuMat.Doctor.Machine do
+  @moduledoc false
+  # What this node has. Each part is put to work and its result compared, not just looked for.
+  # Only the default device is used, since a context takes memory on its GPU for good.
+
+  alias GpuMat.{Call, Config, CudaKernel, Doctor, JPEG, Native}
+  alias GpuMat.Doctor.Remedy
+
+  @few_descriptors 4096
+  @wrong "gave wrong bytes. Run another program on this GPU to see whether it is faulty, and update the driver"
+
+  @spec driver() :: [Doctor.finding()]
+  def driver do
+    case Call.run(&Native.driver/1) do
+      {:ok, {version, gpus}} ->
+        found =
+          Enum.with_index(gpus, fn {name, bytes}, n ->
+            {:ok, "GPU #{n}", "#{name}, #{div(bytes, 2 ** 20)} MiB"}
+          end)
+
+        [
+          {:ok, "Driver", "runs CUDA #{div(version, 1000)}.#{div(rem(version, 1000), 10)}"}
+          | found
+        ]
+
+      # Whether that matters is for the next check to say.
+      {:error, error} ->
+        [{:note, "Driver", Remedy.explain(error)}]
+    end
+  end
+
+  @spec device() :: [Doctor.finding()]
+  def device do
+    mat = GpuMat.upload!(<<1, 2, 3, 4>>, :u8, {2, 2})
+
+    right? =
+      mat |> GpuMat.permute([1, 0]) |> GpuMat.clone!() |> GpuMat.download!() == <<1, 3, 2, 4>>
+
+    name = if mat.device == :host, do: "host shared memory", else: inspect(mat.device)
+    [verdict(right?, "Device", "#{name} is the default, and works")]
+  end
+
+  @spec nvjpeg() :: [Doctor.finding()]
+  def nvjpeg do
+    optional("nvJPEG", "JPEGs are decoded on the CPU", fn ->
+      grey = :binary.copy(<<128>>, 64 * 64 * 3)
+      jpeg = JPEG.encode!(GpuMat.upload!(grey, :u8, {64, 64, 3}, device: :host))
+
+      with {:ok, mat} <- JPEG.decode(jpeg, backend: :hybrid) do
+        {mats, engines} =
+          case JPEG.decode(jpeg, backend: :hardware) do
+            {:ok, other} -> {[mat, other], "with"}
+            {:error, _} -> {[mat], "without"}
+          end
+
+        {:ok, Enum.all?(mats, &(GpuMat.download!(&1) == grey)),
+         "decodes, #{engines} hardware engines"}
+      end
+    end)
+  end
+
+  @spec nvrtc() :: [Doctor.finding()]
+  def nvrtc do
+    optional("NVRTC", "GpuMat.CudaKernel cannot be used", fn ->
+      with {:ok, kernel} <- CudaKernel.compile("__global__ void f(char *at) { *at = 7; }", "f") do
+        mat = GpuMat.new!(:u8, {1})
+        CudaKernel.launch!(kernel, [mat], grid: 1, block: 1)
+        {:ok, GpuMat.download!(mat) == <<7>>, "compiles a kernel that runs"}
+      end
+    end)
+  end
+
+  defp optional(topic, without, try) do
+    case Config.device!([]) == :host or try.() do
+      true ->
+        [{:ok, topic, "is not used on the host: #{without}"}]
+
+      {:ok, right?, text} ->
+        [verdict(right?, topic, text)]
+
+      {:error, %{reason: :unavailable} = error} ->
+        [{:note, topic, "#{without}. #{error.message}"}]
+
+      {:error, error} ->
+        raise error
+    end
+  end
+
+  defp verdict(true, topic, text), do: {:ok, topic, text}
+  defp verdict(false, topic, _text), do: {:fail, topic, @wrong}
+
+  @spec descriptors() :: [Doctor.finding()]
+  def descriptors do
+    [_, limit] = Regex.run(~r/^Max open files +(\d+)/m, File.read!("/proc/self/limits"))
+    {used, limit} = {length(File.ls!("/proc/self/fd")), String.to_integer(limit)}
+    text = "#{used} of #{limit} in use"
+
+    advice =
+      "Each host or :vmm buffer and each peer takes one: raise ulimit -n (LimitNOFILE in systemd) " <>
+        "to leave #{@few_descriptors} or more"
+
+    if limit - used >= @few_descriptors,
+      do: [{:ok, "Descriptors", text}],
+      else: [{:note, "Descriptors", "#{text}. #{advice}"}]
+  end
+end

@@ -1,0 +1,76 @@
+defmodule GpuMat.Image.PNG do
+  @moduledoc false
+  # A picture of any type and size as a small PNG, to be looked at. Only that leaves the device.
+
+  alias GpuMat.{Buffer, Call, Data, Image, Mat, Options, Picture, Sample}
+
+  @color_types %{1 => 0, 2 => 4, 3 => 2, 4 => 6}
+
+  @spec encode(term(), keyword()) :: Call.result(binary())
+  def encode(mat, opts) do
+    Options.check!(opts, [:max_side, :range, :mode, :stream])
+    %{shape: {h, w, c}} = picture = Picture.check!(Mat.well_formed!(mat), 1..4, :any)
+    scale = min(Options.get!(opts, :max_side, 1024, {:range, 1..8192}) / max(h, w), 1)
+    {height, width} = {max(round(h * scale), 1), max(round(w * scale), 1)}
+    bgr? = Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr]}) == :bgr and c >= 3
+    channels = Enum.take(if(bgr?, do: [2, 1, 0, 3], else: [0, 1, 2, 3]), c)
+    stream = Keyword.take(opts, [:stream])
+
+    resizing = [
+      size: {height, width},
+      channels: channels,
+      filter: :pillow_bilinear,
+      type: :u8,
+      layout: :nhwc
+    ]
+
+    shrink = fn levels ->
+      with {:ok, small, _placements} <- Image.preprocess(levels, resizing ++ stream),
+           do: Buffer.using(small, &Data.download(&1, stream))
+    end
+
+    with {:ok, pixels} <- with_levels(picture, range!(opts[:range]), stream, shrink),
+         do: {:ok, file(pixels, height, width, c)}
+  end
+
+  defp range!(nil), do: nil
+
+  defp range!({low, high} = range) do
+    if Options.cast!(low, :number, :range) < Options.cast!(high, :number, :range),
+      do: range,
+      else: range!([low, high])
+  end
+
+  defp range!(other),
+    do: Options.malformed!(":range to be {black, white}, in rising order", other)
+
+  defp with_levels(%{type: {:u, 8}} = picture, nil, _stream, fun), do: fun.(picture)
+
+  defp with_levels(picture, range, stream, fun) do
+    with {:ok, range} <- if(range, do: {:ok, range}, else: Sample.range(picture, stream)),
+         {:ok, levels} <- Buffer.convert(picture, :u8, factors(range || {0, 1}) ++ stream),
+         do: Buffer.using(levels, fun)
+  end
+
+  # Halves, since the difference of two doubles may overflow.
+  defp factors({low, high}) do
+    half = high / 2 - low / 2
+    scale = if half > 1.0e-300, do: 127.5 / half, else: 255 / max(abs(low), 1)
+    [scale: scale, shift: -low * scale]
+  end
+
+  defp file(pixels, height, width, channels) do
+    row_bytes = width * channels
+    unfiltered = for <<row::binary-size(row_bytes) <- pixels>>, do: [0, row]
+
+    IO.iodata_to_binary([
+      <<137, "PNG\r\n", 26, "\n">>,
+      chunk("IHDR", <<width::32, height::32, 8, @color_types[channels], 0, 0, 0>>),
+      chunk("IDAT", :zlib.compress(unfiltered)),
+      chunk("IEND", "")
+    ])
+  end
+
+  defp chunk(name, data),
+    do: [<<byte_size(data)::32>>, name, data, <<:erlang.crc32([name, data])::32>>]
+end

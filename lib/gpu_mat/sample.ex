@@ -1,0 +1,80 @@
+defmodule GpuMat.Sample do
+  @moduledoc false
+  # Reads a bounded number of a mat's values, however large it is.
+
+  alias GpuMat.{Call, Data, Mat, Options, Preview, Type, View}
+
+  @max_limit 10_000
+  @range_side 128
+
+  @spec preview(term(), keyword()) :: Call.result(Preview.t())
+  def preview(mat, opts) do
+    Options.check!(opts, [:limit, :edge, :stream])
+    limit = Options.get!(opts, :limit, 200, {:range, 1..@max_limit})
+    edge = Options.get!(opts, :edge, 3, {:range, 1..@max_limit})
+    %{type: type, shape: shape} = Mat.well_formed!(mat)
+    counts = counts(Tuple.to_list(shape), edge, limit)
+
+    with {:ok, device} <- Mat.device(mat) do
+      values = read(mat, counts, Keyword.take(opts, [:stream]))
+      {:ok, %Preview{type: type, shape: shape, device: device, values: values}}
+    end
+  rescue
+    error in GpuMat.Error -> {:error, error}
+  end
+
+  # How many to show of each axis. The inner axes are served first. An empty list counts as a value.
+  defp counts(sizes, edge, limit) do
+    if Enum.reduce(sizes, 1, &(max(&1, 1) * &2)) <= limit do
+      sizes
+    else
+      sizes
+      |> List.foldr({[], limit}, fn size, {counts, room} ->
+        count = Enum.min([size, 2 * edge, room])
+        {[count | counts], div(room, max(count, 1))}
+      end)
+      |> elem(0)
+    end
+  end
+
+  defp read(mat, [], stream), do: hd(elements(mat, stream))
+
+  defp read(mat, [count | inner], stream) do
+    size = elem(mat.shape, 0)
+
+    part = fn
+      range when inner == [] -> elements(View.slice(mat, [range]), stream)
+      range -> for index <- range, do: read(View.slice(mat, [index]), inner, stream)
+    end
+
+    if count == size,
+      do: part.(0..(size - 1)//1),
+      else: part.(0..div(count - 1, 2)) ++ [:... | part.((size - div(count, 2))..(size - 1)//1)]
+  end
+
+  defp elements(mat, stream),
+    do:
+      for(
+        value <- Type.decode(Call.unwrap!(Data.download(mat, stream)), mat.type),
+        do: shorten(value, mat.type)
+      )
+
+  defp shorten(value, type) when is_float(value) and type != {:f, 64} do
+    bits = Type.encode!(value, type)
+    rounded = &elem(Float.parse(:erlang.float_to_binary(value, scientific: &1)), 0)
+    0..8 |> Stream.map(rounded) |> Enum.find(&(Type.encode!(&1, type) == bits))
+  end
+
+  defp shorten(value, _type), do: value
+
+  @doc "The least and greatest finite value on a grid over a picture. Nil if there is none."
+  @spec range(GpuMat.t(), keyword()) :: Call.result({number(), number()} | nil)
+  def range(%{shape: {height, width, _}} = picture, stream) do
+    grid = for side <- [height, width], do: 0..-1//(div(side - 1, @range_side) + 1)
+
+    with {:ok, bytes} <- Data.download(View.slice(picture, grid), stream) do
+      finite = bytes |> Type.decode(picture.type) |> Enum.filter(&is_number/1)
+      {:ok, Enum.min_max(finite, fn -> nil end)}
+    end
+  end
+end

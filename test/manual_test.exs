@@ -1,0 +1,179 @@
+defmodule GpuMat.ManualTest do
+  # The examples run on a peer, which takes their modules, names and mats with it.
+  use GpuMat.Test.Case
+  alias GpuMat.Test.{Manual, Python, StandIns}
+
+  @compile {:no_warn_undefined, :telemetry}
+
+  @public [
+            GpuMat
+            | Enum.map(
+                ~w(Channel Channel.Subscription Cluster CudaKernel CudaStream Error Evision Handle
+    Image JPEG Nx PointCloud Preview Telemetry),
+                &Module.concat(GpuMat, &1)
+              )
+          ] ++ [Mix.Tasks.GpuMat.Demo, Mix.Tasks.GpuMat.Doctor]
+  @pages ["README.md", "CONTRIBUTING.md" | Path.wildcard("docs/*.md")]
+
+  # Gives what `check` makes of the variables.
+  defp run_page(page, given, check) do
+    blocks = Manual.blocks("docs/#{page}.md")
+
+    run(Peer.start(), fn ->
+      blocks |> Manual.evaluate(given.()) |> elem(1) |> Map.new() |> check.()
+    end)
+  end
+
+  test "each page with examples has a test below, and each link leads somewhere" do
+    assert Enum.filter(@pages, &(Manual.blocks(&1) != [])) ==
+             [
+               "README.md"
+               | for(
+                   page <- ~w(channels deployment images libraries sharing),
+                   do: "docs/#{page}.md"
+                 )
+             ]
+
+    for page <- @pages, [_, target] <- Regex.scan(~r/\]\(([^)#:]+)[#)]/, File.read!(page)) do
+      assert File.exists?(Path.expand(target, Path.dirname(page))), "#{page} links to #{target}"
+    end
+  end
+
+  test "the README's two terminals" do
+    b = Peer.start()
+    [receiver, sender] = Manual.hand_off(b.node)
+    viewer = :erpc.send_request(b.node, Manual, :evaluate, [[receiver]])
+    eventually(fn -> :erpc.call(b.node, Process, :whereis, [:viewer]) end)
+    Manual.evaluate([sender])
+    assert elem(:erpc.receive_response(viewer), 1)[:meta] == %{frame: 1}
+  end
+
+  test "sharing" do
+    given = fn ->
+      {stream, input} = {GpuMat.CudaStream.new!(), GpuMat.new!(:u8, {1080, 1920, 3})}
+      frame = tap(GpuMat.new!(:u8, {1080, 1920, 3}), &GpuMat.fill!(&1, 7))
+      keep(:theirs, {stream, input})
+
+      [
+        other_library: &length/1,
+        image: GpuMat.new!(:u8, {576, 2560}),
+        frame: frame,
+        their_stream: GpuMat.CudaStream.to_pointer!(stream),
+        their_address: GpuMat.to_pointer!(input)
+      ]
+    end
+
+    assert run_page("sharing", given, &GpuMat.download!(GpuMat.slice(&1.input, [-1, -1]))) ==
+             <<7, 7, 7>>
+  end
+
+  test "channels" do
+    given = fn -> [camera_node: node(), pixels: noise(1080 * 1920 * 3)] end
+
+    seen =
+      run_page("channels", given, fn %{preview: preview, supervisor: supervisor} ->
+        me = self()
+
+        {:ok, _} =
+          GenServer.start(Detector, {Camera, fn _frame, meta -> send(me, {:detected, meta}) end})
+
+        task = Task.async(fn -> preview.(fn frame, meta -> {frame.shape, meta} end) end)
+        eventually(fn -> GpuMat.Channel.info!(Camera).subscribers == 2 end)
+        GpuMat.Channel.publish!(Camera, GpuMat.Channel.loan!(Camera), :second)
+        assert_receive {:detected, :second}, 10_000
+        Supervisor.stop(supervisor)
+        Task.await(task)
+      end)
+
+    assert seen == [{{1080, 1920, 3}, :second}]
+  end
+
+  test "images" do
+    given = fn ->
+      StandIns.kino()
+
+      jpegs =
+        for shape <- [{720, 1280, 3}, {50, 40}], do: GpuMat.JPEG.encode!(GpuMat.new!(:u8, shape))
+
+      [jpegs: jpegs, detector: self()]
+    end
+
+    assert {%{shape: {2, 3, 640, 640}}, [%{pad_y: 140}, _]} =
+             run_page("images", given, fn _ -> GpuMat.Cluster.recv!() end)
+  end
+
+  test "deployment" do
+    log =
+      run_page("deployment", fn -> StandIns.telemetry() && [] end, fn _ ->
+        Application.ensure_all_started(:ex_unit)
+        tell = fn _event, _measurements, _metadata, pid -> send(pid, :expired) end
+        :telemetry.attach_many(:test, [[:gpu_mat, :expire]], tell, self())
+
+        ExUnit.CaptureLog.capture_log(fn ->
+          GpuMat.share!(GpuMat.new!(:u8, {3}, label: :lost), ttl: 0)
+          assert_receive :expired, 10_000
+          # The other handlers have run when it answers.
+          :sys.get_state(GpuMat.Events)
+        end)
+      end)
+
+    assert log =~ ~r/expire: %{bytes: 3} .*:lost/
+  end
+
+  @tag needs(:nx)
+  test "libraries: Nx" do
+    assert run_page(
+             "libraries",
+             fn -> Application.ensure_all_started(:nx) && [] end,
+             & &1.mat.shape
+           ) == {2, 2}
+  end
+
+  @tag needs(:torch)
+  test "libraries: Python" do
+    {python, [code]} = {Python.start(), Manual.blocks("docs/libraries.md", "python")}
+    handle = GpuMat.Handle.to_binary(GpuMat.share!(GpuMat.upload!(<<1, 2, 3>>, :u8, {3})))
+    reply = Python.ask(python, "handle, model = data, lambda frame: frame * 2\n" <> code, handle)
+    assert read!(GpuMat.Handle.from_binary!(reply)) == <<2, 4, 6>>
+  end
+
+  test "the notebook's cells" do
+    [setup | cells] = Manual.blocks("examples/tour.livemd")
+    assert setup =~ ~r/\AMix.install\(.*\)\n\z/
+
+    pictures =
+      run(Peer.start(), fn ->
+        StandIns.kino()
+        for %{mime_type: "image/png", content: png} <- elem(Manual.evaluate(cells), 0), do: png
+      end)
+
+    assert [<<137, "PNG", _::binary>> = before, <<137, "PNG", _::binary>> = painted] = pictures
+    assert before != painted
+  end
+
+  test "only the listed modules are public" do
+    shown =
+      for module <- Application.spec(:gpu_mat, :modules),
+          match?({_, _, _, _, %{}, _, _}, Code.fetch_docs(module)),
+          do: module
+
+    assert Enum.sort(shown) == Enum.sort(@public)
+  end
+
+  test "each public function has docs, a spec and a doctest" do
+    for module <- @public,
+        {_, _, _, _, %{"en" => about}, _, entries} = Code.fetch_docs(module),
+        {:ok, specs} = Code.Typespec.fetch_specs(module),
+        text = Enum.join([about | for({_, _, _, %{"en" => doc}, _} <- entries, do: doc)], "\n"),
+        {{:function, name, arity}, _, _, doc, _} when doc != :hidden and name != :__struct__ <-
+          entries do
+      what = Exception.format_mfa(module, name, arity)
+      call = Regex.escape("#{inspect(module)}.#{String.trim_trailing("#{name}", "!")}")
+      assert is_map(doc), "#{what} has no docs"
+      assert List.keymember?(specs, {name, arity}, 0), "#{what} has no spec"
+      # The doctor prints what differs on each machine.
+      assert name in [:doctor, :doctor!] or text =~ ~r/iex> .*#{call}!?[(\/]/,
+             "#{what} has no doctest"
+    end
+  end
+end

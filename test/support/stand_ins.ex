@@ -1,0 +1,40 @@
+defmodule GpuMat.Test.StandIns do
+  @moduledoc false
+  # GpuMat has no Hex dependency. Unless ERL_LIBS has the real ones, these define the little that
+  # the tests use of two libraries. Call them on a peer, since a module stays.
+
+  def telemetry do
+    with {:error, _} <- Application.ensure_all_started(:telemetry) do
+      Code.eval_string("""
+      defmodule :telemetry do
+        def attach_many(id, events, handler, config),
+          do: :persistent_term.put(__MODULE__, [{id, events, handler, config} | handlers()])
+
+        def execute([_ | _] = event, %{} = measurements, %{} = metadata) do
+          for {_, events, handler, config} <- handlers(), event in events,
+              do: handler.(event, measurements, metadata, config)
+
+          :ok
+        end
+
+        defp handlers, do: :persistent_term.get(__MODULE__, [])
+      end
+      """)
+    end
+
+    :ok
+  end
+
+  def kino do
+    unless Code.ensure_loaded?(Kino.Image) do
+      Code.eval_string("""
+      defmodule Kino.Image do
+        defstruct [:content, :mime_type]
+        def new(<<_::binary>> = content, :png), do: %__MODULE__{content: content, mime_type: "image/png"}
+      end
+      """)
+    end
+
+    :ok
+  end
+end
