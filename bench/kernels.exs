@@ -78,8 +78,16 @@ Bench.table([
   | rows
 ])
 
-for [filter, ours, peer | _] <- rows,
-    do: Bench.target("#{filter}, times faster than PyTorch", peer / ours, :>=, 5)
+for [filter, ours, peer, ours_alone, peer_alone, _] <- rows do
+  Bench.target("#{filter}, queued, PyTorch / GpuMat", peer / ours, :>=, 5)
+
+  Bench.target(
+    "#{filter}, one call and a wait, PyTorch / GpuMat",
+    peer_alone / ours_alone,
+    :>=,
+    5
+  )
+end
 
 # Eight in turn, so that none stays in the GPU's cache.
 points =

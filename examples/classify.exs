@@ -19,6 +19,8 @@ pictures =
 jpegs = pictures |> Stream.cycle() |> Enum.take(32)
 %{device: device} = GpuMat.new!(:u8, {})
 name = with {:cuda, n} <- device, do: "cuda:#{n}"
+%{name: hardware} = Enum.find(GpuMat.devices(), &(&1.device == device))
+IO.puts("Scoring 32 pictures\n#{hardware}, #{System.schedulers_online()} cores\n")
 
 model =
   Port.open(
@@ -58,9 +60,9 @@ ways = [
     # The first runs load the model and the decoders.
     runs = Enum.drop(for(_ <- 1..9, do: :timer.tc(fn -> job.(device, pack) end)), 2)
     {microseconds, scores} = runs |> Enum.sort() |> Enum.at(3)
-    IO.puts("#{way}: #{Float.round(microseconds / 1000, 1)} ms for #{length(scores)} pictures")
+    IO.puts("- #{way}: #{Float.round(microseconds / 1000, 1)} ms for #{length(scores)} pictures")
     scores
   end
 
 gap = Enum.max(Enum.zip_with(direct, copied, &abs(&1 - &2))) / Enum.max(Enum.map(copied, &abs/1))
-IO.puts("the scores differ by at most #{Float.round(100 * gap, 2)}% of the largest")
+IO.puts("- the scores differ by at most #{Float.round(100 * gap, 2)}% of the largest")

@@ -156,6 +156,7 @@ defmodule GpuMat.InstallTest do
     :ok = :erl_tar.extract(~c"#{to}.tgz", [:compressed, cwd: ~c"#{to}"])
   end
 
+  @tag :quick
   test "a git dependency, and its release", %{root: root, repo: repo, cargo: cargo} do
     app = new_app(root, "from_git", {:gpu_mat, git: repo})
     assert_app(app, cargo)
@@ -179,16 +180,23 @@ defmodule GpuMat.InstallTest do
   end
 
   test "a Mix.install script", %{root: root, repo: repo, cargo: cargo} do
-    {install, env} =
-      {"Mix.install([{:gpu_mat, git: #{inspect(repo)}}])\n",
-       [MIX_INSTALL_DIR: "#{root}/installs"] ++ cargo}
-
+    install = "Mix.install([{:gpu_mat, git: #{inspect(repo)}}])\n"
     File.write!("#{root}/first.exs", install <> "GpuMat.doctor!()")
-    assert sh!("elixir first.exs", root, env) =~ ~r/^ok +Hand-off/m
-    assert_hand_off(root, &sh!("elixir --name #{&1} --cookie test #{&2}", root, env), install)
+
+    assert sh!("elixir first.exs", root, [MIX_INSTALL_DIR: "#{root}/first"] ++ cargo) =~
+             ~r/^ok +Hand-off/m
+
+    # Each node has a folder of its own, since Mix insists on Hex before it reuses one.
+    [built] = Path.wildcard("#{root}/first/**/_build/dev/lib/gpu_mat/priv/gpu_mat_nif.so")
+    env = &[MIX_INSTALL_DIR: "#{root}/#{&1}", GPU_MAT_NIF: built]
+
+    assert_hand_off(
+      root,
+      &sh!("elixir --name #{&1} --cookie test #{&2}", root, env.(&1)),
+      install
+    )
   end
 
-  @tag :python
   test "the Python package, from a git URL and from a wheel", %{
     root: root,
     repo: repo,

@@ -8,16 +8,24 @@ defmodule Bench do
   @spec header(String.t()) :: :ok
   def header(title) do
     name = Enum.find(GpuMat.devices(), &(&1.device == device())).name
+    telemetry = if load_telemetry(), do: ", with :telemetry"
 
     IO.puts(
-      "\n#{title}\n#{name}, #{System.schedulers_online()} cores, OTP #{System.otp_release()}\n"
+      "\n#{title}\n#{name}, #{System.schedulers_online()} cores, OTP #{System.otp_release()}#{telemetry}\n"
     )
+  end
+
+  # As in an application that has it, with no handler for our events.
+  defp load_telemetry(node \\ node()) do
+    match?({:ok, _}, :erpc.call(node, Application, :ensure_all_started, [:telemetry])) and
+      :erpc.call(node, Code, :ensure_loaded?, [:telemetry])
   end
 
   @doc "Starts a node that has the modules of these `defmodule` results."
   @spec peer([tuple()], keyword()) :: GpuMat.LocalNode.t()
   def peer(modules, opts \\ []) do
     peer = GpuMat.LocalNode.start!(opts)
+    load_telemetry(peer.node)
 
     for {:module, name, code, _} <- modules do
       {:module, _} = :erpc.call(peer.node, :code, :load_binary, [name, ~c"bench", code])
@@ -88,7 +96,10 @@ defmodule Bench do
   end
 
   defp cell(nil), do: "-"
-  defp cell(value) when is_float(value) and value >= 200, do: Integer.to_string(round(value))
+  defp cell(value) when is_float(value) and value >= 200, do: cell(round(value))
+
+  defp cell(value) when is_integer(value),
+    do: String.replace("#{value}", ~r/\B(?=(\d{3})+$)/, ",")
 
   defp cell(value) when is_float(value),
     do: :erlang.float_to_binary(value, decimals: if(value < 10, do: 2, else: 1))

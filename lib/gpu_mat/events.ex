@@ -3,7 +3,7 @@ defmodule GpuMat.Events do
   # Emits the events that `GpuMat.Telemetry` lists. As a process, it relays those from the NIF.
 
   use GenServer
-  import GpuMat.Native, only: [offer: 1]
+  import GpuMat.Terms, only: [terms: 1]
   alias GpuMat.{Layout, Native, Report}
 
   @typedoc "When a call began, or nil if nobody can be listening."
@@ -26,11 +26,11 @@ defmodule GpuMat.Events do
     timed(:allocate, start, bytes, metadata)
   end
 
-  @spec shared(start(), Native.mat(), Native.offer()) :: :ok
-  def shared(nil, _mat, _offer), do: :ok
+  @spec shared(start(), Native.mat(), GpuMat.Terms.t()) :: :ok
+  def shared(nil, _mat, _terms), do: :ok
 
-  def shared(start, {_, {type, shape, _, _}}, offer) do
-    offer(access: access, opens: opens, ttl: ttl, move: move?) = offer
+  def shared(start, {_, {type, shape, _, _}}, terms) do
+    terms(access: access, opens: opens, ttl: ttl, move: move?) = terms
 
     timed(:share, start, Layout.bytes(type, shape), %{
       type: type,

@@ -5,20 +5,6 @@ defmodule GpuMat.Native do
   @compile {:autoload, false}
   @on_load :load
 
-  require Record
-
-  # How to share. Nil means no limit.
-  Record.defrecord(:offer,
-    access: :read,
-    opens: 1,
-    ttl: nil,
-    move: false,
-    tags: [],
-    copy: false,
-    stream: nil,
-    receipt: nil
-  )
-
   @type result(value) :: {:ok, value} | {:error, {atom(), String.t(), integer() | nil}}
   @type answer(value) :: result(value) | :pending
   @type layout :: {GpuMat.type(), tuple(), tuple(), integer()}
@@ -28,17 +14,6 @@ defmodule GpuMat.Native do
   @type wanted ::
           {layout(), integer(), GpuMat.device(), atom(), GpuMat.access(), boolean(),
            binary() | nil}
-  @type offer ::
-          record(:offer,
-            access: GpuMat.access(),
-            opens: pos_integer() | nil,
-            ttl: non_neg_integer() | nil,
-            move: boolean(),
-            tags: [integer()],
-            copy: boolean(),
-            stream: stream(),
-            receipt: receipt() | nil
-          )
   @type place :: {String.t(), String.t() | nil}
   @type stream :: reference() | nil
   @type receipt :: {returns :: reference(), non_neg_integer()}
@@ -106,8 +81,8 @@ defmodule GpuMat.Native do
   def borrow(_tag, _pointer, _layout, _device_access_stream, _lifetime),
     do: :erlang.nif_error(:not_loaded)
 
-  @spec share(tag(), mat(), offer(), place()) :: answer(binary())
-  def share(_tag, _mat, _offer, _place), do: :erlang.nif_error(:not_loaded)
+  @spec share(tag(), mat(), GpuMat.Terms.t(), place()) :: answer(binary())
+  def share(_tag, _mat, _terms, _place), do: :erlang.nif_error(:not_loaded)
 
   @spec describe_handle(binary()) :: result({layout(), GpuMat.access(), boolean(), String.t()})
   def describe_handle(_token), do: :erlang.nif_error(:not_loaded)

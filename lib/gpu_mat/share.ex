@@ -2,7 +2,7 @@ defmodule GpuMat.Share do
   @moduledoc false
   # The sender's side of a handle: making it, revoking it and waiting for it.
 
-  import GpuMat.Native, only: [offer: 1, offer: 2]
+  import GpuMat.Terms, only: [terms: 1, terms: 2]
 
   alias GpuMat.{
     Call,
@@ -50,8 +50,8 @@ defmodule GpuMat.Share do
 
     watches = if watch, do: [{watch, :exit} | watches], else: watches
 
-    offer =
-      offer(
+    terms =
+      terms(
         access: access,
         opens: finite(opens),
         ttl: finite(ttl),
@@ -63,16 +63,16 @@ defmodule GpuMat.Share do
     start = Events.start()
 
     with {:ok, {_, {type, shape, _, _}} = native} <- Mat.to_native(mat),
-         {:ok, token} <- Report.explain(issue(native, offer, watches), mat) do
+         {:ok, token} <- Report.explain(issue(native, terms, watches), mat) do
       if move?, do: Pressure.released(Layout.bytes(type, shape))
-      Events.shared(start, native, offer)
+      Events.shared(start, native, terms)
       {:ok, %Handle{type: type, shape: shape, access: access, token: token}}
     end
   end
 
-  defp issue(mat, offer, watches) do
+  defp issue(mat, terms, watches) do
     Watcher.tagging(watches, fn tags ->
-      Pressure.run(&Native.share(&1, mat, offer(offer, tags: tags), Config.place()))
+      Pressure.run(&Native.share(&1, mat, terms(terms, tags: tags), Config.place()))
     end)
   end
 

@@ -13,20 +13,6 @@ defmodule GpuMat.Test.Chaos do
   # The driver allocates in these, so any leaked buffer costs at least one. Its own tables vary by less.
   @driver_unit 2 * 1024 * 1024
 
-  def main(args) do
-    {opts, []} =
-      OptionParser.parse!(args,
-        strict: [seed: :integer, hand_offs: :integer, kills: :integer, seconds: :integer]
-      )
-
-    Logger.configure(level: :error)
-
-    opts
-    |> Keyword.validate!(seed: 1, hand_offs: 1_000_000, kills: 200, seconds: nil)
-    |> run()
-    |> IO.inspect(label: "No wrong byte and no hang")
-  end
-
   @doc "Runs until `:hand_offs` and `:kills` are both reached, or `:seconds` have passed."
   def run(opts) do
     :rand.seed(:exsss, opts[:seed])

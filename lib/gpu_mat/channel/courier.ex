@@ -9,7 +9,7 @@ defmodule GpuMat.Channel.Courier do
   #
   # Subscribers on other nodes may run other versions: keep the message working.
 
-  import GpuMat.Native, only: [offer: 1]
+  import GpuMat.Terms, only: [terms: 1]
   alias GpuMat.{Call, Config, Events, Native, Watcher}
 
   @pause_at_limit 10
@@ -58,12 +58,12 @@ defmodule GpuMat.Channel.Courier do
 
   defp share(state, batch, {{seq, slot, meta}, skipped, receipt} = job) do
     {start, mat} = {Events.start(), elem(state.slots, slot)}
-    offer = offer(tags: [state.tag, elem(state.watch, 1)], receipt: receipt)
+    terms = terms(tags: [state.tag, elem(state.watch, 1)], receipt: receipt)
 
-    case Call.run(&Native.share(&1, mat, offer, state.place)) do
+    case Call.run(&Native.share(&1, mat, terms, state.place)) do
       {:ok, token} ->
         Watcher.tagged(state.watch)
-        Events.shared(start, mat, offer)
+        Events.shared(start, mat, terms)
         delivery = {token, seq, skipped, meta}
         loop(state, if(batch == :idle, do: flush(state, [delivery]), else: [delivery | batch]))
 

@@ -29,7 +29,7 @@ impl From<Place<'_>> for Site {
 }
 
 #[derive(NifRecord)]
-#[tag = "offer"]
+#[tag = "terms"]
 struct Offer<'a> {
     access: Atom,
     opens: Option<u32>,

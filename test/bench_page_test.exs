@@ -1,0 +1,36 @@
+Code.require_file("../bench/support/page.exs", __DIR__)
+
+defmodule Bench.PageTest do
+  use ExUnit.Case, async: true
+  alias Bench.Page
+
+  test "the chart and the README's headlines are those of the benchmark page" do
+    assert [{"README.md", _}, {"docs/benchmarks.svg", _}] = files = Page.derived()
+    for {path, content} <- files, do: assert(File.read!(path) == content, "#{path} is stale")
+  end
+
+  test "a benchmark's output keeps its figures and its misses" do
+    output = """
+
+    12:00:00.000 [info] noise
+
+    Title
+    A GPU, 4 cores
+
+    | a | b |
+    met    x: y: 1.20 (target <= 1.50)
+    MISSED z: 7.40 (target >= 10)
+    """
+
+    assert Page.render("run it", output) == """
+           `run it`, on A GPU, 4 cores.
+
+           | a | b |
+
+           | Target | Measured | Bound | |
+           | --- | --- | --- | --- |
+           | x: y | 1.20 | <= 1.50 | met |
+           | z | 7.40 | >= 10 | **missed** |\
+           """
+  end
+end
