@@ -57,10 +57,11 @@ defmodule GpuMat.Doctor do
 
   # In a process of its own, since what is broken may crash or hang.
   defp isolated(topic, check) do
-    {pid, ref} = spawn_monitor(fn -> exit({:shutdown, {:found, attempt(topic, check)}}) end)
+    caller = self()
+    {pid, ref} = spawn_monitor(fn -> send(caller, {self(), attempt(topic, check)}) end)
 
     receive do
-      {:DOWN, ^ref, _, _, {:shutdown, {:found, findings}}} -> findings
+      {^pid, findings} -> tap(findings, fn _ -> Process.demonitor(ref, [:flush]) end)
       {:DOWN, ^ref, _, _, reason} -> crashed(topic, Exception.format_exit(reason))
     after
       @patience ->

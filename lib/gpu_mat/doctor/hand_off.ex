@@ -25,9 +25,12 @@ defmodule GpuMat.Doctor.HandOff do
     case new_process() do
       {:ok, other} ->
         call = &:peer.call(other.control, &1, &2, &3, 2 * @patience)
-        findings = Enum.map(kinds ++ [[device: :host]], &in_place(call, &1, other.os_pid))
-        LocalNode.stop(other)
-        findings
+
+        try do
+          Enum.map(kinds ++ [[device: :host]], &in_place(call, &1, other.os_pid))
+        after
+          LocalNode.stop(other)
+        end
 
       {:error, why} ->
         [

@@ -35,10 +35,9 @@ defmodule GpuMat.Image.PNG do
 
   defp range!(nil), do: nil
 
-  defp range!({low, high} = range) do
-    if Options.cast!(low, :number, :range) < Options.cast!(high, :number, :range),
-      do: range,
-      else: range!([low, high])
+  defp range!({low, high} = range) when is_number(low) and is_number(high) and low < high do
+    Enum.each([low, high], &Options.cast!(&1, :number, :range))
+    range
   end
 
   defp range!(other),

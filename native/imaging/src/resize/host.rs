@@ -29,6 +29,8 @@ pub unsafe fn run(plan: &Plan, images: &[u64], dst: u64) -> Result<()> {
     })
 }
 
+/// # Safety
+/// As for `run`, with `dst` at this image's place in the batch.
 unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64) -> Result<()> {
     let ([y, x], recipe) = (image.taps.map(|index| &plan.taps[index]), &plan.recipe);
     let (two_taps, width) = (recipe.filter.has_two_taps(), x.visible.len());
