@@ -118,6 +118,9 @@ rows =
 IO.puts("")
 Bench.table([["2208 x 1242 x 4 cloud", "On the GPU", "GB/s", "One call and a wait"] | rows])
 
+[[_, transform | _], [_, copy | _]] = rows
+Bench.target("transform, share of the bandwidth of copying the cloud", copy / transform, :>=, 0.7)
+
 Bench.target(
   "transform, share of a large copy's bandwidth",
   Enum.at(hd(rows), 2) * 1000 / bytes_per_us,

@@ -123,11 +123,9 @@ defmodule GpuMat.Buffer do
   end
 
   defp make({layout, bytes, _device, _memory, _access, _zero?, label}, nif) do
-    start = Events.start()
-
     with {:ok, made} <- Pressure.acquire(bytes, nif) do
       mat = Mat.from_native(made, layout)
-      Events.allocated(start, mat, bytes, label)
+      Events.allocated(mat, bytes, label)
       {:ok, mat}
     end
   end

@@ -6,33 +6,36 @@ defmodule GpuMat.Events do
   import GpuMat.Terms, only: [terms: 1]
   alias GpuMat.{Layout, Native, Report}
 
-  @typedoc "When a call began, or nil if nobody can be listening."
-  @type start :: integer() | nil
-
   @spec start_link(term()) :: GenServer.on_start()
   def start_link(_arg), do: GenServer.start_link(__MODULE__, nil, name: __MODULE__)
 
-  @spec start() :: start()
-  def start, do: if(possible?(), do: :erlang.monotonic_time())
-
-  # Attaching a handler loads the module, so this need not look for it.
-  defp possible?, do: function_exported?(:telemetry, :execute, 3)
-
-  @spec allocated(start(), GpuMat.t(), non_neg_integer(), binary() | nil) :: :ok
-  def allocated(nil, _mat, _bytes, _label), do: :ok
-
-  def allocated(start, %{type: type, shape: shape, device: device}, bytes, label) do
-    metadata = %{type: type, shape: shape, device: device, label: Report.label(label)}
-    timed(:allocate, start, bytes, metadata)
+  # Evaluates nothing unless :telemetry is loaded, which attaching a handler sees to.
+  defmacrop emit(name, measurements, metadata) do
+    quote do
+      if function_exported?(:telemetry, :execute, 3),
+        do:
+          apply(:telemetry, :execute, [
+            [:gpu_mat, unquote(name)],
+            unquote(measurements),
+            unquote(metadata)
+          ]),
+        else: :ok
+    end
   end
 
-  @spec shared(start(), Native.mat(), GpuMat.Terms.t()) :: :ok
-  def shared(nil, _mat, _terms), do: :ok
+  @spec allocated(GpuMat.t(), non_neg_integer(), binary() | nil) :: :ok
+  def allocated(%{type: type, shape: shape, device: device}, bytes, label),
+    do:
+      emit(:allocate, %{bytes: bytes}, %{
+        type: type,
+        shape: shape,
+        device: device,
+        label: Report.label(label)
+      })
 
-  def shared(start, {_, {type, shape, _, _}}, terms) do
-    terms(access: access, opens: opens, ttl: ttl, move: move?) = terms
-
-    timed(:share, start, Layout.bytes(type, shape), %{
+  @spec shared(Native.mat(), GpuMat.Terms.t()) :: :ok
+  def shared({_, {type, shape, _, _}}, terms(access: access, opens: opens, ttl: ttl, move: move?)) do
+    emit(:share, %{bytes: Layout.bytes(type, shape)}, %{
       type: type,
       shape: shape,
       access: access,
@@ -43,36 +46,37 @@ defmodule GpuMat.Events do
   end
 
   @doc "Passes the result of an open on. `into?` says that the mat was given, and has got a copy."
-  @spec opened(result, start(), boolean()) :: result when result: GpuMat.result(GpuMat.t())
-  def opened({:ok, %{type: type, shape: shape} = mat} = ok, start, into?) when start != nil do
-    origin = if into?, do: :copied, else: mat.origin
-    metadata = %{type: type, shape: shape, device: mat.device, access: mat.access, origin: origin}
-    timed(:open, start, Layout.bytes(type, shape), metadata)
+  @spec opened(result, boolean()) :: result when result: GpuMat.result(GpuMat.t())
+  def opened({:ok, %{type: type, shape: shape} = mat} = ok, into?) do
+    emit(:open, %{bytes: Layout.bytes(type, shape)}, %{
+      type: type,
+      shape: shape,
+      device: mat.device,
+      access: mat.access,
+      origin: if(into?, do: :copied, else: mat.origin)
+    })
+
     ok
   end
 
-  def opened(result, _start, _into?), do: result
+  def opened(error, _into?), do: error
 
-  @spec copied(start(), GpuMat.Open.offer(), GpuMat.Error.t()) :: :ok
-  def copied(nil, _offer, _why), do: :ok
-
-  def copied(start, offer, why) do
-    metadata = %{node: Report.node_name(offer.owner), reason: why.reason, message: why.message}
-    timed(:copy_fallback, start, offer.bytes, metadata)
+  @doc "`start` is the monotonic time at which the copy began."
+  @spec copied(GpuMat.Open.offer(), GpuMat.Error.t(), integer()) :: :ok
+  def copied(offer, why, start) do
+    emit(:copy_fallback, %{bytes: offer.bytes, duration: System.monotonic_time() - start}, %{
+      node: Report.node_name(offer.owner),
+      reason: why.reason,
+      message: why.message
+    })
   end
-
-  defp timed(name, start, bytes, metadata),
-    do: emit(name, %{bytes: bytes, duration: :erlang.monotonic_time() - start}, metadata)
-
-  defp emit(name, measurements, metadata),
-    do: apply(:telemetry, :execute, [[:gpu_mat, name], measurements, metadata])
 
   @impl true
   def init(nil), do: {:ok, Native.become_relay()}
 
   @impl true
   def handle_info(event, state) do
-    if possible?(), do: relay(event)
+    relay(event)
     {:noreply, state}
   end
 

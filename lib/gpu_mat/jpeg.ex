@@ -96,7 +96,7 @@ defmodule GpuMat.JPEG do
   defp decode_all(pairs, opts, into?) do
     if into?, do: Placement.refuse_new!(opts)
 
-    {start, label} = {Events.start(), Placement.label!(opts[:label])}
+    label = Placement.label!(opts[:label])
 
     how =
       {Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr, :gray]}),
@@ -110,8 +110,8 @@ defmodule GpuMat.JPEG do
     inputs = for {jpeg, into} <- pairs, do: {input!(jpeg, into), into}
     results = inputs |> Enum.chunk_every(@chunk) |> Enum.flat_map(&decode_chunk(&1, nif))
 
-    for {:ok, mat} when start != nil and not into? <- results,
-        do: Events.allocated(start, mat, Layout.bytes(mat.type, mat.shape), label)
+    for {:ok, mat} when not into? <- results,
+        do: Events.allocated(mat, Layout.bytes(mat.type, mat.shape), label)
 
     if opts[:pitch], do: Enum.map(results, &pitched(&1, opts)), else: results
   end

@@ -53,7 +53,6 @@ defmodule GpuMat.Open do
   @spec open(term(), keyword()) :: Call.result(GpuMat.t())
   def open(handle, opts) do
     {mode, into?} = if opts == [], do: {:auto, false}, else: {check!(opts), opts[:into] != nil}
-    start = Events.start()
 
     claimed =
       with %Handle{type: type, shape: shape, access: access} when mode != :always and not into? <-
@@ -61,15 +60,14 @@ defmodule GpuMat.Open do
            do: claim(handle.token, {type, shape, access}),
            else: (_ -> nil)
 
-    Events.opened(claimed || open_slowly(handle, mode, opts), start, into?)
+    Events.opened(claimed || open_slowly(handle, mode, opts), into?)
   end
 
   @doc "Opens a handle's bytes, for a caller that has checked the options."
   @spec open_token(binary(), keyword()) :: Call.result(GpuMat.t())
   def open_token(token, opts) do
-    start = Events.start()
     slowly = fn -> with {:ok, offer} <- read_token(token), do: open(offer, opts[:copy], opts) end
-    Events.opened(claim(token, nil) || slowly.(), start, false)
+    Events.opened(claim(token, nil) || slowly.(), false)
   end
 
   # Opens in one step, if that needs no answer from the owner and the token says what is
@@ -140,7 +138,7 @@ defmodule GpuMat.Open do
   end
 
   defp fall_back(offer, why, opts) do
-    start = Events.start()
+    start = System.monotonic_time()
 
     with :ok <- copyable(offer, why), {:ok, device} <- device(offer, opts) do
       case Transfer.fetch(offer, device, Deadline.new(timeout(opts, offer.bytes))) do
@@ -152,7 +150,7 @@ defmodule GpuMat.Open do
             "GpuMat is copying buffers from #{offer.owner} over distribution, because #{why.message}"
 
           Config.log_once({:copying, offer.owner}, :warning, message)
-          Events.copied(start, offer, why)
+          Events.copied(offer, why, start)
           ok
 
         error ->

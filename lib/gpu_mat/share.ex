@@ -60,12 +60,10 @@ defmodule GpuMat.Share do
         stream: CudaStream.option!(opts)
       )
 
-    start = Events.start()
-
     with {:ok, {_, {type, shape, _, _}} = native} <- Mat.to_native(mat),
          {:ok, token} <- Report.explain(issue(native, terms, watches), mat) do
       if move?, do: Pressure.released(Layout.bytes(type, shape))
-      Events.shared(start, native, terms)
+      Events.shared(native, terms)
       {:ok, %Handle{type: type, shape: shape, access: access, token: token}}
     end
   end

@@ -4,21 +4,23 @@ defmodule GpuMat.Telemetry do
 
   | Event | When | Measurements | Metadata |
   |---|---|---|---|
-  | `[:gpu_mat, :allocate]` | A call has made a buffer, new or from the cache | `bytes`, `duration` | `type`, `shape`, `device`, `label` |
-  | `[:gpu_mat, :share]` | A handle was made, or a channel's frame sent to one subscriber | `bytes`, `duration` | `type`, `shape`, `access`, `opens`, `ttl`, `move` |
-  | `[:gpu_mat, :open]` | A handle or a frame was opened | `bytes`, `duration` | `type`, `shape`, `device`, `access`, `origin` |
+  | `[:gpu_mat, :allocate]` | A call has made a buffer, new or from the cache | `bytes` | `type`, `shape`, `device`, `label` |
+  | `[:gpu_mat, :share]` | A handle was made, or a channel's frame sent to one subscriber | `bytes` | `type`, `shape`, `access`, `opens`, `ttl`, `move` |
+  | `[:gpu_mat, :open]` | A handle or a frame was opened | `bytes` | `type`, `shape`, `device`, `access`, `origin` |
   | `[:gpu_mat, :copy_fallback]` | An open could not map the memory, and copied it | `bytes`, `duration` | `node`, `reason`, `message` |
   | `[:gpu_mat, :expire]` | The `:ttl` of a handle to this node's buffer ended, with opens left | `bytes` | `device`, `label` |
   | `[:gpu_mat, :holder_down]` | An OS process that had opened this node's buffers has ended | `leases` | `node`, `os_pid` |
   | `[:gpu_mat, :owner_down]` | An OS process whose buffers this node had opened has ended | `count` | `node` |
 
-  `duration` is the whole call's, in native time units. `bytes` is the size of the buffer for
-  `:allocate` and `:expire`, and otherwise of the view. `origin` is `:shared` or `:copied`. `leases`
-  counts the mats that the holder still had open, and `count` is 1.
+  `bytes` is the size of the buffer for `:allocate` and `:expire`, and otherwise of the view.
+  `duration` is in native time units. `origin` is `:shared` or `:copied`. `leases` counts the mats
+  that the holder still had open, and `count` is 1.
 
   The first four are emitted by the calling process, when it succeeds. The others come from one
   process of the `:gpu_mat` application. No event holds a mat or a handle, so a handler can neither
   keep memory alive nor leak a secret.
+
+  Without `:telemetry` no event is built. With it, an event that has no handler costs one lookup.
   """
 
   @doc """

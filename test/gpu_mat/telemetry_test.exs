@@ -33,12 +33,11 @@ defmodule GpuMat.TelemetryTest do
       :expired = reason(GpuMat.open(handle))
     end)
 
-    assert_receive {:allocate, %{bytes: 256, duration: duration}, metadata}
+    assert_receive {:allocate, %{bytes: 256}, metadata}
 
-    assert duration > 0 and
-             metadata == %{type: {:f, 32}, shape: {4, 4}, device: device, label: :depth}
+    assert metadata == %{type: {:f, 32}, shape: {4, 4}, device: device, label: :depth}
 
-    assert_receive {:share, %{bytes: 16, duration: _}, metadata}
+    assert_receive {:share, %{bytes: 16}, metadata}
 
     assert metadata == %{
              type: {:f, 32},
@@ -49,7 +48,7 @@ defmodule GpuMat.TelemetryTest do
              move: false
            }
 
-    assert_receive {:open, %{bytes: 16, duration: _}, metadata}
+    assert_receive {:open, %{bytes: 16}, metadata}
 
     assert metadata == %{
              type: {:f, 32},
@@ -120,10 +119,10 @@ defmodule GpuMat.TelemetryTest do
 
     run(observed(Peer.as_stranger(GPU_MAT_DEVICE: "host")), fn -> read!(handle) end)
 
-    assert_receive {:copy_fallback, %{bytes: 9},
+    assert_receive {:copy_fallback, %{bytes: 9, duration: duration},
                     %{node: node, reason: :unreachable, message: message}}
 
-    assert node == node() and message =~ "another user"
+    assert duration > 0 and node == node() and message =~ "another user"
     assert_receive {:open, %{bytes: 9}, %{origin: :copied}}
   end
 end

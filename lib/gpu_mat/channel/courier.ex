@@ -57,13 +57,13 @@ defmodule GpuMat.Channel.Courier do
   end
 
   defp share(state, batch, {{seq, slot, meta}, skipped, receipt} = job) do
-    {start, mat} = {Events.start(), elem(state.slots, slot)}
+    mat = elem(state.slots, slot)
     terms = terms(tags: [state.tag, elem(state.watch, 1)], receipt: receipt)
 
     case Call.run(&Native.share(&1, mat, terms, state.place)) do
       {:ok, token} ->
         Watcher.tagged(state.watch)
-        Events.shared(start, mat, terms)
+        Events.shared(mat, terms)
         delivery = {token, seq, skipped, meta}
         loop(state, if(batch == :idle, do: flush(state, [delivery]), else: [delivery | batch]))
 

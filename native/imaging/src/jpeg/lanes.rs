@@ -15,6 +15,9 @@ use super::{Backend, cpu};
 
 /// nvJPEG keeps buffers for the largest batch that it has seen.
 const BATCH_PIXELS: u64 = 128 << 20;
+/// With less work for each engine, a batch's fixed cost shows. With more, the engines stand idle for
+/// longer while the first batch is prepared.
+const ENGINE_PIXELS: u64 = 600_000;
 /// The hybrid back end takes up to 5 times as long for a picture as an engine does. Beside fewer
 /// rounds than this it would be the last to finish.
 const ROUNDS_BESIDE_HYBRID: usize = 6;
@@ -37,9 +40,14 @@ struct State {
 }
 
 impl State {
-    /// The most jobs that a lane takes at a time: one for each engine. Longer batches are no faster.
     fn round(&self) -> usize {
         self.engines.max(1)
+    }
+
+    /// A batch is dealt out to the engines in turn, so it ends after a whole round.
+    fn is_batch(&self, jobs: usize, pixels: u64) -> bool {
+        let enough = pixels > self.engines as u64 * ENGINE_PIXELS;
+        pixels >= BATCH_PIXELS || enough && jobs.is_multiple_of(self.round())
     }
 }
 
@@ -140,8 +148,7 @@ impl Lanes {
             return None;
         };
         let (mut jobs, mut pixels) = (Vec::new(), 0);
-        while jobs.len() < state.round()
-            && pixels < BATCH_PIXELS
+        while !state.is_batch(jobs.len(), pixels)
             && let Some(index) = state.queue.iter().position(|job| job.call.how.mode == mode)
         {
             let job = state.queue.remove(index)?;
