@@ -527,10 +527,11 @@ defmodule GpuMat do
   defdelegate trim, to: Report
 
   @doc """
-  Checks this machine, and prints a line for each finding: the driver, the GPUs, the default
-  device, nvJPEG, NVRTC, the descriptor limit, and hand-offs to a second OS process, which it
-  starts, with their bytes compared. Given a node, it also says for each direction whether sharing
-  with it is in place or by copy, and why.
+  Checks this machine, and prints a line for each finding: the native library, the driver, the
+  GPUs, the descriptor limit, the default device, nvJPEG, NVRTC, and hand-offs to a second OS
+  process, which it starts, with their bytes compared.
+
+  Given a node, it also says for each direction whether sharing is in place or by copy, and why.
 
   A `note` is something that works but could be better. A `FAIL` gives `:unhealthy`. Both say what
   to do. `mix gpu_mat.doctor` runs this, and in a release:

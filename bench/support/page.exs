@@ -23,7 +23,7 @@ defmodule Bench.Page do
      {"1920 x 1080, batch", 3}},
     {"The same, one at a time", "a second", "jpeg", {"1920 x 1080, one", 1},
      {"1920 x 1080, one", 3}},
-    {"The same, one a call from 64 processes", "a second", "jpeg", {"1920 x 1080, 64", 1},
+    {"The same, from 64 processes (PyTorch: a loop)", "a second", "jpeg", {"1920 x 1080, 64", 1},
      {"1920 x 1080, 64", 3}},
     {"32 frames to a 640 x 640 batch, and a wait", "µs", "kernels", {"linear", 3}, {"linear", 4}}
   ]
@@ -80,6 +80,16 @@ defmodule Bench.Page do
     table =
       ["| On an #{gpu} | GpuMat | PyTorch |", "|---|---|---|"] ++
         for({what, a, b, _} <- rows, do: "| #{what} | #{a} | #{b} |")
+
+    [bare, copied] =
+      for row <- ["200-byte", "1080p frame as"], do: cell(region(page, "handoff"), {row, 1})
+
+    table =
+      table ++
+        [
+          "",
+          "There a bare message's round trip takes #{bare} µs, and the frame as a binary #{copied} µs."
+        ]
 
     bars = for {what, _, _, ratio} <- rows, do: {what, ratio}
 

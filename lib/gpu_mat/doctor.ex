@@ -13,31 +13,22 @@ defmodule GpuMat.Doctor do
 
   @spec run(term()) :: GpuMat.status()
   def run(node) when is_atom(node) do
-    # `bin/app eval` starts nothing.
-    {:ok, _} = Application.ensure_all_started(:gpu_mat)
+    Application.load(:gpu_mat)
     version = Application.spec(:gpu_mat, :vsn)
     IO.puts("GpuMat #{version}, Elixir #{System.version()}, OTP #{System.otp_release()}")
 
-    basics =
-      examine(
-        Driver: &Machine.driver/0,
-        Descriptors: &Machine.descriptors/0,
-        Device: &Machine.device/0
-      )
+    stages = [
+      [Library: &Machine.library/0],
+      [Driver: &Machine.driver/0, Descriptors: &Machine.descriptors/0, Device: &Machine.device/0],
+      [nvJPEG: &Machine.nvjpeg/0, NVRTC: &Machine.nvrtc/0, "Hand-off": &HandOff.to_new_process/0] ++
+        if(node, do: [Node: fn -> HandOff.with_node(node) end], else: [])
+    ]
 
-    # Without a device, each of the others would only say the same.
-    further =
-      if List.keymember?(basics, :fail, 0),
-        do: [],
-        else:
-          [
-            nvJPEG: &Machine.nvjpeg/0,
-            NVRTC: &Machine.nvrtc/0,
-            "Hand-off": &HandOff.to_new_process/0
-          ] ++
-            if(node, do: [Node: fn -> HandOff.with_node(node) end], else: [])
-
-    findings = basics ++ examine(further)
+    # After a failure, each check of the next stage would only say the same.
+    findings =
+      Enum.reduce(stages, [], fn checks, found ->
+        if List.keymember?(found, :fail, 0), do: found, else: found ++ examine(checks)
+      end)
 
     case for({:fail, topic, text} <- findings, do: "#{topic}: #{text}") do
       [] -> :ok

@@ -118,6 +118,17 @@ defmodule GpuMat.DoctorTest do
     assert_raise ArgumentError, fn -> GpuMat.doctor("b@host") end
   end
 
+  @tag :tmp_dir
+  test "a native library that does not load fails, and nothing else is tried", %{tmp_dir: dir} do
+    File.write!("#{dir}/broken.so", "no library")
+
+    assert {output, 1} =
+             task([], [{"GPU_MAT_NIF", "#{dir}/broken.so"}, {"MIX_BUILD_PATH", "#{dir}/build"}])
+
+    assert [[line]] = Regex.scan(~r/^(?:ok|note|FAIL) .*/m, output)
+    assert line =~ ~r/FAIL +Library .*glibc/
+  end
+
   test "the task reaches a node, and exits with 1 on a failure" do
     b = Peer.start()
     assert {output, 0} = task(["#{b.node}", "--cookie", "#{Node.get_cookie()}"])

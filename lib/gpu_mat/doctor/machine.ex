@@ -9,6 +9,22 @@ defmodule GpuMat.Doctor.Machine do
   @few_descriptors 4096
   @wrong "gave wrong bytes. Run another program on this GPU to see whether it is faulty, and update the driver"
 
+  @doc "Also starts the application, which `bin/app eval` and the task do not."
+  @spec library() :: [Doctor.finding()]
+  def library do
+    case Code.ensure_loaded(Native) do
+      {:module, _} ->
+        {:ok, _} = Application.ensure_all_started(:gpu_mat)
+        [{:ok, "Library", "the native library is loaded"}]
+
+      {:error, _} ->
+        advice =
+          "Build it for this CPU and on a glibc no newer than this one, from this version's source"
+
+        [{:fail, "Library", "priv/gpu_mat_nif.so cannot be loaded; the log says why. #{advice}"}]
+    end
+  end
+
   @spec driver() :: [Doctor.finding()]
   def driver do
     case Call.run(&Native.driver/1) do

@@ -19,7 +19,8 @@ pub fn charge(env: Env<'_>) {
 
 /// Whether the workers have one job at most. It also lets other threads run, for a caller that polls.
 #[rustler::nif]
-fn quiet() -> bool {
+fn quiet(env: Env<'_>) -> bool {
+    charge(env);
     std::thread::yield_now();
     WORKERS.load() <= 1
 }
