@@ -5,7 +5,6 @@ defmodule GpuMat.InstallTest do
   import GpuMat.Test.Needs, only: [needs: 1]
   alias GpuMat.Test.Manual
 
-  @moduletag needs(:install)
   @moduletag timeout: 1_200_000
   @loopback "-kernel inet_dist_use_interface {127,0,0,1}"
   @ours ~w(MIX_ENV MIX_BUILD_ROOT MIX_BUILD_PATH GPU_MAT_NIF PYTHONPATH ERL_LIBS CARGO_TARGET_DIR BINDIR ROOTDIR)
@@ -157,12 +156,14 @@ defmodule GpuMat.InstallTest do
   end
 
   @tag :quick
+  @tag needs(:install)
   test "a git dependency, and its release", %{root: root, repo: repo, cargo: cargo} do
     app = new_app(root, "from_git", {:gpu_mat, git: repo})
     assert_app(app, cargo)
     assert_release(root, app, cargo)
   end
 
+  @tag needs(:install)
   test "the package's files alone, and a release that is built without cargo", %{
     root: root,
     repo: repo,
@@ -179,6 +180,7 @@ defmodule GpuMat.InstallTest do
     )
   end
 
+  @tag needs(:install)
   test "a Mix.install script", %{root: root, repo: repo, cargo: cargo} do
     install = "Mix.install([{:gpu_mat, git: #{inspect(repo)}}])\n"
     File.write!("#{root}/first.exs", install <> "GpuMat.doctor!()")
@@ -197,6 +199,7 @@ defmodule GpuMat.InstallTest do
     )
   end
 
+  @tag needs(:install)
   test "the Python package, from a git URL and from a wheel", %{
     root: root,
     repo: repo,

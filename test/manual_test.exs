@@ -15,6 +15,8 @@ defmodule GpuMat.ManualTest do
           ] ++ [Mix.Tasks.GpuMat.Demo, Mix.Tasks.GpuMat.Doctor]
   @pages ["README.md", "CONTRIBUTING.md" | Path.wildcard("docs/*.md")]
 
+  def tell(_event, _measurements, _metadata, pid), do: send(pid, :expired)
+
   # Gives what `check` makes of the variables.
   defp run_page(page, given, check) do
     blocks = Manual.blocks("docs/#{page}.md")
@@ -106,8 +108,7 @@ defmodule GpuMat.ManualTest do
     log =
       run_page("deployment", fn -> StandIns.telemetry() && [] end, fn _ ->
         Application.ensure_all_started(:ex_unit)
-        tell = fn _event, _measurements, _metadata, pid -> send(pid, :expired) end
-        :telemetry.attach_many(:test, [[:gpu_mat, :expire]], tell, self())
+        :telemetry.attach_many(:test, [[:gpu_mat, :expire]], &__MODULE__.tell/4, self())
 
         ExUnit.CaptureLog.capture_log(fn ->
           GpuMat.share!(GpuMat.new!(:u8, {3}, label: :lost), ttl: 0)
