@@ -90,8 +90,18 @@ defmodule GpuMat.Config do
   @spec busy_wait() :: non_neg_integer()
   def busy_wait do
     case Application.get_env(:gpu_mat, :busy_wait, 2) do
-      ms when is_integer(ms) and ms >= 0 -> ms * 1000
-      other -> Options.malformed!("config :gpu_mat, :busy_wait to be milliseconds", other)
+      ms when is_integer(ms) and ms >= 0 ->
+        ms * 1000
+
+      # Raising would lose the result of the call that is under way.
+      other ->
+        log_once(
+          :busy_wait,
+          :error,
+          "config :gpu_mat, :busy_wait must be milliseconds, and is taken as 0; got: #{inspect(other)}"
+        )
+
+        0
     end
   end
 

@@ -30,8 +30,8 @@ defmodule GpuMat.ConfigTest do
     end
 
     configure(:busy_wait, :never)
-    assert_raise ArgumentError, ~r/:busy_wait/, fn -> GpuMat.download(mat) end
-    configure(:busy_wait, 0)
+    assert {^bytes, log} = ExUnit.CaptureLog.with_log(fn -> GpuMat.download!(mat) end)
+    assert log =~ ":busy_wait must be milliseconds"
   end
 
   test "a bad setting is named" do

@@ -109,7 +109,7 @@ impl Decoder {
             Kind::Hybrid { decoder, parameters } => {
                 jpegs.iter().zip(targets).try_for_each(|(jpeg, target)| {
                     let raw = stream.pointer();
-                    // SAFETY: the contract is the same, and both objects are of this session.
+                    // SAFETY: the contract is the same, and both objects belong to our handle.
                     unsafe { it.queue_one((decoder, parameters), jpeg, target, mode, raw) }
                         .and(stream.synchronize())
                 })
