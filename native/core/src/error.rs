@@ -104,6 +104,11 @@ impl Reason {
 }
 
 impl Error {
+    /// What a caller gets when the code that should have answered it has panicked.
+    pub fn panicked() -> Self {
+        Reason::System.because("GpuMat's native code panicked; this is a bug")
+    }
+
     pub(crate) fn os(doing: &str, errno: Errno) -> Self {
         match errno {
             Errno::MFILE | Errno::NFILE => Self::descriptors(doing),

@@ -3,9 +3,7 @@
 //! A function returns `{:ok, value}` or `{:error, {reason, message, cuda_code}}`. One that takes
 //! a tag may return `:pending` instead, and later sends its caller `{tag, result}`.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use gpu_mat_core::{Reason, Result, WORKERS, Wait};
+use gpu_mat_core::{Error, Reason, Result, WORKERS, Wait};
 use rustler::env::SavedTerm;
 use rustler::types::atom;
 use rustler::{Atom, Binary, Encoder, Env, LocalPid, OwnedEnv, Term};
@@ -48,7 +46,11 @@ pub fn later<'a, T: IntoTerm>(
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Term<'a> {
     let (caller, pending) = Caller::new(tag);
-    WORKERS.run(move || caller.reply(guard(job)));
+    WORKERS.run(move || {
+        if !caller.is_gone() {
+            caller.reply(job());
+        }
+    });
     pending
 }
 
@@ -83,8 +85,11 @@ pub fn tell(pid: LocalPid, message: impl IntoTerm + Send + 'static) {
     if rustler::thread::is_scheduler_thread() { WORKERS.run(send) } else { send() }
 }
 
-/// A process that waits for a result.
-pub struct Caller {
+/// A process that waits for a result. It gets exactly one: if this is dropped without a reply, as
+/// a panic does, the process is sent an error.
+pub struct Caller(Option<Address>);
+
+struct Address {
     env: OwnedEnv,
     pid: LocalPid,
     tag: SavedTerm,
@@ -95,19 +100,36 @@ impl Caller {
     pub fn new(tag: Term<'_>) -> (Self, Term<'_>) {
         let (env, caller) = (OwnedEnv::new(), tag.get_env());
         charge(caller);
-        (Self { pid: caller.pid(), tag: env.save(tag), env }, atoms::pending().encode(caller))
+        let address = Address { pid: caller.pid(), tag: env.save(tag), env };
+        (Self(Some(address)), atoms::pending().encode(caller))
     }
 
-    /// Not on a scheduler. If the caller has died, a mat in the result is simply collected.
+    /// Whether the process has exited, so that nobody would get the result. Works on any thread.
+    pub fn is_gone(&self) -> bool {
+        self.0.as_ref().is_none_or(|it| !it.env.run(|env| env.is_process_alive(it.pid)))
+    }
+
+    /// If the caller has died, a mat in the result is simply collected.
     pub fn reply<T: IntoTerm>(mut self, result: Result<T>) {
+        if let Some(address) = self.0.take() {
+            address.send(result);
+        }
+    }
+}
+
+impl Address {
+    /// Not on a scheduler.
+    fn send<T: IntoTerm>(mut self, result: Result<T>) {
         let _ = self.env.send_and_clear(&self.pid, |env| (self.tag.load(env), encode(env, result)));
     }
 }
 
-fn guard<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|_| {
-        Err(Reason::System.because("GpuMat's native code panicked; this is a bug"))
-    })
+impl Drop for Caller {
+    fn drop(&mut self) {
+        if let Some(address) = self.0.take() {
+            WORKERS.run(move || address.send::<()>(Err(Error::panicked())));
+        }
+    }
 }
 
 impl<T: IntoTerm> IntoTerm for Result<T> {
