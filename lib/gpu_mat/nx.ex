@@ -29,8 +29,11 @@ defmodule GpuMat.Nx do
 
   Where the back end has pointers, the mat borrows the tensor's memory and keeps the tensor alive.
   It is then read-only, since Nx takes tensors to be immutable. EXLA frees the memory all the same
-  if the tensor is transferred, deallocated or exported as `:ipc`, so do none of these meanwhile.
-  Otherwise the mat is a writable copy. Its `origin` says which.
+  if the tensor is transferred, deallocated, exported as `:ipc` or donated with `Nx.donatable/1`,
+  so do none of these meanwhile, or pass `copy: :always`. Without pointers, the mat is a writable
+  copy. Its `origin` says which.
+
+  This waits until the back end has written the tensor, which EXLA does in the background.
 
     * `:copy` - `:auto` (default), `:always`, or `:never`, which gives `:not_exportable` or
       `:wrong_device` instead
@@ -47,7 +50,7 @@ defmodule GpuMat.Nx do
 
   The tensor is valid for the call only. If the result holds it or a view of it, in any list,
   tuple or map, that is replaced by a copy. One that leaves in another way, such as a message,
-  dangles.
+  dangles. Do not donate it with `Nx.donatable/1`: the memory is the mat's.
 
     * `:backend`, `:names` - as for `to_tensor/2`
     * `:copy` - `:auto` (default) passes a copy if the back end has no pointers or is on another
@@ -63,7 +66,9 @@ defmodule GpuMat.Nx do
   the device.
 
     * `:backend` - a module or `{module, options}`; `Nx.default_backend/0` by default. Unless the
-      options name a device, EXLA and Torchx get the mat's
+      options name a device, EXLA and Torchx get the mat's. EXLA gets a GPU only if the `:client`
+      option, or else its default client, is a CUDA one. Such a client gives `:no_cuda` if EXLA has
+      no CUDA device
     * `:names` - of the axes
     * `:stream` - for the copy, which is done when this returns
   """
@@ -98,7 +103,8 @@ defmodule GpuMat.Nx do
 
   @doc """
   Wraps the result of `Nx.to_pointer/2`, in the shape that any version of Nx gives it. The tensor
-  must outlive the mat: pass it as `:keep_alive` if it is on this node.
+  must outlive the mat: pass it as `:keep_alive` if it is on this node, which also waits until
+  the back end has written it. On another node, read an element of it before taking its pointer.
 
   Takes the options of `GpuMat.from_pointer/4` except those for strides. A `:local` pointer to host
   memory needs `device: :host`. A host `:ipc` pointer is mapped with the access that its
@@ -113,6 +119,8 @@ defmodule GpuMat.Nx do
   def from_pointer(pointer, type, shape, opts \\ []) do
     Options.check!(opts, Pointer.described_options())
     bytes = Layout.bytes(Type.normalize!(type), Layout.shape!(shape))
+
+    for {:keep_alive, %{__struct__: Nx.Tensor} = tensor} <- opts, do: Backend.await(tensor)
 
     case Backend.bare(pointer) do
       %{__struct__: Nx.Pointer, data_size: ^bytes} = pointer ->

@@ -1,7 +1,7 @@
 defmodule GpuMat.Test.StandIns do
   @moduledoc false
   # GpuMat has no Hex dependency. Unless ERL_LIBS has the real ones, these define the little that
-  # the tests use of two libraries. Call them on a peer, since a module stays.
+  # the tests use of some libraries. Call them on a peer, since a module stays.
 
   def telemetry do
     with {:error, _} <- Application.ensure_all_started(:telemetry) do
@@ -23,6 +23,16 @@ defmodule GpuMat.Test.StandIns do
     end
 
     :ok
+  end
+
+  @doc "Replaces a real EXLA too, since the tests steer it. Each call resets it."
+  def exla do
+    Application.ensure_all_started(:nx)
+    Code.put_compiler_option(:ignore_module_conflict, true)
+    Code.require_file("exla_stand_in.exs", "test/support")
+    Application.put_env(:exla, :clients, cuda: [platform: :cuda], host: [platform: :host])
+    Application.delete_env(:exla, :default_client)
+    Enum.each([:platforms, :clients, :downloaded], &Process.delete/1)
   end
 
   def kino do

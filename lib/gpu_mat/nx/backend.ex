@@ -8,9 +8,13 @@ defmodule GpuMat.Nx.Backend do
   #     later     %Nx.Pointer{}           tensor
 
   alias GpuMat.{Call, Layout, Options, Pointer, Type}
+  alias GpuMat.Nx.Exla
 
   @type t :: {module(), keyword()}
   @typep tensor :: GpuMat.Nx.tensor()
+
+  # Up to this size, downloading a tensor costs less than compiling a slice of it.
+  @download_bytes 1024 * 1024
 
   @doc "Calls Nx, which is not there when this is compiled."
   @spec nx(atom(), [term()]) :: term()
@@ -52,13 +56,16 @@ defmodule GpuMat.Nx.Backend do
 
   @doc "The back end on the mat's device, unless its options name one. True if it is on that."
   @spec place(t(), GpuMat.device()) :: {t(), boolean()}
+  def place({EXLA.Backend, given}, device) do
+    {placed, here?} = Exla.place(given, device)
+    {{EXLA.Backend, placed}, here?}
+  end
+
   def place({module, given}, device) do
     placed =
       case {module, device} do
         {Torchx.Backend, :host} -> [device: :cpu]
         {Torchx.Backend, gpu} -> [device: gpu]
-        {EXLA.Backend, :host} -> [client: :host]
-        {EXLA.Backend, {:cuda, n}} -> [client: :cuda, device_id: n]
         _unknown -> []
       end
 
@@ -73,6 +80,11 @@ defmodule GpuMat.Nx.Backend do
   defp same?({:device, :cuda}, placed), do: match?({:cuda, _}, placed[:device])
   defp same?({:device, {:cpu, _}}, placed), do: placed[:device] == :cpu
   defp same?({key, value}, placed), do: Keyword.get(placed, key, value) == value
+
+  @doc "Refuses a back end that would crash if it were tried."
+  @spec check_usable(t()) :: GpuMat.status()
+  def check_usable({EXLA.Backend, options}), do: Exla.check(options)
+  def check_usable(_backend), do: :ok
 
   @spec alignment(t(), GpuMat.type()) :: pos_integer()
   def alignment({Torchx.Backend, _}, type), do: Type.size(type)
@@ -115,6 +127,42 @@ defmodule GpuMat.Nx.Backend do
   end
 
   def address(_packed), do: nil
+
+  @doc """
+  Returns once the back end has written a tensor's memory, or has queued that on the GPU.
+
+  XLA queues uploads and copies from a thread pool, so waiting for the GPU can miss them. Nx has no
+  call that only waits, so this reads an element. EXLA downloads the whole tensor for any read,
+  hence the slice. Torchx queues its work before it returns.
+  """
+  @spec await(tensor()) :: :ok
+  def await(%{data: %{__struct__: module}}) when module in [Torchx.Backend, Nx.BinaryBackend],
+    do: :ok
+
+  def await(tensor) do
+    # An operation on a donatable tensor may free it.
+    %{type: {_, bits}, shape: shape} =
+      tensor = Map.replace(nx(:devectorize, [tensor]), :donatable?, false)
+
+    each_axis = &List.duplicate(&1, tuple_size(shape))
+
+    probe =
+      if Tuple.product(shape) * bits > @download_bytes * 8,
+        do: nx(:slice, [tensor, each_axis.(0), each_axis.(1)]),
+        else: tensor
+
+    nx(:to_binary, [probe, [limit: 1]])
+    :ok
+  end
+
+  @doc "Waits for an EXLA tensor on another device than `backend`: it may be a copy under way."
+  @spec await_transfer(tensor(), t()) :: :ok
+  def await_transfer(%{data: %{buffer: buffer}} = tensor, {EXLA.Backend, options}) do
+    place = {Map.get(buffer, :client_name), Map.get(buffer, :device_id)}
+    if place == {options[:client], options[:device_id] || 0}, do: :ok, else: await(tensor)
+  end
+
+  def await_transfer(_tensor, _backend), do: :ok
 
   @doc "Where a tensor's address may be, as `device:` options to try in order."
   @spec devices(tensor()) :: [:auto | :host]

@@ -56,6 +56,7 @@ defmodule GpuMat.Nx.Tensor do
     with address when address != nil <- Backend.address(tensor),
          device when device != nil <-
            Enum.find_value(Backend.devices(tensor), &locate(address, &1)) do
+      Backend.await(tensor)
       opts = [device: device, access: access, keep_alive: Backend.keeper(tensor, device)]
       Pointer.wrap(address, type, shape, opts)
     end
@@ -68,9 +69,10 @@ defmodule GpuMat.Nx.Tensor do
   def to_tensor(mat, opts) do
     Options.check!(opts, [:backend, :names, :stream])
 
-    with {:ok, %{type: type, shape: shape} = mat} <- source(mat) do
-      given = Backend.option!(opts)
-      {placed, _} = Backend.place(given, mat.device)
+    with {:ok, %{type: type, shape: shape} = mat} <- source(mat),
+         given = Backend.option!(opts),
+         {placed, _} = Backend.place(given, mat.device),
+         :ok <- Backend.check_usable(placed) do
       blank = Backend.blank(placed, type, shape)
       stream = Keyword.take(opts, [:stream])
 
@@ -126,7 +128,8 @@ defmodule GpuMat.Nx.Tensor do
       end
     end
 
-    with :ok <- check_backend(backend, here?, mat),
+    with :ok <- Backend.check_usable(backend),
+         :ok <- check_backend(backend, here?, mat),
          :ok <- check_dense(mat),
          {:ok, result} <- Pointer.with_pointer(mat, :local, stream, call),
          do: result
@@ -155,7 +158,7 @@ defmodule GpuMat.Nx.Tensor do
     )
   end
 
-  # Replaces the tensors that are views of the range by copies.
+  # Replaces the tensors that are views of the range by copies, and lets copies of it finish.
   defp detach(
          %{__struct__: Nx.Tensor, data: %{__struct__: module}} = it,
          {module, _} = backend,
@@ -167,6 +170,7 @@ defmodule GpuMat.Nx.Tensor do
       view = Call.unwrap!(from_tensor(flat, []))
       %{it | data: Call.unwrap!(Buffer.using(view, &to_tensor(&1, backend: backend))).data}
     else
+      Backend.await_transfer(flat, backend)
       it
     end
   end
