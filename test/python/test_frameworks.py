@@ -80,6 +80,76 @@ def test_what_pytorch_cannot_give_is_named(torch, where):
         gpu_mat.share(torch.ones(1, device=where, requires_grad=True))
 
 
+def shared_values(torch, tensor, **options):
+    return torch.from_dlpack(gpu_mat.open(gpu_mat.share(tensor, **options))).tolist()
+
+
+def test_what_pytorch_has_put_off_is_applied(torch, where):
+    z = torch.tensor([1 + 2j, 3 - 4j], device=where)
+    assert z.conj().imag.is_neg()
+    assert shared_values(torch, z.conj().imag) == [-2, 4]
+    assert shared_values(torch, z.conj().real) == [1, 3]
+    assert shared_values(torch, torch._efficientzerotensor(3, device=where)) == [0, 0, 0]
+    with pytest.raises(TypeError, match="no dtype complex64"):
+        gpu_mat.share(z.conj())
+
+    ours = torch.from_dlpack(gpu_mat.empty((1, 2), "float32")).fill_(5)
+    assert shared_values(torch, torch.view_as_complex(ours).conj().imag) == [-5]
+    assert ours.tolist() == [[5, 5]]
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["any stream", "named stream"])
+def test_a_negation_comes_after_a_slow_kernel_on_a_side_stream(torch, gpu, named):
+    z = torch.zeros(4, dtype=torch.complex64, device=gpu)
+    assert shared_values(torch, z.fill_(1j).conj().imag) == [-1] * 4
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(SECOND_IN_CYCLES // 5)
+        z.fill_(7j)
+    stream = side.cuda_stream if named else None
+    assert shared_values(torch, z.conj().imag, stream=stream) == [-7] * 4
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tensor_whose_memory_is_not_its_values_is_refused(torch, where):
+    ones = torch.ones(2, 2, device=where)
+    freed = ones.clone()[1]
+    freed.untyped_storage().resize_(0)
+    for tensor, message in [
+        (ones.to_sparse(), "to_dense"),
+        (ones.to_sparse_csr(), "to_dense"),
+        (torch.quantize_per_tensor(ones, 0.5, 3, torch.quint8), "dequantize"),
+        (torch.nested.nested_tensor([ones, ones[:1]]), "nested"),
+        (torch.nested.nested_tensor([ones, ones[:1]], layout=torch.jagged), "NestedTensor"),
+        (torch.masked.masked_tensor(ones, ones > 1), "MaskedTensor"),
+        (freed, "freed"),
+    ]:
+        with pytest.raises(BufferError, match=message):
+            gpu_mat.share(tensor)
+    for transform in torch.func.vmap, torch.func.functionalize:
+        with pytest.raises(BufferError, match="torch.func"):
+            transform(gpu_mat.share)(ones)
+    with pytest.raises((TypeError, BufferError), match="(?i)int"):
+        gpu_mat.share(ones.to(torch.uint8).view(torch.uint4))
+    with pytest.raises(ValueError, match="meta"):
+        gpu_mat.share(ones.to("meta"))
+
+
+def test_a_subclass_whose_memory_is_its_values_is_shared(torch, where):
+    class Tagged(torch.Tensor):
+        pass
+
+    values = torch.arange(3.0, device=where)
+    for tensor in values.as_subclass(Tagged), torch.nn.Parameter(values, requires_grad=False):
+        assert shared_values(torch, tensor) == [0, 1, 2]
+
+
+def test_a_scalar_of_one_of_jaxs_own_types_does_not_arrive_as_bytes(jax):
+    for scalar in np.dtype(jax.numpy.bfloat16).type(1), np.dtype(jax.numpy.int4).type(-1):
+        with pytest.raises((TypeError, BufferError), match="dtype"):
+            gpu_mat.share(scalar)
+
+
 @pytest.mark.parametrize("ours", [False, True], ids=["foreign", "ours"])
 @pytest.mark.parametrize("named", [False, True], ids=["any stream", "named stream"])
 def test_a_slow_kernel_on_a_side_stream_is_in_the_handle(torch, gpu, python, ours, named):

@@ -1,6 +1,7 @@
 """Arrays in host memory, within one process."""
 
 import array
+import ctypes
 import doctest
 import gc
 import hashlib
@@ -186,6 +187,65 @@ def test_a_damaged_handle_is_refused_and_uses_no_open():
         error = fails("invalid_handle", gpu_mat.open, damaged)
     assert str(pickle.loads(pickle.dumps(error))) == str(error) and "checksum" in str(error)
     assert gpu_mat.open(handle).tobytes() == b"abc"
+
+
+class Metres(np.ndarray):
+    unit = "m"
+
+
+class Tagged(np.ndarray):
+    pass
+
+
+class Overlaid(ctypes.Union):
+    _fields_ = [("whole", ctypes.c_int32), ("real", ctypes.c_float)]
+
+
+class Mislabelled(OnlyDlpack):
+    """Exports the memory under its values, as a library with types of its own may."""
+
+    def __init__(self, inner, dtype):
+        super().__init__(inner)
+        self.dtype = np.dtype(dtype)
+
+
+MORE_THAN_MEMORY = {
+    "masked": (np.ma.array([1.0, 2.0], mask=[0, 1]), ValueError, "masked.*filled"),
+    "masked scalar": (np.ma.masked, ValueError, "masked"),
+    "masked records": (np.ma.array(np.zeros(1, "u1,u1"), mask=[(0, 1)]), TypeError, "each field"),
+    "date": (np.datetime64("2020-01-01"), TypeError, r"no dtype datetime64\[D\].*int64"),
+    "dates": (np.zeros(2, "M8[s]"), TypeError, r"no dtype datetime64\[s\]"),
+    "duration": (np.timedelta64(3, "ms"), TypeError, r"no dtype timedelta64\[ms\]"),
+    "durations": (np.zeros(2, "m8[s]"), TypeError, r"no dtype timedelta64\[s\]"),
+    "big-endian": (np.ones(2, ">f4"), TypeError, "no dtype >f4.*newbyteorder"),
+    "big-endian buffer": ((ctypes.c_int32.__ctype_be__ * 2)(1, 2), TypeError, "no dtype"),
+    "big-endian by DLPack": (Mislabelled(np.ones(2, "i4"), ">i4"), TypeError, "no dtype >i4"),
+    "another type by DLPack": (Mislabelled(np.ones(2, "u1"), "S1"), TypeError, "as uint8"),
+    "records": (np.zeros(2, "u1,u1"), TypeError, "each field"),
+    "record": (np.zeros(2, "u1,u1")[0], TypeError, "each field"),
+    "opaque": (np.void(b"abcd"), TypeError, "dtype"),
+    "text": (np.str_("a"), TypeError, "dtype"),
+    "texts": (np.array([b"a", b"b"]), TypeError, "dtype"),
+    "long double": (np.longdouble(1), TypeError, "dtype"),
+    "union": ((Overlaid * 2)(), TypeError, "4-byte elements"),
+    "unit": (np.ones(2).view(Metres), TypeError, "no units.*'m'"),
+}
+
+
+@pytest.mark.parametrize("value, error, message", MORE_THAN_MEMORY.values(), ids=MORE_THAN_MEMORY)
+def test_an_array_that_means_more_than_its_memory_is_refused(value, error, message):
+    with pytest.raises(error, match=message):
+        gpu_mat.share(value)
+
+
+def test_scalars_and_subclasses_whose_memory_is_their_values_are_shared():
+    values = np.arange(4, dtype="int16")
+    unmasked = [np.ma.array(values), np.ma.array(values, mask=[0, 0, 0, 1])[:3]]
+    scalars = [np.dtype(name).type(3) for name in DTYPES]
+    for source in values.view(Tagged), *unmasked, *scalars, (ctypes.c_long * 2)(1, -2):
+        seen = np.asarray(gpu_mat.open(gpu_mat.share(source)))
+        np.testing.assert_array_equal(seen, np.asarray(source), strict=True)
+    assert gpu_mat.open(gpu_mat.share(np.bytes_(b"abc"))).tobytes() == b"abc"
 
 
 class OnMetal:

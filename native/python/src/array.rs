@@ -3,12 +3,12 @@
 use std::any::Any;
 
 use gpu_mat_core::{DType, Device, Layout, MAX_RANK};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::call::OrRaise;
-use crate::{buffer_protocol, cuda_array, dlpack};
+use crate::{buffer_protocol, cuda_array, dlpack, types};
 
 /// Its producer vouches for the memory until this is dropped, which needs the GIL.
 pub struct Array {
@@ -19,8 +19,29 @@ pub struct Array {
 }
 
 impl Array {
-    /// `stream` is where the array's pending work is, if the caller knows.
+    /// Memory that holds the object's values, or an error. `stream` is where the array's pending
+    /// work is, if the caller knows.
     pub fn import(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Self> {
+        let py = object.py();
+        let (object, claimed): (Bound<'_, PyAny>, Option<String>) = py
+            .import(intern!(py, "gpu_mat._meaning"))?
+            .call_method1(intern!(py, "prepare"), (object,))?
+            .extract()?;
+        let array = Self::by_protocol(&object, stream)?;
+        let exported = types::name(array.layout.dtype());
+        if let Some(claimed) = claimed.filter(|claimed| *claimed != exported) {
+            return Err(PyTypeError::new_err(format!(
+                "the array has dtype {claimed}, but exports its memory as {exported}: \
+                 convert it to another dtype first"
+            )));
+        }
+        if array.address == 0 && array.layout.bytes() > 0 {
+            return Err(PyBufferError::new_err("the array has elements, but no memory"));
+        }
+        Ok(array)
+    }
+
+    fn by_protocol(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Self> {
         let py = object.py();
         // First, because it has any stride and read-only arrays in every version of NumPy.
         if let Some(array) = buffer_protocol::import(object)? {

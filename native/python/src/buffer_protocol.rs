@@ -78,13 +78,17 @@ pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
         (view.getattr("format")?.extract()?, view.getattr("itemsize")?.extract()?);
     // The width of `l` depends on the prefix, so the letter only gives the kind.
     let kind = match format.trim_start_matches(['@', '=', '<']) {
+        // ctypes calls a union or a packed structure `B`, whatever its size.
+        "B" if size != 1 => "",
         "B" | "H" | "I" | "L" | "Q" | "N" => "uint",
         "b" | "h" | "i" | "l" | "q" | "n" => "int",
         "e" | "f" | "d" => "float",
         _ => "",
     };
-    let given =
-        || object.getattr("dtype").map_or(format!("with format {format:?}"), |it| it.to_string());
+    let given = || match object.getattr("dtype") {
+        Ok(dtype) => dtype.to_string(),
+        Err(_) => format!("with format {format:?} and {size}-byte elements"),
+    };
     let dtype = types::find(|it| types::name(it) == format!("{kind}{}", size * 8), given)?;
     let layout = array::layout(
         dtype,
