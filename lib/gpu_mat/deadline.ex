@@ -4,6 +4,8 @@ defmodule GpuMat.Deadline do
 
   @type t :: integer() | :infinity
 
+  @least 100
+
   @spec new(timeout()) :: t()
   def new(:infinity), do: :infinity
   def new(timeout), do: System.monotonic_time(:millisecond) + timeout
@@ -11,4 +13,8 @@ defmodule GpuMat.Deadline do
   @spec left(t()) :: timeout()
   def left(:infinity), do: :infinity
   def left(deadline), do: max(deadline - System.monotonic_time(:millisecond), 0)
+
+  @doc "The deadline, or #{@least} ms from now if that is later: time for a healthy peer to answer."
+  @spec at_least(t()) :: t()
+  def at_least(deadline), do: max(deadline, new(@least))
 end

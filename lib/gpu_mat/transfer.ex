@@ -15,25 +15,28 @@ defmodule GpuMat.Transfer do
   #
   # `serve/3`, `revoke/2` and these messages are called across versions: keep version 1 working.
 
-  alias GpuMat.{Buffer, Call, Deadline, Mat, Native, Open, Report, Share}
+  alias GpuMat.{Buffer, Call, Deadline, Distribution, Mat, Native, Open, Report, Share}
 
   @chunk 2 * 1024 * 1024
   @window 8
-  @commit_timeout 5_000
+  @commit_timeout 2_500
   @retry_patience 1_000
+  # The states of a copy. The receiver commits, or the caller gives up, whichever comes first.
+  @copying 0
+  @committed 1
+  @abandoned 2
 
   @spec fetch(Open.offer(), GpuMat.device(), Deadline.t()) :: Call.result(GpuMat.t())
   def fetch(%{layout: {type, shape, _, _}} = offer, device, deadline) do
     with {:ok, node} <- owner_node(offer),
          {:ok, mat} <- Buffer.blank(type, shape, device, offer.access) do
-      caller = self()
-      # A process of its own keeps the chunks out of the caller's mailbox and heap.
-      {pid, ref} =
-        spawn_monitor(fn ->
-          send(caller, {self(), receive_into(mat.ref, offer.token, node, caller, deadline)})
-        end)
+      job = %{ref: mat.ref, caller: self(), state: :atomics.new(1, [])}
 
-      with :ok <- outcome(pid, ref, deadline) do
+      # A process of its own keeps the chunks out of the caller's mailbox and heap, and is the one
+      # that a full link suspends.
+      receiver = spawn_monitor(fn -> exit({:shutdown, receive_into(job, offer.token, node)}) end)
+
+      with :ok <- outcome(receiver, job, deadline) do
         {:ok, %{mat | origin: :copied}}
       else
         error ->
@@ -51,64 +54,63 @@ defmodule GpuMat.Transfer do
          Call.error(:unreachable, "distribution does not connect #{node()} to the owner, #{name}")
   end
 
-  # The receiving process keeps the deadline, unless a congested link has suspended it.
-  defp outcome(pid, ref, deadline) do
-    patience =
-      with ms when is_integer(ms) <- Deadline.left(deadline),
-           do: min(ms + @commit_timeout, 0xFFFF_FFFF)
-
+  defp outcome({pid, ref}, job, deadline) do
     receive do
-      {^pid, result} ->
-        Process.demonitor(ref, [:flush])
+      {:DOWN, ^ref, _, _, {:shutdown, result}} ->
         result
 
       {:DOWN, ^ref, _, _, reason} ->
         Call.error(:system, "the copy failed: #{Exception.format_exit(reason)}")
     after
-      patience ->
-        Process.exit(pid, :kill)
-        receive(do: ({:DOWN, ^ref, _, _, _} -> :ok))
-        receive(do: ({^pid, result} -> result), after: (0 -> timed_out()))
+      Deadline.left(deadline) ->
+        Process.demonitor(ref, [:flush])
+
+        if decide(job, @abandoned) do
+          Process.exit(pid, :kill)
+          timed_out()
+        else
+          :ok
+        end
     end
   end
 
-  defp receive_into(ref, token, node, caller, deadline) do
-    Process.monitor(caller)
+  defp decide(job, state), do: :atomics.compare_exchange(job.state, 1, @copying, state) == :ok
+
+  defp receive_into(job, token, node) do
+    Process.monitor(job.caller)
     request = :erlang.spawn_request(node, __MODULE__, :serve, [1, token, self()], [:monitor])
 
     receive do
-      {:spawn_reply, ^request, :ok, sender} -> receive_chunks(ref, sender, deadline)
+      {:spawn_reply, ^request, :ok, sender} -> receive_chunks(job, sender)
       {:spawn_reply, ^request, :error, reason} -> lost(node, reason)
-    after
-      Deadline.left(deadline) -> timed_out()
+      {:DOWN, _, _, _caller, reason} -> lost(node, reason)
     end
   end
 
-  defp receive_chunks(ref, sender, deadline) do
+  defp receive_chunks(job, sender) do
     receive do
       {:chunk, first, binary} ->
-        with {:ok, nil} <- Call.run(&Native.initialize(&1, ref, first, binary)) do
+        with {:ok, nil} <- Call.run(&Native.initialize(&1, job.ref, first, binary)) do
           send(sender, :ack)
           :erlang.garbage_collect()
-
-          if Deadline.left(deadline) == 0,
-            do: timed_out(),
-            else: receive_chunks(ref, sender, deadline)
+          receive_chunks(job, sender)
         end
 
       :end ->
-        send(sender, :commit)
-        # We have the bytes whatever happens now. The wait is so that the owner has let go.
-        receive(do: ({:DOWN, _, _, ^sender, _} -> :ok), after: (div(@commit_timeout, 2) -> :ok))
+        if decide(job, @committed), do: commit(sender), else: timed_out()
 
       {:error, reason, message} ->
         Call.error(reason, message)
 
       {:DOWN, _, _, _sender_or_caller, reason} ->
         lost(node(sender), reason)
-    after
-      Deadline.left(deadline) -> timed_out()
     end
+  end
+
+  # We have the bytes whatever happens now. The wait is so that the owner has let go.
+  defp commit(sender) do
+    send(sender, :commit)
+    receive(do: ({:DOWN, _, _, ^sender, _} -> :ok), after: (@commit_timeout -> :ok))
   end
 
   defp lost(node, reason),
@@ -182,20 +184,28 @@ defmodule GpuMat.Transfer do
   @doc "Revokes on the owner's node. Gives nil if distribution does not reach it."
   @spec revoke(Open.offer()) :: GpuMat.status() | nil
   def revoke(offer) do
-    case owner_node(offer) do
-      {:ok, node} ->
-        with {reason, message} <-
-               :erpc.call(node, __MODULE__, :revoke, [1, offer.token], Open.default_timeout()),
-             do: Call.error(reason, message)
+    with {:error, %{reason: :timeout}} <- revoke(offer, Deadline.new(Open.default_timeout())),
+         do: nil
+  end
 
-      {:error, _} ->
+  @doc "Like `revoke/1`, but gives `:timeout` at the deadline. The owner's node runs the second clause."
+  @spec revoke(Open.offer(), Deadline.t()) :: GpuMat.status() | nil
+  @spec revoke(1, binary()) :: :ok | {atom(), String.t()}
+  def revoke(%{token: token} = offer, deadline) do
+    with {:ok, node} <- owner_node(offer),
+         {:ok, answer} <- Distribution.rpc(node, {__MODULE__, :revoke, [1, token]}, deadline) do
+      with {reason, message} <- answer, do: Call.error(reason, message)
+    else
+      :timeout ->
+        Call.error(:timeout, "the buffer's owner, #{offer.owner}, did not answer in time")
+
+      _unreachable ->
         nil
     end
   catch
-    :error, _no_connection_or_no_gpu_mat -> nil
+    :error, _no_gpu_mat -> nil
   end
 
-  @spec revoke(1, binary()) :: :ok | {atom(), String.t()}
   def revoke(1, token) do
     with {:error, error} <- Share.revoke_here(token), do: {error.reason, error.message}
   end
