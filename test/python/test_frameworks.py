@@ -146,7 +146,7 @@ def test_a_subclass_whose_memory_is_its_values_is_shared(torch, where):
 
 def test_a_scalar_of_one_of_jaxs_own_types_does_not_arrive_as_bytes(jax):
     for scalar in np.dtype(jax.numpy.bfloat16).type(1), np.dtype(jax.numpy.int4).type(-1):
-        with pytest.raises((TypeError, BufferError), match="dtype"):
+        with pytest.raises(TypeError, match=scalar.dtype.name):
             gpu_mat.share(scalar)
 
 
