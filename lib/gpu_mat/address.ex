@@ -2,29 +2,46 @@ defmodule GpuMat.Address do
   @moduledoc false
   # Finds the process behind any name that `GenServer` accepts.
 
-  alias GpuMat.{Call, Options}
+  alias GpuMat.{Call, Deadline, Distribution, Options}
 
-  @lookup_timeout 5_000
+  @default_timeout 5_000
 
-  @spec whereis(term()) :: Call.result(pid())
-  def whereis(pid) when is_pid(pid), do: {:ok, pid}
+  @doc "The deadline that the option `:timeout` sets for a call to another process."
+  @spec deadline!(keyword()) :: Deadline.t()
+  def deadline!(opts),
+    do: opts |> Options.get!(:timeout, @default_timeout, :timeout) |> Deadline.new()
 
-  def whereis(dest) do
-    case lookup(dest) do
+  @doc "The reason for a node that does not answer a lookup: `:timeout` if the caller has set one."
+  @spec silence(keyword()) :: :timeout | :unreachable
+  def silence(opts), do: if(Keyword.has_key?(opts, :timeout), do: :timeout, else: :unreachable)
+
+  @doc "Gives an error with the reason `silence` if the name's node has not answered by the deadline."
+  @spec whereis(term(), Deadline.t(), atom()) :: Call.result(pid())
+  def whereis(pid, _deadline, _silence) when is_pid(pid), do: {:ok, pid}
+
+  def whereis(dest, deadline, silence) do
+    case lookup(dest, deadline) do
       pid when is_pid(pid) -> {:ok, pid}
+      :timeout -> Call.error(silence, "the node of #{inspect(dest)} did not answer in time")
       _ -> Call.error(:unreachable, "no process can be reached as #{inspect(dest)}")
     end
   end
 
-  defp lookup({:global, _name} = dest), do: GenServer.whereis(dest)
-  defp lookup({:via, module, _name} = dest) when is_atom(module), do: GenServer.whereis(dest)
-  defp lookup(name) when is_atom(name), do: Process.whereis(name)
+  defp lookup({:global, _name} = dest, _deadline), do: GenServer.whereis(dest)
 
-  defp lookup({name, node}) when is_atom(name) and is_atom(node) do
-    :erpc.call(node, :erlang, :whereis, [name], @lookup_timeout)
-  catch
-    :error, {:erpc, _reason} -> nil
+  defp lookup({:via, module, _name} = dest, _deadline) when is_atom(module),
+    do: GenServer.whereis(dest)
+
+  defp lookup(name, _deadline) when is_atom(name), do: Process.whereis(name)
+
+  defp lookup({name, node}, _deadline) when is_atom(name) and node == node(),
+    do: Process.whereis(name)
+
+  defp lookup({name, node}, deadline) when is_atom(name) and is_atom(node) do
+    with {:ok, found} <-
+           Distribution.rpc(node, {:erlang, :whereis, [name]}, Deadline.at_least(deadline)),
+         do: found
   end
 
-  defp lookup(other), do: Options.malformed!("a pid or a name as for GenServer", other)
+  defp lookup(other, _deadline), do: Options.malformed!("a pid or a name as for GenServer", other)
 end

@@ -23,24 +23,24 @@ defmodule GpuMat.Channel do
   frame**: its buffer is not loaned again until every subscriber has.
 
   A `channel` is a pid or any name that `GenServer` accepts. One that is not running gives
-  `:unreachable`.
+  `:unreachable`. A call to a channel whose node does not answer ends at its `:timeout`, though each
+  exchange gets at least 100 ms.
   """
 
   alias GpuMat.{
     Address,
-    Buffer,
     Call,
     CudaStream,
+    Deadline,
+    Distribution,
     Error,
-    Handle,
     Mat,
     Native,
     Open,
-    Options,
-    Share
+    Options
   }
 
-  alias GpuMat.Channel.{Frames, Inlet, Server, Subscription}
+  alias GpuMat.Channel.{Frames, Inlet, Probe, Receiver, Server, Subscription}
 
   @typedoc "The last element of a `{:gpu_mat_frame, ref, delivery}` message."
   @opaque delivery :: {binary(), pos_integer(), non_neg_integer(), term()}
@@ -75,27 +75,41 @@ defmodule GpuMat.Channel do
   """
   @spec loan(GenServer.server(), timeout()) :: GpuMat.result(GpuMat.t())
   def loan(channel, timeout \\ @default_timeout) do
-    Options.cast!(timeout, :timeout, :timeout)
-    with {:ok, pid} <- here(channel), do: call(pid, {:loan, timeout})
+    deadline = Address.deadline!(timeout: timeout)
+    # The channel keeps the deadline, so that no frame is loaned to a caller who has left.
+    with {:ok, pid} <- here(channel, deadline),
+         do: call(pid, {:loan, timeout, deadline}, :infinity)
   end
 
   @doc """
   Waits for the writes to a loaned frame, releases it, and sends it to the subscribers with `meta`.
   A mat that is no loan from this channel gives `:foreign_frame`. Takes `:stream`.
+
+  Subscribers get the view that is published, so one ring can carry frames of any shape that fits.
+
+      iex> {:ok, channel} = GpuMat.Channel.start_link(type: :u8, shape: {4, 4}, capacity: 2)
+      iex> subscription = GpuMat.Channel.subscribe!(channel)
+      iex> small = GpuMat.slice(GpuMat.Channel.loan!(channel), [0..1, 0..2])
+      iex> GpuMat.Channel.publish(channel, small)
+      :ok
+      iex> {frame, nil} = GpuMat.Channel.recv!(subscription)
+      iex> frame.shape
+      {2, 3}
   """
   @spec publish(GenServer.server(), GpuMat.t(), term(), keyword()) :: GpuMat.status()
   def publish(channel, frame, meta \\ nil, opts \\ []) do
     stream = CudaStream.only_option!(opts)
 
-    with {:ok, pid} <- here(channel),
-         {:ok, ref} <- Mat.ref(frame),
+    # The layout is checked first: a failure must leave the loan as it was.
+    with {:ok, pid} <- here(channel, Address.deadline!([])),
+         {:ok, {ref, layout}, _device} <- Mat.located(frame),
          {:ok, sealed} <- Call.run(&Native.end_loan(&1, ref, pid, stream)) do
-      GenServer.cast(pid, {:publish, sealed, meta})
+      GenServer.cast(pid, {:publish, sealed, layout, meta})
     end
   end
 
   @doc """
-  Subscribes the caller to the frames that are published from now on, until `unsubscribe/1` or
+  Subscribes the caller to the frames that are published from now on, until `unsubscribe/2` or
   its exit.
 
     * `:mode` - `:every` (default) gets all frames, and makes `loan/2` wait when it falls behind.
@@ -104,29 +118,32 @@ defmodule GpuMat.Channel do
     * `:copy` - `:auto` allows copies where the ring cannot be mapped, as on another machine.
       With `:never`, the default, subscribing from there gives `:not_exportable` or `:wrong_device`
     * `:device` - where copies go
+    * `:timeout` - how long to wait for the channel; 5,000 ms by default
 
   The ring must have one buffer for the writer, the largest `:max_held` of the `:every`
   subscribers, and the `:max_held` of each `:latest` one. Otherwise this gives `:limit`.
 
   Frames come from `recv/2`. A `GenServer` matches `{:gpu_mat_frame, ref, delivery}` in
-  `handle_info/2` instead, and calls `open/2`.
+  `handle_info/2` instead, and calls `open/3`.
   """
   @spec subscribe(GenServer.server(), keyword()) :: GpuMat.result(Subscription.t())
   def subscribe(channel, opts \\ []) do
     {mode, max_held, open} = subscription!(opts)
+    deadline = Address.deadline!(opts)
 
-    with {:ok, pid} <- Address.whereis(channel), :ok <- probe(pid, open[:copy]) do
-      {inlet, ref} = Inlet.start(pid)
+    with {:ok, pid} <- Address.whereis(channel, deadline, Address.silence(opts)),
+         :ok <- probe(pid, open[:copy], deadline) do
+      {inlet, ref} = Inlet.start(pid, channel)
 
-      case call(pid, {:subscribe, inlet, ref, mode, max_held}) do
+      case call(pid, {:subscribe, inlet, ref, mode, max_held}, deadline) do
         :ok -> {:ok, %Subscription{ref: ref, channel: pid, inlet: inlet, open: open}}
-        error -> tap(error, fn _ -> close(inlet, ref) end)
+        error -> tap(error, fn _ -> close(inlet, ref, deadline) end)
       end
     end
   end
 
   defp subscription!(opts) do
-    Options.check!(opts, [:mode, :max_held, :copy, :device])
+    Options.check!(opts, [:mode, :max_held, :copy, :device, :timeout])
 
     open =
       [copy: Options.get!(opts, :copy, :never, {:in, [:never, :auto]})] ++
@@ -138,72 +155,53 @@ defmodule GpuMat.Channel do
      Options.get!(opts, :max_held, 1, :count), open}
   end
 
-  defp probe(pid, copy) when node(pid) == node() or copy == :auto, do: :ok
-
-  defp probe(pid, :never) do
-    with {:ok, token} <- call(pid, :probe) do
-      case Open.open_token(token, copy: :never) do
-        {:ok, mat} ->
-          Buffer.release(mat)
-
-        {:error, error} ->
-          Share.revoke(Handle.from_binary!(token))
-          reason = if error.reason == :unreachable, do: :not_exportable, else: error.reason
-
-          {:error,
-           %{
-             error
-             | reason: reason,
-               message: "#{error.message}; subscribe with copy: :auto to get copies"
-           }}
-      end
-    end
-  end
+  defp probe(pid, copy, _deadline) when node(pid) == node() or copy == :auto, do: :ok
+  defp probe(pid, :never, deadline), do: Probe.check(call(pid, :probe, deadline), deadline)
 
   @doc """
   Ends a subscription, or all of the caller's to a channel, and empties the mailbox of its frames.
   Frames that were opened stay valid.
+
+  It waits for the channel until `:timeout`, 5,000 ms by default. The subscription ends even if the
+  channel has not answered by then.
   """
-  @spec unsubscribe(Subscription.t() | GenServer.server()) :: :ok
-  def unsubscribe(%Subscription{channel: pid, inlet: inlet, ref: ref}),
-    do: unsubscribe(pid, {inlet, ref})
+  @spec unsubscribe(Subscription.t() | GenServer.server(), keyword()) :: :ok
+  def unsubscribe(subscription_or_channel, opts \\ []) do
+    deadline = opts |> Options.check!([:timeout]) |> Address.deadline!()
+    subscriptions = subscriptions(subscription_or_channel, deadline)
 
-  def unsubscribe(channel) do
-    with {:ok, pid} <- Address.whereis(channel),
-         own when is_list(own) <- call(pid, {:subscriptions, self()}) do
-      Enum.each(own, &unsubscribe(pid, &1))
+    # One deadline for all, since each exchange would otherwise get a little more time.
+    deadline = Deadline.at_least(deadline)
+
+    Enum.each(subscriptions, fn {pid, inlet, ref} ->
+      Distribution.call(pid, {:unsubscribe, ref}, deadline)
+      close(inlet, ref, deadline)
+    end)
+  end
+
+  defp subscriptions(%Subscription{} = it, _deadline), do: [{it.channel, it.inlet, it.ref}]
+
+  defp subscriptions(channel, deadline) do
+    own = Inlet.started()
+
+    case Address.whereis(channel, deadline, :timeout) do
+      {:ok, pid} -> for {ref, {inlet, ^pid, _name}} <- own, do: {pid, inlet, ref}
+      {:error, _} -> for {ref, {inlet, pid, ^channel}} <- own, do: {pid, inlet, ref}
     end
-
-    :ok
   end
 
-  defp unsubscribe(pid, {inlet, ref}) do
-    call(pid, {:unsubscribe, ref})
-    close(inlet, ref)
-  end
-
-  defp close(inlet, ref) do
+  # The inlet's exit tells a channel that has not heard of this otherwise.
+  defp close(inlet, ref, deadline) do
     Process.demonitor(ref)
-    Inlet.stop(inlet)
-    flush(ref)
-  end
-
-  defp flush(ref) do
-    receive do
-      {:gpu_mat_frame, ^ref, {token, _, _, _}} ->
-        # A channel that is running has done this already.
-        Share.revoke_here(token)
-        flush(ref)
-
-      {:DOWN, ^ref, _, _, _} ->
-        flush(ref)
-    after
-      0 -> :ok
-    end
+    Inlet.stop(inlet, ref, Deadline.at_least(deadline))
+    Receiver.flush(ref, deadline)
   end
 
   @doc """
   The next frame and its `meta`.
+
+  `timeout` covers the wait and the opening, which always gets at least 100 ms. A frame that has not
+  opened by then is the result of the next call.
 
   After the last frame it gives `:closed` if the channel was stopped, `:owner_down` if it crashed,
   and `:unreachable` if its node was lost.
@@ -211,34 +209,14 @@ defmodule GpuMat.Channel do
   @spec recv(Subscription.t(), timeout()) :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
   def recv(subscription, timeout \\ @default_timeout)
 
-  def recv(%Subscription{ref: ref} = subscription, timeout) do
-    receive do
-      {:gpu_mat_frame, ^ref, delivery} ->
-        open(subscription, delivery)
-
-      {:DOWN, ^ref, _, _, reason} = down ->
-        # Put back, so that the next call says the same.
-        send(self(), down)
-        ended(reason)
-    after
-      Options.cast!(timeout, :timeout, :timeout) ->
-        Call.error(:timeout, "no frame arrived within #{timeout} ms")
-    end
-  end
+  def recv(%Subscription{} = subscription, timeout),
+    do: Receiver.recv(subscription, Options.cast!(timeout, :timeout, :timeout))
 
   def recv(other, _timeout), do: Options.malformed!("a subscription", other)
 
-  defp ended(:noconnection),
-    do: Call.error(:unreachable, "the link to the channel's node was lost")
-
-  defp ended(reason) when reason in [:normal, :shutdown] or elem(reason, 0) == :shutdown,
-    do: Call.error(:closed, "the channel has stopped")
-
-  defp ended(reason),
-    do: Call.error(:owner_down, "the channel crashed: #{inspect(reason, limit: 4)}")
-
   @doc """
-  Opens the `delivery` of a `{:gpu_mat_frame, ref, delivery}` message.
+  Opens the `delivery` of a `{:gpu_mat_frame, ref, delivery}` message. Takes `:timeout`, as
+  `GpuMat.open/2` does. A frame that fails to open is given up.
 
       iex> {:ok, channel} = GpuMat.Channel.start_link(type: :u8, shape: {2}, capacity: 2)
       iex> subscription = GpuMat.Channel.subscribe!(channel)
@@ -249,20 +227,16 @@ defmodule GpuMat.Channel do
       iex> GpuMat.Channel.unsubscribe(subscription)
       :ok
   """
-  @spec open(Subscription.t(), delivery()) :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
-  def open(%Subscription{open: opts}, {token, seq, skipped, meta}) when is_binary(token) do
-    case Open.open_token(token, opts) do
-      {:ok, mat} ->
-        {:ok, %{mat | frame: %{seq: seq, skipped: skipped}}, meta}
+  @spec open(Subscription.t(), delivery(), keyword()) ::
+          {:ok, GpuMat.t(), term()} | {:error, Error.t()}
+  def open(subscription, delivery, opts \\ [])
 
-      {:error, error} ->
-        # Or it would count against :max_held for as long as the subscription lasts.
-        with {:ok, handle} <- Handle.from_binary(token), do: spawn(Share, :revoke, [handle])
-        {:error, %{error | meta: meta}}
-    end
+  def open(%Subscription{open: open}, {token, _, _, _} = delivery, opts) when is_binary(token) do
+    opts |> Options.check!([:timeout]) |> Options.get!(:timeout, nil, :timeout)
+    Receiver.open(delivery, opts ++ open)
   end
 
-  def open(subscription, delivery),
+  def open(subscription, delivery, _opts),
     do: Options.malformed!("a subscription and its delivery", {subscription, delivery})
 
   @doc """
@@ -293,7 +267,7 @@ defmodule GpuMat.Channel do
     subscription!(opts)
 
     config = %{
-      subscribe: fn -> subscribe(channel, opts) end,
+      subscribe: &subscribe(channel, [timeout: &1] ++ opts),
       resubscribe?: Options.get!(own, :resubscribe, false, :boolean),
       timeout: Options.get!(own, :timeout, :infinity, :timeout)
     }
@@ -303,18 +277,23 @@ defmodule GpuMat.Channel do
 
   @doc """
   A map of the channel's `capacity`, its `free` buffers, its number of `subscribers`, and the
-  `seq` of the last published frame.
+  `seq` of the last published frame. Takes `:timeout`, 5,000 ms by default.
 
       iex> {:ok, channel} = GpuMat.Channel.start_link(type: :u8, shape: {2}, capacity: 2)
       iex> GpuMat.Channel.info(channel)
       {:ok, %{capacity: 2, free: 2, subscribers: 0, seq: 0}}
   """
-  @spec info(GenServer.server()) :: GpuMat.result(%{atom() => non_neg_integer()})
-  def info(channel), do: call(channel, :info)
+  @spec info(GenServer.server(), keyword()) :: GpuMat.result(%{atom() => non_neg_integer()})
+  def info(channel, opts \\ []) do
+    deadline = opts |> Options.check!([:timeout]) |> Address.deadline!()
 
-  @doc "Like `info/1`, but raises."
-  @spec info!(GenServer.server()) :: %{atom() => non_neg_integer()}
-  def info!(channel), do: Call.unwrap!(info(channel))
+    with {:ok, pid} <- Address.whereis(channel, deadline, :timeout),
+         do: call(pid, :info, deadline)
+  end
+
+  @doc "Like `info/2`, but raises."
+  @spec info!(GenServer.server(), keyword()) :: %{atom() => non_neg_integer()}
+  def info!(channel, opts \\ []), do: Call.unwrap!(info(channel, opts))
 
   @doc "Like `loan/2`, but raises."
   @spec loan!(GenServer.server(), timeout()) :: GpuMat.t()
@@ -334,12 +313,13 @@ defmodule GpuMat.Channel do
   def recv!(subscription, timeout \\ @default_timeout),
     do: Call.unwrap!(recv(subscription, timeout))
 
-  @doc "Like `open/2`, but returns `{frame, meta}` or raises."
-  @spec open!(Subscription.t(), delivery()) :: {GpuMat.t(), term()}
-  def open!(subscription, delivery), do: Call.unwrap!(open(subscription, delivery))
+  @doc "Like `open/3`, but returns `{frame, meta}` or raises."
+  @spec open!(Subscription.t(), delivery(), keyword()) :: {GpuMat.t(), term()}
+  def open!(subscription, delivery, opts \\ []),
+    do: Call.unwrap!(open(subscription, delivery, opts))
 
-  defp here(channel) do
-    with {:ok, pid} <- Address.whereis(channel) do
+  defp here(channel, deadline) do
+    with {:ok, pid} <- Address.whereis(channel, deadline, :unreachable) do
       cond do
         node(pid) != node() ->
           Call.error(
@@ -360,10 +340,11 @@ defmodule GpuMat.Channel do
   defp not_running(channel),
     do: Call.error(:unreachable, "the channel #{inspect(channel)} is not running")
 
-  defp call(channel, request) do
-    GenServer.call(channel, request, :infinity)
-  catch
-    :exit, {_reason, {GenServer, :call, _}} ->
-      not_running(channel)
+  defp call(pid, request, deadline) do
+    case Distribution.call(pid, request, Deadline.at_least(deadline)) do
+      {:ok, reply} -> reply
+      :unreachable -> not_running(pid)
+      :timeout -> Call.error(:timeout, "the channel on #{node(pid)} did not answer in time")
+    end
   end
 end

@@ -11,7 +11,7 @@ defmodule GpuMat.Cluster do
   """
 
   import Kernel, except: [send: 2]
-  alias GpuMat.{Address, Call, Error, Open, Options, Share}
+  alias GpuMat.{Address, Call, Deadline, Distribution, Error, Open, Options, Share, Watcher}
 
   @doc """
   Shares `mat` and sends `{:gpu_mat, handle, meta}` to `dest`.
@@ -22,18 +22,49 @@ defmodule GpuMat.Cluster do
   The handle is revoked if the receiver is dead or crashes before opening it. After a normal exit
   or a lost link it stays, since it may have been passed on or may still be opened.
 
-  Takes `:meta` (any term, `nil` by default) and the options of `GpuMat.share/2`.
+  Takes the options of `GpuMat.share/2`, and:
+
+    * `:meta` - any term; `nil` by default
+    * `:timeout` - how long to wait for the receiver's node, 5,000 ms by default. A pid waits only
+      while the link to its node is full. After `:timeout` nothing was sent and no handle is left,
+      unless `move: true` had already released the mat: then the error carries the `handle`
   """
   @spec send(GenServer.server(), GpuMat.t(), keyword()) :: GpuMat.status()
   def send(dest, mat, opts \\ []) do
-    {meta, opts} = opts |> Options.check!([:meta | Share.options()]) |> Keyword.pop(:meta)
+    Options.check!(opts, Enum.uniq([:meta, :timeout | Share.options()]))
+    deadline = Address.deadline!(opts)
 
-    with {:ok, pid} <- Address.whereis(dest),
-         {:ok, handle} <- Share.share(mat, opts, [{pid, :crash}]) do
-      Kernel.send(pid, {:gpu_mat, handle, meta})
-      :ok
+    with {:ok, pid} <- Address.whereis(dest, deadline, Address.silence(opts)),
+         :ok <- Watcher.await({pid, :crash}, deadline),
+         {:ok, handle} <- Share.share(mat, share_options(opts, deadline), [{pid, :crash}]) do
+      with :timeout <- Distribution.send(pid, {:gpu_mat, handle, opts[:meta]}, deadline),
+           do: take_back(handle, dest, opts, deadline)
+    else
+      :timeout -> link_full(dest)
+      {:error, _} = error -> error
     end
   end
+
+  defp share_options(opts, deadline) do
+    left = Deadline.left(Deadline.at_least(deadline))
+    Keyword.take([timeout: left] ++ opts, Share.options())
+  end
+
+  defp take_back(handle, dest, opts, deadline) do
+    {:error, error} = link_full(dest)
+
+    if opts[:move] do
+      {:error, %{error | handle: handle, meta: opts[:meta]}}
+    else
+      # A forwarded handle is revoked by its owner, who may be the one that is stopped.
+      Distribution.detach(Deadline.at_least(deadline), fn -> Share.revoke_here(handle.token) end)
+      {:error, error}
+    end
+  end
+
+  defp link_full(dest),
+    do:
+      Call.error(:timeout, "the link to the node of #{inspect(dest)} stayed full: is it stopped?")
 
   @doc "Like `send/3`, but raises."
   @spec send!(GenServer.server(), GpuMat.t(), keyword()) :: :ok
@@ -42,21 +73,22 @@ defmodule GpuMat.Cluster do
   @doc """
   Waits for a message from `send/3` and opens its handle.
 
-  Takes the options of `GpuMat.open/2`. `:timeout` applies to the wait for the message (5,000 ms
-  by default) and then again to the open, which always gets at least 100 ms. When the open fails,
-  the error carries the `handle` and `meta`, so that you can try again.
+  Takes the options of `GpuMat.open/2`. `:timeout` covers the wait for the message and the open,
+  which always gets at least 100 ms. Without it, the message has 5,000 ms to come, and the open
+  has its own default. When the open fails, the error carries the `handle` and `meta`, so that you
+  can try again.
   """
   @spec recv(keyword()) :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
   def recv(opts \\ []) do
     Open.check!(opts)
     timeout = Keyword.get(opts, :timeout, Open.default_timeout())
-
-    opts =
-      for {key, value} <- opts, do: {key, if(key == :timeout, do: max(value, 100), else: value)}
+    deadline = Deadline.new(timeout)
 
     receive do
       {:gpu_mat, %GpuMat.Handle{} = handle, meta} ->
-        case Open.open(handle, opts) do
+        left = Deadline.left(Deadline.at_least(deadline))
+
+        case Open.open(handle, Keyword.replace(opts, :timeout, left)) do
           {:ok, mat} -> {:ok, mat, meta}
           {:error, error} -> {:error, %{error | handle: handle, meta: meta}}
         end

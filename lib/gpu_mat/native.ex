@@ -178,6 +178,12 @@ defmodule GpuMat.Native do
   @spec take_returns(reference(), boolean()) :: [non_neg_integer()]
   def take_returns(_returns, _wait), do: :erlang.nif_error(:not_loaded)
 
+  @spec hold_receipt(receipt()) :: :ok
+  def hold_receipt(_receipt), do: :erlang.nif_error(:not_loaded)
+
+  @spec drop_receipt(receipt()) :: :ok
+  def drop_receipt(_receipt), do: :erlang.nif_error(:not_loaded)
+
   @spec loan(mat(), receipt(), pid()) :: result(made())
   def loan(_mat, _receipt, _borrower), do: :erlang.nif_error(:not_loaded)
 

@@ -7,9 +7,13 @@ defmodule GpuMat.Watcher do
   # read them without a message and where they survive a restart of this server.
   #
   # A lost link is not an exit: the monitor is set again when the node comes back.
+  #
+  # Every `share` with a watch may need this server, so it never signals another node and never
+  # waits for a revocation. A `GpuMat.Watcher.Relay` for each node sets the monitors there.
 
   use GenServer
-  alias GpuMat.{Call, Native}
+  alias GpuMat.{Deadline, Distribution, Native}
+  alias GpuMat.Watcher.Relay
 
   @typedoc "`:exit` revokes on any exit. `:crash` spares a normal one. `:down` counts a lost link too."
   @type watch :: {pid(), :exit | :crash | :down}
@@ -37,7 +41,10 @@ defmodule GpuMat.Watcher do
     {key, Native.watch_get(key) || start_watching(key)}
   end
 
-  @doc "A process that has exited had its tag revoked before the newest handle carried it."
+  @doc """
+  If the watched process exited while `share` ran, its tag was revoked too early. This monitors it
+  again, so that the new handle is revoked too.
+  """
   @spec tagged(entry()) :: :ok
   def tagged({key, tag}),
     do:
@@ -45,6 +52,28 @@ defmodule GpuMat.Watcher do
         do: :ok,
         else: GenServer.cast(__MODULE__, {:monitor, key, tag})
       )
+
+  @doc """
+  Waits until the monitor is ahead of whatever the caller sends to the process next. A `:crash`
+  watch needs that: a monitor that arrives after a normal exit cannot tell it from a crash.
+  """
+  @spec await(watch(), Deadline.t()) :: :ok | :timeout
+  def await({pid, _kind}, _deadline) when node(pid) == node(), do: :ok
+
+  def await({pid, _kind} = watch, deadline) do
+    key = :erlang.term_to_binary(watch)
+
+    # Callers wait for a full link by themselves, so that they do not pile up in the server.
+    with nil <- Native.watch_get(key),
+         :ok <- Distribution.await_room(node(pid), deadline),
+         server when is_pid(server) <- Process.whereis(__MODULE__),
+         :timeout <- Distribution.call(server, {:await, key}, Deadline.at_least(deadline)) do
+      :timeout
+    else
+      :timeout -> :timeout
+      _watched_or_not_running -> :ok
+    end
+  end
 
   defp start_watching(key) do
     GenServer.call(__MODULE__, {:watch, key}, :infinity)
@@ -57,7 +86,18 @@ defmodule GpuMat.Watcher do
   def init(nil) do
     :ok = :net_kernel.monitor_nodes(true, node_type: :all)
     stored = Stream.unfold(Native.watch_next(""), &(&1 && {&1, Native.watch_next(elem(&1, 0))}))
-    {:ok, Enum.reduce(stored, %{monitors: %{}, cut_off: %{}}, &monitor/2)}
+
+    state = %{
+      # The entry of each monitor. Its tag is nil while `awaited` has its callers.
+      monitors: %{},
+      awaited: %{},
+      # Each node's relay and its number of monitors.
+      relays: %{},
+      # The entries of each node whose link is lost.
+      cut_off: %{}
+    }
+
+    {:ok, Enum.reduce(stored, state, &monitor/2)}
   end
 
   @impl true
@@ -65,7 +105,7 @@ defmodule GpuMat.Watcher do
     case Native.watch_get(key) do
       nil ->
         # Monitor first: a caller that finds the tag may send its handle at once.
-        ref = key |> pid() |> Process.monitor()
+        {ref, state} = start_monitor(pid(key), state)
         tag = Native.watch_put(key)
         {:reply, tag, put_in(state.monitors[ref], {key, tag})}
 
@@ -74,12 +114,34 @@ defmodule GpuMat.Watcher do
     end
   end
 
+  def handle_call({:await, key}, from, state) do
+    cond do
+      Native.watch_get(key) -> {:reply, :ok, state}
+      state.awaited[key] -> {:noreply, update_in(state.awaited[key], &[from | &1])}
+      true -> {:noreply, monitor({key, nil}, put_in(state.awaited[key], [from]))}
+    end
+  end
+
   @impl true
   def handle_cast({:monitor, key, tag}, state), do: {:noreply, monitor({key, tag}, state)}
 
   @impl true
+  def handle_info({:monitoring, ref}, state) do
+    case state.monitors[ref] do
+      {key, nil} ->
+        tag = Native.watch_put(key)
+        {callers, state} = pop_in(state.awaited[key])
+        Enum.each(callers, &GenServer.reply(&1, :ok))
+        {:noreply, put_in(state.monitors[ref], {key, tag})}
+
+      _nobody_waits ->
+        {:noreply, state}
+    end
+  end
+
   def handle_info({:DOWN, ref, :process, pid, reason}, state) do
     {{key, tag} = entry, state} = pop_in(state.monitors[ref])
+    state = end_monitor(node(pid), state)
 
     case {:erlang.binary_to_term(key), reason} do
       {{_, :exit}, :noconnection} when node(pid) != node() ->
@@ -87,7 +149,8 @@ defmodule GpuMat.Watcher do
 
       {{_, kind}, reason} ->
         Native.watch_delete(key, tag)
-        if kind != :crash or crash?(pid, reason), do: Call.run(&Native.revoke_tag(&1, tag))
+        # Its answer may depend on the owners of forwarded handles, and is ignored when it comes.
+        if kind != :crash or crash?(pid, reason), do: Native.revoke_tag(make_ref(), tag)
         {:noreply, state}
     end
   end
@@ -108,8 +171,31 @@ defmodule GpuMat.Watcher do
   defp crash?(pid, :noconnection), do: node(pid) == node()
   defp crash?(_pid, reason), do: reason != :normal
 
-  defp monitor({key, _tag} = entry, state),
-    do: put_in(state.monitors[Process.monitor(pid(key))], entry)
+  defp monitor({key, _tag} = entry, state) do
+    {ref, state} = start_monitor(pid(key), state)
+    put_in(state.monitors[ref], entry)
+  end
+
+  defp start_monitor(pid, state) when node(pid) == node(), do: {Process.monitor(pid), state}
+
+  defp start_monitor(pid, state) do
+    {relay, count} = state.relays[node(pid)] || {Relay.start_link(), 0}
+    {Relay.monitor(relay, pid), put_in(state.relays[node(pid)], {relay, count + 1})}
+  end
+
+  defp end_monitor(node, state) do
+    case state.relays[node] do
+      nil ->
+        state
+
+      {relay, 1} ->
+        Relay.stop(relay)
+        %{state | relays: Map.delete(state.relays, node)}
+
+      {relay, count} ->
+        put_in(state.relays[node], {relay, count - 1})
+    end
+  end
 
   defp pid(key), do: key |> :erlang.binary_to_term() |> elem(0)
 end

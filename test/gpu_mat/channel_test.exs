@@ -60,6 +60,129 @@ defmodule GpuMat.ChannelTest do
     end)
   end
 
+  test "subscribers get the view that was published, here, in place and by copy", %{b: b} do
+    channel = start(type: :u8, shape: {4, 6}, pitch: 8, capacity: 2)
+    here = Channel.subscribe!(channel)
+    run(b, fn -> keep(:subscriptions, for(_ <- 1..2, do: Channel.subscribe!(channel))) end)
+    describe = &{&1.type, &1.shape, GpuMat.download!(&1)}
+
+    views = [
+      & &1,
+      &GpuMat.slice(&1, [0..1, 0..1]),
+      &GpuMat.slice(&1, [1..3//2, 2..5//2]),
+      &GpuMat.slice(&1, [3, 5]),
+      &GpuMat.slice(&1, [0..-5//1]),
+      &GpuMat.permute(&1, [1, 0]),
+      &GpuMat.bitcast(&1, :u16),
+      & &1
+    ]
+
+    for {view, seed} <- Enum.with_index(views) do
+      frame = view.(tap(Channel.loan!(channel), &GpuMat.write!(&1, noise(24, seed))))
+      expected = describe.(frame)
+      Channel.publish!(channel, frame)
+      assert GpuMat.Buffer.using(elem(Channel.recv!(here), 0), describe) == expected
+
+      run(b, fn ->
+        [in_place, by_copy] = kept(:subscriptions)
+
+        assert GpuMat.Buffer.using(elem(Channel.recv!(in_place), 0), describe) == expected
+        # What a subscriber on another machine does with its delivery.
+        %{ref: ref} = by_copy
+        assert_receive {:gpu_mat_frame, ^ref, {token, _, _, _}}, 10_000
+        handle = GpuMat.Handle.from_binary!(token)
+        assert GpuMat.with_open!(handle, [copy: :always], describe) == expected
+      end)
+    end
+
+    frame = Channel.loan!(channel)
+    assert reason(Channel.publish(channel, %{frame | offset: 4096})) == :out_of_bounds
+    assert Channel.publish(channel, frame) == :ok
+    run(b, fn -> Channel.unsubscribe(channel) end)
+  end
+
+  test "the probe has the ring's kind of memory", %{device: device} do
+    for memory <- [:default, :vmm] do
+      channel = start(capacity: 2, memory: memory, name: memory)
+      {:ok, token} = GenServer.call(channel, :probe)
+      kind = if device == :host, do: :default, else: memory
+      assert Enum.map(GpuMat.buffers(), & &1.memory) == [kind, kind, kind]
+      GpuMat.revoke!(GpuMat.Handle.from_binary!(token))
+      stop_supervised!(memory)
+    end
+  end
+
+  test "another node subscribes to a ring that fills :memory_limit, in any state", %{b: b} do
+    configure(:memory_limit, 2 * 2_097_152)
+    channel = start(type: :u8, shape: {2_097_152}, capacity: 2)
+    assert reason(GpuMat.new(:u8, {1})) == :out_of_memory
+    visit = fn -> run(b, fn -> Channel.unsubscribe(Channel.subscribe!(channel)) end) end
+
+    visit.()
+    loans = for _ <- 1..2, do: Channel.loan!(channel)
+    run(b, fn -> keep(:subscription, Channel.subscribe!(channel)) end)
+
+    for frame <- loans do
+      visit.()
+      GpuMat.fill!(frame, 7)
+      Channel.publish!(channel, frame)
+    end
+
+    visit.()
+
+    run(b, fn ->
+      for _ <- 1..2 do
+        {frame, nil} = Channel.recv!(kept(:subscription))
+        assert GpuMat.download!(GpuMat.slice(frame, [0..1])) == <<7, 7>>
+        GpuMat.release!(frame)
+      end
+    end)
+
+    eventually(fn -> Channel.info!(channel).free == 2 end)
+  end
+
+  test "the channel's work grows with the number of subscribers and borrowers, and no faster" do
+    work = fn count ->
+      channel = start(type: :u8, shape: {2}, capacity: 2)
+      subscribe = fn -> Channel.subscribe!(channel) && Process.sleep(:infinity) end
+      subscribers = for _ <- 1..count, do: spawn(subscribe)
+      eventually(fn -> map_size(:sys.get_state(channel).subscribers) == count end)
+      for _ <- 1..2, do: Channel.publish!(channel, Channel.loan!(channel))
+
+      for(_ <- 1..count, do: Task.async(fn -> reason(Channel.loan(channel, 200)) end))
+      |> Task.await_many(30_000)
+
+      Enum.each(subscribers, &Process.exit(&1, :kill))
+      eventually(fn -> :sys.get_state(channel).subscribers == %{} end)
+      {:reductions, reductions} = Process.info(channel, :reductions)
+      stop_supervised!(Channel)
+      reductions
+    end
+
+    assert work.(2_000) < 20 * work.(200)
+  end
+
+  test "frames that wait for room under the limit on handles keep their buffers" do
+    channel = start(capacity: 2)
+    subscription = Channel.subscribe!(channel, mode: :latest)
+    mat = GpuMat.new!(:u8, {1})
+    on_exit(fn -> GpuMat.revoke!(mat) && GpuMat.release!(mat) end)
+    Enum.find(Stream.cycle([mat]), &match?({:error, %{reason: :limit}}, GpuMat.share(&1)))
+
+    :ok = publish(channel, 1)
+    assert reason(Channel.recv(subscription, 50)) == :timeout
+    for value <- 2..4, do: :ok = publish(channel, value)
+    Channel.unsubscribe(subscription)
+    eventually(fn -> Channel.info!(channel).free == 2 end)
+
+    subscription = Channel.subscribe!(channel, mode: :latest)
+    :ok = publish(channel, 5)
+    assert reason(Channel.recv(subscription, 50)) == :timeout
+    for value <- 6..8, do: :ok = publish(channel, value)
+    GpuMat.revoke!(mat)
+    assert [{5, _}, {8, _}] = [take(subscription), take(subscription)]
+  end
+
   test "a fast and a slow :every reader on a ring of two see every frame whole", %{b: b} do
     channel = start(capacity: 2)
     test = self()
@@ -184,7 +307,7 @@ defmodule GpuMat.ChannelTest do
     assert reason(Channel.publish(channel, orphan)) == :released
 
     impatient = spawn(fn -> Channel.loan(channel, :infinity) end)
-    eventually(fn -> not :queue.is_empty(:sys.get_state(channel).borrowers) end)
+    eventually(fn -> not Channel.Borrowers.empty?(:sys.get_state(channel).borrowers) end)
     Process.exit(impatient, :kill)
     Process.delete(:loans)
     collect_everything()

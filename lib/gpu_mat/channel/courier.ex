@@ -2,6 +2,7 @@ defmodule GpuMat.Channel.Courier do
   @moduledoc false
   # Shares frames with one subscriber and sends them to its `GpuMat.Channel.Inlet`. A process for
   # each subscriber lets that run in parallel, and keeps a congested link from suspending the channel.
+  # For the same reason it is the courier that monitors the inlet.
   #
   # A message between nodes costs more than a handle. So one message is under way at a time, and
   # the frames that come meanwhile go together in the next. A frame waits only if it follows
@@ -10,58 +11,95 @@ defmodule GpuMat.Channel.Courier do
   # Subscribers on other nodes may run other versions: keep the message working.
 
   import GpuMat.Terms, only: [terms: 1]
-  alias GpuMat.{Call, Config, Events, Native, Watcher}
+  alias GpuMat.{Call, Config, Deadline, Events, Native, Watcher}
+  alias GpuMat.Channel.Ring
 
   @pause_at_limit 10
 
-  @spec start_link(pid(), pid(), tuple()) :: pid()
-  def start_link(subscriber, inlet, slots) do
+  @doc "The caller is sent `{:lost, id}` when the inlet has ended, and answers with `cancel/2`."
+  @spec start_link(Ring.id(), pid(), pid()) :: pid()
+  def start_link(id, subscriber, inlet) do
+    lost = {self(), {:lost, id}}
+
     spawn_link(fn ->
       tag = 2 ** 62 + System.unique_integer([:positive])
       # Ends its frames if the subscriber is lost and the channel is not there to see it.
       watch = Watcher.watch({subscriber, :down})
-      loop(%{inlet: inlet, slots: slots, tag: tag, watch: watch, place: Config.place()}, :idle)
+      Process.monitor(inlet)
+      loop(%{inlet: inlet, lost: lost, tag: tag, watch: watch, place: Config.place()}, :idle)
     end)
   end
 
-  @spec deliver(pid(), GpuMat.Channel.Ring.frame(), non_neg_integer(), Native.receipt()) :: term()
-  def deliver(courier, frame, skipped, receipt),
-    do: send(courier, {:deliver, frame, skipped, receipt})
+  @typedoc "The view that was published, and the rest of its delivery."
+  @type frame ::
+          {Native.mat(), seq :: pos_integer(), skipped :: non_neg_integer(), meta :: term()}
+
+  @spec deliver(pid(), frame(), Native.receipt()) :: term()
+  def deliver(courier, frame, receipt), do: send(courier, {:deliver, frame, receipt})
 
   @doc "Has it revoke the frames that were not opened, call `done`, and exit."
   @spec cancel(pid(), (-> term())) :: term()
   def cancel(courier, done), do: send(courier, {:cancel, done})
 
-  @doc "Waits until it has sent all that it was given."
-  @spec finish(pid(), timeout()) :: :ok
-  def finish(courier, timeout) do
-    ref = Process.monitor(courier)
-    send(courier, :finish)
+  @doc """
+  Waits until each has sent all that it was given and exited. Kills the rest once none has for
+  `patience`. For a caller that traps exits and is ending: its other messages are dropped.
+  """
+  @spec finish([pid()], timeout()) :: :ok
+  def finish(couriers, patience) do
+    Enum.each(couriers, &send(&1, :finish))
 
-    receive(
-      do: ({:DOWN, ^ref, _, _, _} -> :ok),
-      after: (timeout -> Process.exit(courier, :kill))
-    )
+    couriers
+    |> Enum.filter(&Native.alive?/1)
+    |> MapSet.new()
+    |> await_exits(patience, Deadline.new(patience))
+  end
 
-    :ok
+  defp await_exits(couriers, patience, deadline) do
+    if MapSet.size(couriers) == 0 do
+      :ok
+    else
+      receive do
+        {:EXIT, pid, _} ->
+          await_exits(MapSet.delete(couriers, pid), patience, Deadline.new(patience))
+
+        _other ->
+          await_exits(couriers, patience, deadline)
+      after
+        Deadline.left(deadline) -> Enum.each(couriers, &Process.exit(&1, :kill))
+      end
+    end
   end
 
   # `batch` is `:idle`, or the frames that wait for the last message's acknowledgement.
   defp loop(state, batch) do
     receive do
-      {:deliver, frame, skipped, receipt} -> share(state, batch, {frame, skipped, receipt})
-      :ack -> loop(state, flush(state, batch))
-      {:cancel, done} -> revoke(state, done)
-      :finish -> flush(state, batch)
+      {:deliver, frame, receipt} ->
+        # A share that fails drops its receipt, which would free the slot before the next try.
+        Native.hold_receipt(receipt)
+        share(state, batch, frame, receipt)
+
+      :ack ->
+        loop(state, flush(state, batch))
+
+      {:DOWN, _, _, _, _} ->
+        report_lost(state)
+        loop(state, batch)
+
+      {:cancel, done} ->
+        revoke(state, done)
+
+      :finish ->
+        flush(state, batch)
     end
   end
 
-  defp share(state, batch, {{seq, slot, meta}, skipped, receipt} = job) do
-    mat = elem(state.slots, slot)
+  defp share(state, batch, {mat, seq, skipped, meta} = frame, receipt) do
     terms = terms(tags: [state.tag, elem(state.watch, 1)], receipt: receipt)
 
     case Call.run(&Native.share(&1, mat, terms, state.place)) do
       {:ok, token} ->
+        Native.drop_receipt(receipt)
         Watcher.tagged(state.watch)
         Events.shared(mat, terms)
         delivery = {token, seq, skipped, meta}
@@ -69,14 +107,37 @@ defmodule GpuMat.Channel.Courier do
 
       {:error, %{reason: :limit}} ->
         receive do
-          :ack -> share(state, flush(state, batch), job)
-          {:cancel, done} -> revoke(state, done)
+          :ack ->
+            share(state, flush(state, batch), frame, receipt)
+
+          {:DOWN, _, _, _, _} ->
+            report_lost(state)
+            share(state, batch, frame, receipt)
+
+          {:cancel, done} ->
+            give_up(receipt)
+            revoke(state, done)
         after
-          @pause_at_limit -> share(state, batch, job)
+          @pause_at_limit -> share(state, batch, frame, receipt)
         end
 
       {:error, error} ->
         raise error
+    end
+  end
+
+  defp report_lost(%{lost: {channel, message}}), do: send(channel, message)
+
+  # Returns the slot of this frame, and of those that wait behind it.
+  defp give_up(receipt) do
+    Native.drop_receipt(receipt)
+
+    receive do
+      {:deliver, _frame, next} ->
+        Native.hold_receipt(next)
+        give_up(next)
+    after
+      0 -> :ok
     end
   end
 

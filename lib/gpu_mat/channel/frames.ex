@@ -6,18 +6,19 @@ defmodule GpuMat.Channel.Frames do
   alias GpuMat.{Channel, Deadline}
 
   @type config :: %{
-          subscribe: (-> GpuMat.result(Channel.Subscription.t())),
+          subscribe: (timeout() -> GpuMat.result(Channel.Subscription.t())),
           resubscribe?: boolean(),
           timeout: timeout()
         }
 
   @pause 50
+  @leave_timeout 5_000
   # A frame's handle expires when the channel has dropped a subscriber whose link was lost.
   @gone [:closed, :owner_down, :unreachable, :expired]
 
   @spec stream(config()) :: Enumerable.t()
   def stream(config) do
-    Stream.resource(fn -> {nil, nil} end, &next(&1, config), &close/1)
+    Stream.resource(fn -> {nil, nil} end, &next(&1, config), &close(&1, config))
   end
 
   defp next({subscription, frame}, config) do
@@ -26,7 +27,7 @@ defmodule GpuMat.Channel.Frames do
   end
 
   defp next(nil, config, deadline) do
-    case config.subscribe.() do
+    case config.subscribe.(Deadline.left(deadline)) do
       {:ok, subscription} -> next(subscription, config, deadline)
       {:error, error} -> retry(error, config, deadline)
     end
@@ -38,7 +39,7 @@ defmodule GpuMat.Channel.Frames do
         {[{frame, meta}], {subscription, frame}}
 
       {:error, error} ->
-        Channel.unsubscribe(subscription)
+        Channel.unsubscribe(subscription, timeout: min(Deadline.left(deadline), @leave_timeout))
         retry(error, config, deadline)
     end
   end
@@ -53,8 +54,10 @@ defmodule GpuMat.Channel.Frames do
     next(nil, config, deadline)
   end
 
-  defp close({subscription, frame}) do
+  defp close({subscription, frame}, config) do
     if frame, do: GpuMat.release(frame)
-    if subscription, do: Channel.unsubscribe(subscription)
+
+    if subscription,
+      do: Channel.unsubscribe(subscription, timeout: min(config.timeout, @leave_timeout))
   end
 end

@@ -4,10 +4,13 @@ defmodule GpuMat.Channel.Ring do
   #
   # A slot is free when nothing holds it. Its holders are a loan, a frame that waits for a
   # subscriber to have room, and a frame that a subscriber has been sent and has not let go of.
+  #
+  # No step walks over subscribers that it does not change, so that ten times the subscribers cost
+  # ten times as much.
 
   @type slot :: non_neg_integer()
   @type id :: pos_integer()
-  @type frame :: {seq :: pos_integer(), slot(), meta :: term()}
+  @type frame :: {seq :: pos_integer(), slot(), content :: term()}
   @type mode :: :every | :latest
   @typep subscriber :: %{
            mode: mode(),
@@ -21,11 +24,35 @@ defmodule GpuMat.Channel.Ring do
           free: :queue.queue(slot()),
           holds: %{slot() => pos_integer()},
           subscribers: %{id() => subscriber()},
-          seq: non_neg_integer()
+          seq: non_neg_integer(),
+          newest: slot() | nil,
+          loans: MapSet.t(slot()),
+          latest_held: non_neg_integer(),
+          every_held: %{pos_integer() => pos_integer()},
+          waiting: %{mode() => MapSet.t(id())},
+          due: MapSet.t(id())
         }
 
   @enforce_keys [:capacity, :free]
-  defstruct @enforce_keys ++ [holds: %{}, subscribers: %{}, seq: 0]
+  defstruct @enforce_keys ++
+              [
+                holds: %{},
+                subscribers: %{},
+                seq: 0,
+                newest: nil,
+                loans: MapSet.new(),
+                # The sum of the :latest subscribers' max_held.
+                latest_held: 0,
+                # How many :every subscribers have each max_held.
+                every_held: %{},
+                # The subscribers with a backlog, and those of them that have room.
+                waiting: %{every: MapSet.new(), latest: MapSet.new()},
+                due: MapSet.new()
+              ]
+
+  @doc "The id under which a loan is returned."
+  @spec loan_id() :: 0
+  def loan_id, do: 0
 
   @spec new(pos_integer()) :: t()
   def new(capacity),
@@ -42,54 +69,68 @@ defmodule GpuMat.Channel.Ring do
       backlog: :queue.new()
     }
 
-    subscribers = Map.put(ring.subscribers, id, subscriber)
-    limits = Enum.group_by(Map.values(subscribers), & &1.mode, & &1.max_held)
+    ring = reserve(ring, subscriber, 1)
 
     # Each :latest subscriber may hold frames of its own. The :every subscribers see the same
     # frames, and may stall the writer. The writer needs one slot.
-    needed = Enum.sum(limits[:latest] || []) + Enum.max(limits[:every] || [0]) + 1
+    needed = ring.latest_held + Enum.max([0 | Map.keys(ring.every_held)]) + 1
 
-    if needed <= ring.capacity,
-      do: {:ok, %{ring | subscribers: subscribers}},
-      else: {:error, needed}
+    if needed <= ring.capacity, do: {:ok, put(ring, id, subscriber)}, else: {:error, needed}
+  end
+
+  defp reserve(ring, %{mode: :latest, max_held: max_held}, change),
+    do: %{ring | latest_held: ring.latest_held + change * max_held}
+
+  defp reserve(%{every_held: counts} = ring, %{mode: :every, max_held: max_held}, change) do
+    case Map.get(counts, max_held, 0) + change do
+      0 -> %{ring | every_held: Map.delete(counts, max_held)}
+      count -> %{ring | every_held: Map.put(counts, max_held, count)}
+    end
   end
 
   @doc "What it has been sent still holds its slots, until `returned/3`."
   @spec unsubscribe(t(), id()) :: t()
   def unsubscribe(ring, id) do
+    ring = set_backlog(ring, id, [])
     {subscriber, subscribers} = Map.pop!(ring.subscribers, id)
-    drop_backlog(%{ring | subscribers: subscribers}, subscriber)
+    reserve(%{ring | subscribers: subscribers}, subscriber, -1)
   end
 
   @spec loan(t()) :: {slot(), t()} | :full
   def loan(ring) do
     case :queue.out(ring.free) do
-      {{:value, slot}, free} -> {slot, hold(%{ring | free: free}, slot, 1)}
-      {:empty, _} -> steal(ring)
+      {{:value, slot}, free} ->
+        {slot, hold(%{ring | free: free, loans: MapSet.put(ring.loans, slot)}, slot, 1)}
+
+      {:empty, _} ->
+        steal(ring)
     end
   end
 
   # The newest frame gives way to the writer, if it only waits for :latest subscribers.
-  defp steal(ring) do
-    waiting =
-      for {id, %{mode: :latest} = it} <- ring.subscribers,
-          {:value, {_, slot, _}} <- [:queue.peek(it.backlog)],
-          do: {id, slot}
+  defp steal(%{newest: slot, waiting: %{latest: waiting}} = ring) do
+    if ring.holds[slot] == MapSet.size(waiting),
+      do: waiting |> Enum.reduce(ring, &set_backlog(&2, &1, [])) |> loan(),
+      else: :full
+  end
 
-    case waiting do
-      [{_, slot} | _] when :erlang.map_get(slot, ring.holds) == length(waiting) ->
-        waiting |> Enum.reduce(ring, fn {id, _}, ring -> set_backlog(ring, id, []) end) |> loan()
+  @doc "Holds a slot that is not on loan, until `returned/3` with an id that is nobody's."
+  @spec hold_readable(t()) :: {slot(), t()} | nil
+  def hold_readable(ring) do
+    published = ring.holds |> Map.keys() |> Enum.find(&(&1 not in ring.loans))
 
-      _ ->
-        :full
+    case {published, :queue.out_r(ring.free)} do
+      {nil, {{:value, slot}, free}} -> {slot, hold(%{ring | free: free}, slot, 1)}
+      {nil, {:empty, _}} -> nil
+      {slot, _} -> {slot, hold(ring, slot, 1)}
     end
   end
 
   @doc "The slot's loan is returned separately."
   @spec publish(t(), slot(), term()) :: t()
-  def publish(ring, slot, meta) do
-    frame = {ring.seq + 1, slot, meta}
-    ring = hold(%{ring | seq: ring.seq + 1}, slot, map_size(ring.subscribers))
+  def publish(ring, slot, content) do
+    frame = {ring.seq + 1, slot, content}
+    ring = hold(%{ring | seq: ring.seq + 1, newest: slot}, slot, map_size(ring.subscribers))
 
     Enum.reduce(ring.subscribers, ring, fn
       {id, %{mode: :latest}}, ring ->
@@ -103,11 +144,11 @@ defmodule GpuMat.Channel.Ring do
   @doc "The frames to send now, with how many each skips. `:all` ignores `max_held`."
   @spec deliveries(t(), :due | :all) :: {[{id(), frame(), non_neg_integer()}], t()}
   def deliveries(ring, which \\ :due) do
-    Enum.flat_map_reduce(ring.subscribers, ring, fn {id, subscriber}, ring ->
-      case take(id, subscriber, which, []) do
-        {[], _} -> {[], ring}
-        {sent, subscriber} -> {Enum.reverse(sent), put(ring, id, subscriber)}
-      end
+    ids = if which == :all, do: Map.keys(ring.subscribers), else: MapSet.to_list(ring.due)
+
+    Enum.flat_map_reduce(ids, ring, fn id, ring ->
+      {sent, subscriber} = take(id, ring.subscribers[id], which, [])
+      {Enum.reverse(sent), put(ring, id, subscriber)}
     end)
   end
 
@@ -129,8 +170,10 @@ defmodule GpuMat.Channel.Ring do
     end
   end
 
-  @doc "A loan, whose id is nobody's, or a subscriber's frame has ended."
+  @doc "A loan or a frame has ended. Its subscriber may have left."
   @spec returned(t(), non_neg_integer(), slot()) :: t()
+  def returned(ring, 0, slot), do: let_go(%{ring | loans: MapSet.delete(ring.loans, slot)}, slot)
+
   def returned(ring, id, slot) do
     case ring.subscribers do
       %{^id => subscriber} ->
@@ -151,8 +194,8 @@ defmodule GpuMat.Channel.Ring do
     }
 
   @spec backlog?(t()) :: boolean()
-  def backlog?(ring),
-    do: Enum.any?(ring.subscribers, fn {_, it} -> not :queue.is_empty(it.backlog) end)
+  def backlog?(%{waiting: waiting}),
+    do: MapSet.size(waiting.every) + MapSet.size(waiting.latest) > 0
 
   defp set_backlog(ring, id, frames) do
     subscriber = Map.fetch!(ring.subscribers, id)
@@ -162,8 +205,19 @@ defmodule GpuMat.Channel.Ring do
   defp drop_backlog(ring, subscriber),
     do: :queue.fold(fn {_, slot, _}, ring -> let_go(ring, slot) end, ring, subscriber.backlog)
 
-  defp put(ring, id, subscriber),
-    do: %{ring | subscribers: %{ring.subscribers | id => subscriber}}
+  defp put(ring, id, %{mode: mode} = subscriber) do
+    waiting? = not :queue.is_empty(subscriber.backlog)
+
+    %{
+      ring
+      | subscribers: Map.put(ring.subscribers, id, subscriber),
+        waiting: %{ring.waiting | mode => member(ring.waiting[mode], id, waiting?)},
+        due: member(ring.due, id, waiting? and subscriber.held < subscriber.max_held)
+    }
+  end
+
+  defp member(set, id, true), do: MapSet.put(set, id)
+  defp member(set, id, false), do: MapSet.delete(set, id)
 
   defp hold(ring, slot, count),
     do: %{ring | holds: Map.update(ring.holds, slot, count, &(&1 + count))}

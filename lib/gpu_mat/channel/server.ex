@@ -6,16 +6,19 @@ defmodule GpuMat.Channel.Server do
   # number the NIF returns when the last handle and lease under it have ended, however they end.
   # The server takes those numbers whenever it runs, and asks to be woken only while it is stuck.
   #
+  # It signals no other node itself, since a full link would suspend it.
+  #
   # Subscribers on other nodes may run other versions: keep the messages to and from them working.
 
   use GenServer
-  alias GpuMat.{Buffer, Call, Layout, Mat, Native, Options, Type}
-  alias GpuMat.Channel.{Courier, Ring}
+  alias GpuMat.{Buffer, Call, Distribution, Layout, Mat, Native, Options, Type}
+  alias GpuMat.Channel.{Borrowers, Courier, Probe, Ring}
 
   @max_capacity 4096
-  # The id in a loan's receipt.
-  @loan 0
-  @finish_timeout 1_000
+  @loan Ring.loan_id()
+  # The id in a probe's receipt. The subscribers' ids follow.
+  @probe @loan + 1
+  @finish_patience 1_000
 
   @spec start_link(keyword()) :: GenServer.on_start()
   def start_link(opts) do
@@ -24,30 +27,33 @@ defmodule GpuMat.Channel.Server do
     placement = Keyword.take(opts, [:device, :pitch, :memory, :label]) ++ [label: opts[:name]]
 
     {type, shape} = {Type.normalize!(opts[:type]), Layout.shape!(opts[:shape])}
-    new = &Buffer.new(type, shape, placement ++ &1)
+    new = &Buffer.new(type, shape, &1)
     # Hibernating drops this process's copy of a loan that its borrower has dropped.
     GenServer.start_link(
       __MODULE__,
-      {capacity, new},
+      {capacity, new, placement},
       [hibernate_after: 1_000] ++ Keyword.take(opts, [:name])
     )
   end
 
   @impl true
-  def init({capacity, new}) do
+  def init({capacity, new, placement}) do
     Process.flag(:trap_exit, true)
 
-    case allocate(capacity, new) do
-      {:ok, slots} ->
+    case allocate(capacity, new, placement) do
+      {:ok, [{slot, revoked} | _] = slots, placement} ->
         {:ok,
          %{
-           slots: slots |> Enum.map(&Call.unwrap!(Mat.to_native(&1))) |> List.to_tuple(),
-           device: hd(slots).device,
+           slots: slots |> Enum.map(&Call.unwrap!(Mat.to_native(elem(&1, 0)))) |> List.to_tuple(),
+           probe: {[device: slot.device] ++ Keyword.take(placement, [:memory]), revoked},
            ring: Ring.new(capacity),
            returns: Native.returns_new(),
-           borrowers: :queue.new(),
+           borrowers: Borrowers.new(),
            subscribers: %{},
-           next_id: @loan + 1
+           # The id of each subscription's reference, and the subscriptions of each process.
+           ids: %{},
+           by_pid: %{},
+           next_id: @probe + 1
          }}
 
       {:error, error} ->
@@ -55,66 +61,70 @@ defmodule GpuMat.Channel.Server do
     end
   end
 
-  defp allocate(capacity, new) do
-    with {:error, %{reason: :not_exportable}} <- allocate(capacity, new, [memory: :vmm], []),
-         do: allocate(capacity, new, [], [])
+  defp allocate(capacity, new, placement) do
+    with {:error, %{reason: :not_exportable}} <-
+           allocate(capacity, new, placement ++ [memory: :vmm], []),
+         do: allocate(capacity, new, placement, [])
   end
 
-  defp allocate(0, _new, _opts, slots), do: {:ok, slots}
+  defp allocate(0, _new, placement, slots), do: {:ok, slots, placement}
 
-  defp allocate(count, new, opts, slots) do
+  defp allocate(count, new, placement, slots) do
     # The first share of a block exports it, which is too slow to leave to the first frames.
-    with {:ok, slot} <- new.(opts),
+    with {:ok, slot} <- new.(placement),
          {:ok, handle} <- GpuMat.share(slot),
          :ok <- GpuMat.revoke(handle) do
-      allocate(count - 1, new, opts, [slot | slots])
+      allocate(count - 1, new, placement, [{slot, handle} | slots])
     end
   end
 
   @impl true
-  def handle_call({:loan, timeout}, from, state) do
-    state = advance(%{state | borrowers: :queue.in(from, state.borrowers)})
+  def handle_call({:loan, timeout, deadline}, from, state) do
+    state = advance(state)
 
-    if timeout != :infinity and :queue.peek_r(state.borrowers) == {:value, from},
-      do: Process.send_after(self(), {:overdue, from, timeout}, timeout)
+    case Borrowers.empty?(state.borrowers) and Ring.loan(state.ring) do
+      {slot, ring} ->
+        {:reply, loan(state, slot, from), %{state | ring: ring}}
+
+      _must_wait ->
+        borrowers = Borrowers.add(state.borrowers, {from, timeout}, deadline)
+        {:noreply, advance(%{state | borrowers: borrowers})}
+    end
+  end
+
+  def handle_call(:info, from, state) do
+    state = advance(state)
+    reply(from, {:ok, Ring.info(state.ring)}, state)
+  end
+
+  def handle_call(:probe, from, %{probe: {placement, _}} = state) do
+    channel = self()
+
+    spawn(fn ->
+      case Probe.share_new(placement) do
+        {:ok, _token} = ok -> GenServer.reply(from, ok)
+        {:error, error} -> send(channel, {:probe_ring, from, error})
+      end
+    end)
 
     {:noreply, state}
   end
 
-  def handle_call(:info, _from, state) do
-    state = advance(state)
-    {:reply, {:ok, Ring.info(state.ring)}, state}
-  end
+  def handle_call({:subscribe, inlet, ref, mode, max_held}, {pid, _} = from, state) do
+    id = state.next_id
 
-  def handle_call(:probe, _from, state) do
-    token =
-      with {:ok, mat} <- Buffer.new(:u8, {1}, device: state.device),
-           {:ok, handle} <- GpuMat.share(mat, move: true, ttl: 5_000),
-           do: {:ok, handle.token}
-
-    {:reply, token, state}
-  end
-
-  def handle_call({:subscribe, inlet, ref, mode, max_held}, {pid, _}, %{next_id: id} = state) do
     case Ring.subscribe(state.ring, id, mode, max_held) do
       {:ok, ring} ->
-        courier = Courier.start_link(pid, inlet, state.slots)
+        subscriber = %{pid: pid, ref: ref, courier: Courier.start_link(id, pid, inlet)}
 
-        subscriber = %{
-          pid: pid,
-          ref: ref,
-          inlet: inlet,
-          courier: courier,
-          monitor: Process.monitor(inlet)
-        }
-
-        {:reply, :ok,
-         %{
-           state
-           | ring: ring,
-             subscribers: Map.put(state.subscribers, id, subscriber),
-             next_id: id + 1
-         }}
+        reply(from, :ok, %{
+          state
+          | ring: ring,
+            subscribers: Map.put(state.subscribers, id, subscriber),
+            ids: Map.put(state.ids, ref, id),
+            by_pid: Map.update(state.by_pid, pid, %{ref => inlet}, &Map.put(&1, ref, inlet)),
+            next_id: id + 1
+        })
 
       {:error, needed} ->
         message =
@@ -122,44 +132,69 @@ defmodule GpuMat.Channel.Server do
             "#{needed}: one for the writer, the largest :max_held of the :every subscribers, and " <>
             "the :max_held of each :latest one"
 
-        {:reply, Call.error(:limit, message), state}
+        reply(from, Call.error(:limit, message), state)
     end
   end
 
-  def handle_call({:subscriptions, pid}, _from, state) do
-    {:reply, for({_, %{pid: ^pid} = it} <- state.subscribers, do: {it.inlet, it.ref}), state}
+  # Only subscribers of the first release ask this.
+  def handle_call({:subscriptions, pid}, from, state),
+    do: reply(from, for({ref, inlet} <- Map.get(state.by_pid, pid, %{}), do: {inlet, ref}), state)
+
+  def handle_call({:unsubscribe, ref}, from, state) do
+    case state.ids do
+      # The courier replies, so that the reply follows its last frame.
+      %{^ref => id} -> {:noreply, forget(state, id, fn -> GenServer.reply(from, :ok) end)}
+      %{} -> reply(from, :ok, state)
+    end
   end
 
-  # The courier replies, so that the reply follows its last frame.
-  def handle_call({:unsubscribe, ref}, from, state) do
-    {:noreply, forget(state, &(&1.ref == ref), fn -> GenServer.reply(from, :ok) end)}
+  defp reply(from, answer, state) do
+    Distribution.reply(from, answer)
+    {:noreply, state}
   end
 
   @impl true
-  def handle_cast({:publish, sealed, meta}, state) do
-    state = %{state | ring: Ring.publish(state.ring, Native.redeem(sealed), meta)}
-    {:noreply, advance(state)}
+  def handle_cast({:publish, sealed, layout, meta}, state) do
+    ring = Ring.publish(state.ring, Native.redeem(sealed), {layout, meta})
+    {:noreply, advance(%{state | ring: ring})}
   end
 
   @impl true
   def handle_info(:returned, state), do: {:noreply, advance(state)}
 
-  def handle_info({:DOWN, monitor, _, _, _}, state),
-    do: {:noreply, forget(state, &(&1.monitor == monitor), fn -> :ok end)}
+  def handle_info({:lost, id}, state) when is_map_key(state.subscribers, id),
+    do: {:noreply, forget(state, id, fn -> :ok end)}
 
   def handle_info({:EXIT, _pid, reason}, state) when reason != :normal, do: {:stop, reason, state}
 
-  def handle_info({:overdue, from, timeout}, state) do
-    state = advance(state)
+  def handle_info({:borrower_down, ref, _, _, _}, state),
+    do: {:noreply, %{state | borrowers: elem(Borrowers.remove(state.borrowers, ref), 1)}}
 
-    if :queue.member(from, state.borrowers) do
+  def handle_info({:overdue, ref}, state) do
+    state = advance(state)
+    {borrower, borrowers} = Borrowers.remove(state.borrowers, ref)
+
+    with {from, timeout} <- borrower do
       message =
         "no frame was free within #{timeout} ms: subscribers or other loans hold all #{state.ring.capacity}"
 
       GenServer.reply(from, Call.error(:timeout, message))
     end
 
-    {:noreply, %{state | borrowers: :queue.delete(from, state.borrowers)}}
+    {:noreply, %{state | borrowers: borrowers}}
+  end
+
+  def handle_info({:probe_ring, from, error}, %{probe: {_, revoked}} = state) do
+    state = advance(state)
+
+    case Ring.hold_readable(state.ring) do
+      {slot, ring} ->
+        token = Probe.share_slot(elem(state.slots, slot), receipt(state, @probe, slot))
+        reply(from, token, %{state | ring: ring})
+
+      nil ->
+        reply(from, {:error, %{error | handle: revoked}}, state)
+    end
   end
 
   def handle_info(_other, state), do: {:noreply, state}
@@ -168,28 +203,26 @@ defmodule GpuMat.Channel.Server do
   def terminate(_reason, state) do
     # What was published is not lost: handles keep their buffers.
     deliver(state, :all)
-
-    for {_, %{courier: courier}} <- state.subscribers,
-        do: Courier.finish(courier, @finish_timeout)
-
+    Courier.finish(for({_, it} <- state.subscribers, do: it.courier), @finish_patience)
     for {ref, _} <- Tuple.to_list(state.slots), do: Call.run(&Native.release(&1, ref, nil))
   end
 
-  defp forget(state, matches?, done) do
-    case Enum.find(state.subscribers, &matches?.(elem(&1, 1))) do
-      {id, subscriber} ->
-        Process.demonitor(subscriber.monitor, [:flush])
-        Courier.cancel(subscriber.courier, done)
+  defp forget(state, id, done) do
+    {%{pid: pid, ref: ref, courier: courier}, subscribers} = Map.pop!(state.subscribers, id)
+    Courier.cancel(courier, done)
+    others = Map.delete(state.by_pid[pid], ref)
 
-        advance(%{
-          state
-          | ring: Ring.unsubscribe(state.ring, id),
-            subscribers: Map.delete(state.subscribers, id)
-        })
-
-      nil ->
-        tap(state, fn _ -> done.() end)
-    end
+    advance(%{
+      state
+      | ring: Ring.unsubscribe(state.ring, id),
+        subscribers: subscribers,
+        ids: Map.delete(state.ids, ref),
+        by_pid:
+          if(others == %{},
+            do: Map.delete(state.by_pid, pid),
+            else: %{state.by_pid | pid => others}
+          )
+    })
   end
 
   # Does all that can be done now. If something is left waiting, the next return wakes us.
@@ -205,7 +238,7 @@ defmodule GpuMat.Channel.Server do
 
     state = %{state | ring: ring} |> deliver(:due) |> lend()
 
-    with true <- not :queue.is_empty(state.borrowers) or Ring.backlog?(state.ring),
+    with true <- not Borrowers.empty?(state.borrowers) or Ring.backlog?(state.ring),
          [_ | _] = returned <- Native.take_returns(state.returns, true) do
       advance(state, returned)
     else
@@ -214,22 +247,28 @@ defmodule GpuMat.Channel.Server do
   end
 
   defp lend(state) do
-    with {{:value, {pid, _} = from}, borrowers} <- :queue.out(state.borrowers),
-         {slot, ring} <- Ring.loan(state.ring) do
-      {_, layout} = mat = elem(state.slots, slot)
-      {:ok, made} = Native.loan(mat, receipt(state, @loan, slot), pid)
-      GenServer.reply(from, {:ok, %{Mat.from_native(made, layout) | origin: :allocated}})
+    with false <- Borrowers.empty?(state.borrowers), {slot, ring} <- Ring.loan(state.ring) do
+      {{from, _timeout}, borrowers} = Borrowers.pop(state.borrowers)
+      GenServer.reply(from, loan(state, slot, from))
       lend(%{state | ring: ring, borrowers: borrowers})
     else
       _nobody_waits_or_nothing_is_free -> state
     end
   end
 
+  defp loan(state, slot, {pid, _tag}) do
+    {_, layout} = mat = elem(state.slots, slot)
+    {:ok, made} = Native.loan(mat, receipt(state, @loan, slot), pid)
+    {:ok, %{Mat.from_native(made, layout) | origin: :allocated}}
+  end
+
   defp deliver(state, which) do
     {deliveries, ring} = Ring.deliveries(state.ring, which)
 
-    for {id, {_, slot, _} = frame, skipped} <- deliveries do
-      Courier.deliver(state.subscribers[id].courier, frame, skipped, receipt(state, id, slot))
+    for {id, {seq, slot, {layout, meta}}, skipped} <- deliveries do
+      {ref, _whole} = elem(state.slots, slot)
+      frame = {{ref, layout}, seq, skipped, meta}
+      Courier.deliver(state.subscribers[id].courier, frame, receipt(state, id, slot))
     end
 
     %{state | ring: ring}

@@ -5,7 +5,7 @@ defmodule GpuMat.Doctor.HandOff do
   #
   # `to_node/1` is called across versions: keep it working.
 
-  alias GpuMat.{Buffer, Config, Doctor, LocalNode}
+  alias GpuMat.{Buffer, Config, Deadline, Distribution, Doctor, LocalNode}
   alias GpuMat.Doctor.Remedy
 
   @type call :: (module(), atom(), [term()] -> term())
@@ -14,6 +14,7 @@ defmodule GpuMat.Doctor.HandOff do
   # Some ways of sharing lose a view's offset.
   @offset 4096
   @patience 30_000
+  @ping_timeout 5_000
   @wrong "the other process saw wrong bytes, so sharing is broken on this platform. " <>
            "Try the other kind of :memory, or open with copy: :always"
 
@@ -72,23 +73,23 @@ defmodule GpuMat.Doctor.HandOff do
 
   @spec with_node(node()) :: [Doctor.finding()]
   def with_node(node) do
-    has? = &(:erpc.call(node, :code, :ensure_loaded, [&1], @patience) == {:module, &1})
+    has? = &(call(node, {:code, :ensure_loaded, [&1]}, @patience) == {:module, &1})
 
     cond do
       node != node() and not Node.alive?() ->
         [{:fail, "Node", "this node is not distributed: start it with --name or --sname"}]
 
-      Node.ping(node) == :pang ->
+      Distribution.within(Deadline.new(@ping_timeout), fn -> Node.ping(node) end) != {:ok, :pong} ->
         [
           {:fail, "Node",
-           "#{node} does not answer: check that it runs, its name, the cookie, and that both have long names or both short"}
+           "#{node} does not answer: check that it runs and is not stopped, its name, the cookie, and that both have long names or both short"}
         ]
 
       not has?.(GpuMat.Native) ->
         [{:fail, "Node", "#{node} cannot load GpuMat: add it to that application's deps"}]
 
       has?.(__MODULE__) ->
-        [to_node(node), :erpc.call(node, __MODULE__, :to_node, [node()])]
+        [to_node(node), call(node, {__MODULE__, :to_node, [node()]}, 2 * @patience)]
 
       true ->
         [
@@ -97,11 +98,25 @@ defmodule GpuMat.Doctor.HandOff do
            "#{node} has an older GpuMat, so only one way was tried: upgrade it to try both"}
         ]
     end
+  catch
+    {:silent, node} -> [silent(node)]
   end
+
+  defp call(node, call, timeout) do
+    case Distribution.rpc(node, call, Deadline.new(timeout)) do
+      {:ok, result} -> result
+      _timeout_or_unreachable -> throw({:silent, node})
+    end
+  end
+
+  defp silent(node),
+    do:
+      {:fail, "Node", "#{node} stopped answering: check that it runs, and its link to #{node()}"}
 
   @spec to_node(node()) :: Doctor.finding()
   def to_node(node) do
-    {call, placement} = {&:erpc.call(node, &1, &2, &3), [device: Config.device!([])]}
+    {call, placement} =
+      {&call(node, {&1, &2, &3}, @patience + @ping_timeout), [device: Config.device!([])]}
 
     {status, text} =
       case compare(call, placement, :never) do
@@ -120,6 +135,8 @@ defmodule GpuMat.Doctor.HandOff do
     {status, "Node", "#{describe(placement)}, from #{node()} to #{node}: #{text}"}
   rescue
     error in ArgumentError -> {:fail, "Node", "on #{node()}: #{Remedy.explain(error)}"}
+  catch
+    {:silent, node} -> silent(node)
   end
 
   defp failed(:wrong), do: {:fail, @wrong}
@@ -138,8 +155,12 @@ defmodule GpuMat.Doctor.HandOff do
     {bytes, opts} = {:rand.bytes(@bytes), [copy: copy, timeout: @patience]}
 
     with :ok <- GpuMat.write(view, bytes), {:ok, handle} <- GpuMat.share(view, watch: self()) do
-      seen = call.(GpuMat, :with_open, [handle, opts, &GpuMat.download/1])
-      GpuMat.revoke(handle)
+      seen =
+        try do
+          call.(GpuMat, :with_open, [handle, opts, &GpuMat.download/1])
+        after
+          GpuMat.revoke(handle)
+        end
 
       with {:ok, downloaded} <- seen,
            {:ok, read} <- downloaded,

@@ -1,17 +1,32 @@
 //! What `GpuMat.Channel` needs: loans, and word of when a buffer is free again.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use gpu_mat_core::{Reason, Receipt, Returns, Wait};
 use parking_lot::Mutex;
-use rustler::{Encoder, Env, LocalPid, Resource, ResourceArc, Term};
+use rustler::types::atom::ok;
+use rustler::{Atom, Encoder, Env, LocalPid, Resource, ResourceArc, Term};
 
 use crate::call::{checked, now, soon, tell};
 use crate::resource::{self, Loan, MatResource};
 use crate::terms::{Plain, atoms};
 use crate::{node, streams};
 
-pub struct ReturnsResource(pub Arc<Returns>);
+pub struct ReturnsResource(pub Receipts);
+
+/// Makes a channel's receipts.
+pub struct Receipts {
+    returns: Arc<Returns>,
+    held: Mutex<HashMap<u64, Receipt>>,
+}
+
+impl Receipts {
+    /// The receipt that is held under this number, or else a new one.
+    pub fn receipt(&self, number: u64) -> Receipt {
+        self.held.lock().get(&number).cloned().unwrap_or_else(|| self.returns.receipt(number))
+    }
+}
 
 #[rustler::resource_impl]
 impl Resource for ReturnsResource {}
@@ -21,12 +36,27 @@ impl Resource for ReturnsResource {}
 fn returns_new(env: Env<'_>) -> Term<'_> {
     let pid = env.pid();
     let returns = Returns::new(move || tell(pid, Plain(atoms::returned())));
-    ResourceArc::new(ReturnsResource(returns)).encode(env)
+    ResourceArc::new(ReturnsResource(Receipts { returns, held: Mutex::default() })).encode(env)
 }
 
 #[rustler::nif]
 fn take_returns(returns: ResourceArc<ReturnsResource>, wait: bool) -> Vec<u64> {
-    node().take_returns(&returns.0, wait)
+    node().take_returns(&returns.0.returns, wait)
+}
+
+/// Keeps a receipt from coming back until `drop_receipt`, whatever becomes of calls that take it.
+#[rustler::nif]
+fn hold_receipt((returns, number): (ResourceArc<ReturnsResource>, u64)) -> Atom {
+    let receipt = returns.0.receipt(number);
+    returns.0.held.lock().insert(number, receipt);
+    ok()
+}
+
+#[rustler::nif]
+fn drop_receipt((returns, number): (ResourceArc<ReturnsResource>, u64)) -> Atom {
+    let receipt = returns.0.held.lock().remove(&number);
+    drop(receipt);
+    ok()
 }
 
 /// The loan is released when `borrower` exits, or at once if it has.

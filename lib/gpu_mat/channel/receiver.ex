@@ -1,0 +1,122 @@
+defmodule GpuMat.Channel.Receiver do
+  @moduledoc false
+  # Takes a subscription's frames from the subscriber's mailbox, and opens them.
+  #
+  # A frame that `recv/2` could not open by its deadline is not lost. A process goes on opening it,
+  # and the next `recv/2` waits for that process, which the subscriber's dictionary names.
+
+  alias GpuMat.{Buffer, Call, Deadline, Distribution, Error, Handle, Open, Share}
+  alias GpuMat.Channel.Subscription
+
+  @type received :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
+
+  @spec recv(Subscription.t(), timeout()) :: received()
+  def recv(%Subscription{ref: ref} = subscription, timeout) do
+    case Process.get({__MODULE__, ref}) do
+      nil -> await_frame(subscription, timeout, Deadline.new(timeout))
+      opener -> await_opener(ref, opener, timeout)
+    end
+  end
+
+  defp await_frame(%{ref: ref} = subscription, timeout, deadline) do
+    receive do
+      {:gpu_mat_frame, ^ref, delivery} ->
+        open_by(subscription, delivery, timeout, deadline)
+
+      {:DOWN, ^ref, _, _, reason} = down ->
+        # Put back, so that the next call says the same.
+        send(self(), down)
+        ended(reason)
+    after
+      timeout -> Call.error(:timeout, "no frame arrived within #{timeout} ms")
+    end
+  end
+
+  defp open_by(subscription, delivery, :infinity, _deadline),
+    do: open(delivery, subscription.open)
+
+  defp open_by(%{ref: ref, open: opts}, {token, _, _, _} = delivery, timeout, deadline) do
+    case Open.open_token(token, [timeout: Deadline.left(Deadline.at_least(deadline))] ++ opts) do
+      {:error, %{reason: :timeout}} ->
+        Process.put({__MODULE__, ref}, start_opener(ref, delivery, opts))
+        unopened(timeout)
+
+      result ->
+        finish(result, delivery)
+    end
+  end
+
+  # The tag keeps the message from looking like the `:DOWN` that ends a subscription.
+  defp start_opener(ref, delivery, opts) do
+    :erlang.spawn_opt(fn -> exit({:shutdown, open(delivery, opts)}) end,
+      monitor: [tag: {__MODULE__, ref}]
+    )
+  end
+
+  defp await_opener(ref, {_pid, monitor}, timeout) do
+    receive do
+      {{__MODULE__, ^ref}, ^monitor, _, _, reason} ->
+        Process.delete({__MODULE__, ref})
+        with {:shutdown, received} <- reason, do: received, else: (crash -> exit(crash))
+    after
+      timeout -> unopened(timeout)
+    end
+  end
+
+  defp unopened(timeout) do
+    Call.error(
+      :timeout,
+      "a frame has arrived, but did not open within #{timeout} ms: the next recv goes on with it"
+    )
+  end
+
+  defp ended(:noconnection),
+    do: Call.error(:unreachable, "the link to the channel's node was lost")
+
+  defp ended(reason) when reason in [:normal, :shutdown] or elem(reason, 0) == :shutdown,
+    do: Call.error(:closed, "the channel has stopped")
+
+  defp ended(reason),
+    do: Call.error(:owner_down, "the channel crashed: #{inspect(reason, limit: 4)}")
+
+  @doc "Takes the options of `GpuMat.Open.open_token/2`. A frame that fails is given up."
+  @spec open(tuple(), keyword()) :: received()
+  def open({token, _, _, _} = delivery, opts), do: finish(Open.open_token(token, opts), delivery)
+
+  defp finish({:ok, mat}, {_token, seq, skipped, meta}),
+    do: {:ok, %{mat | frame: %{seq: seq, skipped: skipped}}, meta}
+
+  defp finish({:error, error}, {token, _seq, _skipped, meta}) do
+    # Or it would count against :max_held for as long as the subscription lasts.
+    with {:ok, handle} <- Handle.from_binary(token), do: spawn(Share, :revoke, [handle])
+    {:error, %{error | meta: meta}}
+  end
+
+  @doc "Empties the mailbox of a subscription that has ended."
+  @spec flush(reference(), Deadline.t()) :: :ok
+  def flush(ref, deadline) do
+    with {pid, monitor} <- Process.delete({__MODULE__, ref}) do
+      Process.exit(pid, :kill)
+
+      receive do
+        {_, ^monitor, _, _, {:shutdown, {:ok, frame, _meta}}} -> Buffer.release(frame)
+        {_, ^monitor, _, _, _} -> :ok
+      end
+    end
+
+    case unopened_tokens(ref, []) do
+      [] -> :ok
+      # A channel that is running does this too.
+      tokens -> Distribution.detach(deadline, fn -> Enum.each(tokens, &Share.revoke_here/1) end)
+    end
+  end
+
+  defp unopened_tokens(ref, tokens) do
+    receive do
+      {:gpu_mat_frame, ^ref, {token, _, _, _}} -> unopened_tokens(ref, [token | tokens])
+      {:DOWN, ^ref, _, _, _} -> unopened_tokens(ref, tokens)
+    after
+      0 -> tokens
+    end
+  end
+end
