@@ -75,7 +75,7 @@ defmodule GpuMat.Channel do
   """
   @spec loan(GenServer.server(), timeout()) :: GpuMat.result(GpuMat.t())
   def loan(channel, timeout \\ @default_timeout) do
-    deadline = Address.deadline!(timeout: timeout)
+    deadline = timeout |> Options.cast!(:timeout, :timeout) |> Deadline.new()
     # The channel keeps the deadline, so that no frame is loaned to a caller who has left.
     with {:ok, pid} <- here(channel, deadline),
          do: call(pid, {:loan, timeout, deadline}, :infinity)
@@ -101,7 +101,7 @@ defmodule GpuMat.Channel do
     stream = CudaStream.only_option!(opts)
 
     # The layout is checked first: a failure must leave the loan as it was.
-    with {:ok, pid} <- here(channel, Address.deadline!([])),
+    with {:ok, pid} <- here(channel, Deadline.new(@default_timeout)),
          {:ok, {ref, layout}, _device} <- Mat.located(frame),
          {:ok, sealed} <- Call.run(&Native.end_loan(&1, ref, pid, stream)) do
       GenServer.cast(pid, {:publish, sealed, layout, meta})

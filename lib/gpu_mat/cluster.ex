@@ -31,7 +31,7 @@ defmodule GpuMat.Cluster do
   """
   @spec send(GenServer.server(), GpuMat.t(), keyword()) :: GpuMat.status()
   def send(dest, mat, opts \\ []) do
-    Options.check!(opts, Enum.uniq([:meta, :timeout | Share.options()]))
+    Options.check!(opts, [:meta, :timeout | List.delete(Share.options(), :timeout)])
     deadline = Address.deadline!(opts)
 
     with {:ok, pid} <- Address.whereis(dest, deadline, Address.silence(opts)),
@@ -46,8 +46,11 @@ defmodule GpuMat.Cluster do
   end
 
   defp share_options(opts, deadline) do
-    left = Deadline.left(Deadline.at_least(deadline))
-    Keyword.take([timeout: left] ++ opts, Share.options())
+    opts = for {key, _} = option <- opts, key not in [:meta, :timeout], do: option
+
+    if :timeout in Share.options(),
+      do: [{:timeout, Deadline.left_at_least(deadline)} | opts],
+      else: opts
   end
 
   defp take_back(handle, dest, opts, deadline) do
@@ -82,13 +85,16 @@ defmodule GpuMat.Cluster do
   def recv(opts \\ []) do
     Open.check!(opts)
     timeout = Keyword.get(opts, :timeout, Open.default_timeout())
-    deadline = Deadline.new(timeout)
+    deadline = opts[:timeout] && Deadline.new(timeout)
 
     receive do
       {:gpu_mat, %GpuMat.Handle{} = handle, meta} ->
-        left = Deadline.left(Deadline.at_least(deadline))
+        opts =
+          if deadline,
+            do: Keyword.put(opts, :timeout, Deadline.left_at_least(deadline)),
+            else: opts
 
-        case Open.open(handle, Keyword.replace(opts, :timeout, left)) do
+        case Open.open(handle, opts) do
           {:ok, mat} -> {:ok, mat, meta}
           {:error, error} -> {:error, %{error | handle: handle, meta: meta}}
         end

@@ -16,5 +16,10 @@ defmodule GpuMat.Deadline do
 
   @doc "The deadline, or #{@least} ms from now if that is later: time for a healthy peer to answer."
   @spec at_least(t()) :: t()
+  def at_least(:infinity), do: :infinity
   def at_least(deadline), do: max(deadline, new(@least))
+
+  @doc "`left/1` of `at_least/1`."
+  @spec left_at_least(t()) :: timeout()
+  def left_at_least(deadline), do: max(left(deadline), @least)
 end

@@ -99,11 +99,12 @@ defmodule GpuMat.Channel.Courier do
 
     case Call.run(&Native.share(&1, mat, terms, state.place)) do
       {:ok, token} ->
-        Native.drop_receipt(receipt)
         Watcher.tagged(state.watch)
         Events.shared(mat, terms)
         delivery = {token, seq, skipped, meta}
-        loop(state, if(batch == :idle, do: flush(state, [delivery]), else: [delivery | batch]))
+        batch = if batch == :idle, do: flush(state, [delivery]), else: [delivery | batch]
+        Native.drop_receipt(receipt)
+        loop(state, batch)
 
       {:error, %{reason: :limit}} ->
         receive do

@@ -51,7 +51,7 @@ defmodule GpuMat.Channel.Probe do
   def check({:error, _} = error, _deadline), do: error
 
   defp open(token, deadline) do
-    case Open.open_token(token, copy: :never, timeout: Deadline.left(Deadline.at_least(deadline))) do
+    case Open.open_token(token, copy: :never, timeout: Deadline.left_at_least(deadline)) do
       {:ok, mat} -> Buffer.release(mat)
       {:error, %{reason: :timeout}} = error -> error
       {:error, %{reason: :unreachable} = error} -> advise(%{error | reason: :not_exportable})

@@ -36,7 +36,7 @@ defmodule GpuMat.Channel.Receiver do
     do: open(delivery, subscription.open)
 
   defp open_by(%{ref: ref, open: opts}, {token, _, _, _} = delivery, timeout, deadline) do
-    case Open.open_token(token, [timeout: Deadline.left(Deadline.at_least(deadline))] ++ opts) do
+    case Open.open_token(token, [timeout: Deadline.left_at_least(deadline)] ++ opts) do
       {:error, %{reason: :timeout}} ->
         Process.put({__MODULE__, ref}, start_opener(ref, delivery, opts))
         unopened(timeout)

@@ -147,7 +147,7 @@ defmodule GpuMat.Channel.Ring do
     ids = if which == :all, do: Map.keys(ring.subscribers), else: MapSet.to_list(ring.due)
 
     Enum.flat_map_reduce(ids, ring, fn id, ring ->
-      {sent, subscriber} = take(id, ring.subscribers[id], which, [])
+      {sent, subscriber} = take(id, Map.fetch!(ring.subscribers, id), which, [])
       {Enum.reverse(sent), put(ring, id, subscriber)}
     end)
   end
@@ -207,12 +207,13 @@ defmodule GpuMat.Channel.Ring do
 
   defp put(ring, id, %{mode: mode} = subscriber) do
     waiting? = not :queue.is_empty(subscriber.backlog)
+    %{subscribers: subscribers, waiting: %{^mode => same_mode} = waiting, due: due} = ring
 
     %{
       ring
-      | subscribers: Map.put(ring.subscribers, id, subscriber),
-        waiting: %{ring.waiting | mode => member(ring.waiting[mode], id, waiting?)},
-        due: member(ring.due, id, waiting? and subscriber.held < subscriber.max_held)
+      | subscribers: Map.put(subscribers, id, subscriber),
+        waiting: %{waiting | mode => member(same_mode, id, waiting?)},
+        due: member(due, id, waiting? and subscriber.held < subscriber.max_held)
     }
   end
 
