@@ -13,6 +13,8 @@ defmodule GpuMat.Distribution do
   # Nothing has this name, and a node drops what is sent to it.
   @nobody :"$gpu_mat_nobody"
 
+  # Its process gives the result as its exit reason.
+  @dialyzer {:nowarn_function, within: 2}
   @doc "Runs `fun` in a process of its own, which is killed at the deadline."
   @spec within(Deadline.t(), (-> value)) :: {:ok, value} | :timeout when value: var
   def within(deadline, fun) do
@@ -65,6 +67,8 @@ defmodule GpuMat.Distribution do
     :error, {:erpc, _reason} -> :unreachable
   end
 
+  # A reply goes to an alias if its tag is the improper list `[:alias | alias]`.
+  @dialyzer {:no_improper_lists, call: 3}
   @doc "Like `GenServer.call/3`. The server sees the caller's pid, and a late reply is dropped."
   @spec call(pid(), term(), Deadline.t()) :: {:ok, term()} | :timeout | :unreachable
   def call(server, request, deadline) when node(server) == node() do

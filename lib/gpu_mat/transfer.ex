@@ -26,6 +26,8 @@ defmodule GpuMat.Transfer do
   @committed 1
   @abandoned 2
 
+  # Its process gives the result as its exit reason.
+  @dialyzer {:nowarn_function, fetch: 3}
   @spec fetch(Open.offer(), GpuMat.device(), Deadline.t()) :: Call.result(GpuMat.t())
   def fetch(%{layout: {type, shape, _, _}} = offer, device, deadline) do
     with {:ok, node} <- owner_node(offer),

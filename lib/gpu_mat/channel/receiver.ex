@@ -46,6 +46,8 @@ defmodule GpuMat.Channel.Receiver do
     end
   end
 
+  # Its process gives the result as its exit reason.
+  @dialyzer {:nowarn_function, start_opener: 3}
   # The tag keeps the message from looking like the `:DOWN` that ends a subscription.
   defp start_opener(ref, delivery, opts) do
     :erlang.spawn_opt(fn -> exit({:shutdown, open(delivery, opts)}) end,

@@ -12,6 +12,7 @@ defmodule GpuMat.Channel.Ring do
   @type id :: pos_integer()
   @type frame :: {seq :: pos_integer(), slot(), content :: term()}
   @type mode :: :every | :latest
+  @typep set(member) :: %{optional(member) => true}
   @typep subscriber :: %{
            mode: mode(),
            max_held: pos_integer(),
@@ -26,11 +27,11 @@ defmodule GpuMat.Channel.Ring do
           subscribers: %{id() => subscriber()},
           seq: non_neg_integer(),
           newest: slot() | nil,
-          loans: MapSet.t(slot()),
+          loans: set(slot()),
           latest_held: non_neg_integer(),
           every_held: %{pos_integer() => pos_integer()},
-          waiting: %{mode() => MapSet.t(id())},
-          due: MapSet.t(id())
+          waiting: %{mode() => set(id())},
+          due: set(id())
         }
 
   @enforce_keys [:capacity, :free]
@@ -40,14 +41,14 @@ defmodule GpuMat.Channel.Ring do
                 subscribers: %{},
                 seq: 0,
                 newest: nil,
-                loans: MapSet.new(),
+                loans: %{},
                 # The sum of the :latest subscribers' max_held.
                 latest_held: 0,
                 # How many :every subscribers have each max_held.
                 every_held: %{},
                 # The subscribers with a backlog, and those of them that have room.
-                waiting: %{every: MapSet.new(), latest: MapSet.new()},
-                due: MapSet.new()
+                waiting: %{every: %{}, latest: %{}},
+                due: %{}
               ]
 
   @doc "The id under which a loan is returned."
@@ -100,7 +101,7 @@ defmodule GpuMat.Channel.Ring do
   def loan(ring) do
     case :queue.out(ring.free) do
       {{:value, slot}, free} ->
-        {slot, hold(%{ring | free: free, loans: MapSet.put(ring.loans, slot)}, slot, 1)}
+        {slot, hold(%{ring | free: free, loans: Map.put(ring.loans, slot, true)}, slot, 1)}
 
       {:empty, _} ->
         steal(ring)
@@ -109,15 +110,15 @@ defmodule GpuMat.Channel.Ring do
 
   # The newest frame gives way to the writer, if it only waits for :latest subscribers.
   defp steal(%{newest: slot, waiting: %{latest: waiting}} = ring) do
-    if ring.holds[slot] == MapSet.size(waiting),
-      do: waiting |> Enum.reduce(ring, &set_backlog(&2, &1, [])) |> loan(),
+    if ring.holds[slot] == map_size(waiting),
+      do: waiting |> Map.keys() |> Enum.reduce(ring, &set_backlog(&2, &1, [])) |> loan(),
       else: :full
   end
 
   @doc "Holds a slot that is not on loan, until `returned/3` with an id that is nobody's."
   @spec hold_readable(t()) :: {slot(), t()} | nil
   def hold_readable(ring) do
-    published = ring.holds |> Map.keys() |> Enum.find(&(&1 not in ring.loans))
+    published = ring.holds |> Map.keys() |> Enum.find(&(not is_map_key(ring.loans, &1)))
 
     case {published, :queue.out_r(ring.free)} do
       {nil, {{:value, slot}, free}} -> {slot, hold(%{ring | free: free}, slot, 1)}
@@ -144,7 +145,7 @@ defmodule GpuMat.Channel.Ring do
   @doc "The frames to send now, with how many each skips. `:all` ignores `max_held`."
   @spec deliveries(t(), :due | :all) :: {[{id(), frame(), non_neg_integer()}], t()}
   def deliveries(ring, which \\ :due) do
-    ids = if which == :all, do: Map.keys(ring.subscribers), else: MapSet.to_list(ring.due)
+    ids = if which == :all, do: Map.keys(ring.subscribers), else: Map.keys(ring.due)
 
     Enum.flat_map_reduce(ids, ring, fn id, ring ->
       {sent, subscriber} = take(id, Map.fetch!(ring.subscribers, id), which, [])
@@ -172,7 +173,7 @@ defmodule GpuMat.Channel.Ring do
 
   @doc "A loan or a frame has ended. Its subscriber may have left."
   @spec returned(t(), non_neg_integer(), slot()) :: t()
-  def returned(ring, 0, slot), do: let_go(%{ring | loans: MapSet.delete(ring.loans, slot)}, slot)
+  def returned(ring, 0, slot), do: let_go(%{ring | loans: Map.delete(ring.loans, slot)}, slot)
 
   def returned(ring, id, slot) do
     case ring.subscribers do
@@ -195,7 +196,7 @@ defmodule GpuMat.Channel.Ring do
 
   @spec backlog?(t()) :: boolean()
   def backlog?(%{waiting: waiting}),
-    do: MapSet.size(waiting.every) + MapSet.size(waiting.latest) > 0
+    do: map_size(waiting.every) + map_size(waiting.latest) > 0
 
   defp set_backlog(ring, id, frames) do
     subscriber = Map.fetch!(ring.subscribers, id)
@@ -217,8 +218,8 @@ defmodule GpuMat.Channel.Ring do
     }
   end
 
-  defp member(set, id, true), do: MapSet.put(set, id)
-  defp member(set, id, false), do: MapSet.delete(set, id)
+  defp member(set, id, true), do: Map.put(set, id, true)
+  defp member(set, id, false), do: Map.delete(set, id)
 
   defp hold(ring, slot, count),
     do: %{ring | holds: Map.update(ring.holds, slot, count, &(&1 + count))}
