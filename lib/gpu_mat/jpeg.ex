@@ -15,6 +15,9 @@ defmodule GpuMat.JPEG do
   Calls that come at the same time, from any processes, are decoded as one batch. A call with more
   than six pictures for each engine gives up to eight of them to `:hybrid` meanwhile. To have the
   same pixels wherever a picture stands in a batch, name the `:backend`.
+
+  The node's queue holds 65,536 pictures, and a call past that gets `:limit` at once. A picture gets
+  its memory when its turn comes, and is dropped if its caller has exited by then.
   """
 
   alias GpuMat.{
@@ -49,9 +52,9 @@ defmodule GpuMat.JPEG do
   @colors Map.new([:gray, :ycbcr, :rgb, :cmyk, :ycck], &{"#{&1}", &1})
 
   @doc """
-  A `{height, width, channels}` mat of `:u8`. A file that is truncated or of another format gives
-  `:invalid_image`. Damage within the coded data gives that or a spoilt picture, since a JPEG has
-  no checksum.
+  A `{height, width, channels}` mat of `:u8`. A file of another format gives `:invalid_image`, and
+  so does one that lacks a block, a scan, a restart marker or a table. Other damage gives a spoilt
+  picture, since a JPEG has no checksum. No result depends on the pictures decoded before it.
 
     * `:mode` - `:rgb` (default), `:bgr`, or `:gray`, which has one channel
     * `:orient` - `false` ignores the EXIF orientation

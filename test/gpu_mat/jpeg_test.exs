@@ -192,19 +192,16 @@ defmodule GpuMat.JPEGTest do
 
   test "memory is flat over 5,000 decodes and 5,000 failures", %{device: device} do
     jpeg = flat(99)
-    # They fail in the header, once there is a buffer, and in each back end in turn.
+    # They lack their end, lack their tables, and have a malformed header.
     bad = [
       binary_part(jpeg, 0, 700),
       without_segments(jpeg, 0xDB, [:global]),
       patched(jpeg, 0xC0, 11, 0x05)
     ]
 
-    # Its Huffman table has too many short codes, which nvJPEG finds only as it decodes.
-    late = jpeg |> patched(0xC4, 5, 3) |> patched(0xC4, 7, 2)
-
-    {backend, why} =
-      if Needs.met?(:nvjpeg), do: {:hybrid, "nvjpegDecode"}, else: {:cpu, "Huffman"}
-
+    # It is found to be cut only after it has been given a buffer and decoded.
+    late = binary_part(noisy(), 0, 9000) <> <<0xFF, 0xD9>>
+    backend = if Needs.met?(:nvjpeg), do: :hybrid, else: :cpu
     peer = Peer.start()
 
     {before, later} =
@@ -219,7 +216,7 @@ defmodule GpuMat.JPEGTest do
                 do: :invalid_image = reason(result)
 
             for result <- JPEG.decode_batch(List.duplicate(late, 50), backend: backend),
-                do: assert(elem(result, 1).message =~ why)
+                do: assert(elem(result, 1).message =~ "truncated")
           end
 
           collect_everything()

@@ -1,6 +1,7 @@
 """Generated pictures, and what Pillow and OpenCV make of them."""
 
 import io
+import random
 import re
 
 import cv2
@@ -65,6 +66,106 @@ KINDS = {
     "trailing": lambda: saved(scene()) + saved(scene(8, 8)) + bytes(99),
     "one pixel": lambda: saved(scene(1, 1)),
 }
+
+
+def markers(jpeg, kinds):
+    return [found.start() for found in re.finditer(b"\xff[%s]" % kinds, jpeg)]
+
+
+def spliced(jpeg, start, end, new=b""):
+    return jpeg[:start] + new + jpeg[end:]
+
+
+def without(jpeg, kinds, index, until=None):
+    """Lacks one of these markers, and all up to the next marker in `until`."""
+    start = markers(jpeg, kinds)[index]
+    end = next(at for at in markers(jpeg, until) if at > start) if until else start + 2
+    return spliced(jpeg, start, end)
+
+
+def inserted(jpeg, kinds, index, new, offset=0):
+    at = markers(jpeg, kinds)[index] + offset
+    return spliced(jpeg, at, at, new)
+
+
+def overwritten(jpeg, kinds, index, offset, new):
+    at = markers(jpeg, kinds)[index] + offset
+    return spliced(jpeg, at, at + len(new), new)
+
+
+def cut(jpeg, percent):
+    return jpeg[: len(jpeg) * percent // 100] + b"\0\xff\xd9"
+
+
+def with_swapped_tables(jpeg):
+    """Luma has the Huffman tables numbered 1, and chroma those numbered 0."""
+    for index, at in enumerate(markers(jpeg, b"\xc4")):
+        jpeg = overwritten(jpeg, b"\xc4", index, 4, bytes([jpeg[at + 4] ^ 1]))
+    return overwritten(jpeg, SCAN, 0, 5, b"\x01\x11\x02\x00\x03\x00")
+
+
+RESTART, SCAN, SEGMENT = b"\xd0-\xd7", b"\xda", b"\xc0-\xc4\xd9-\xdd"
+baseline, restarts, progressive = KINDS["420"], KINDS["restarts"], KINDS["progressive"]
+
+DAMAGED = {
+    "cut": lambda: cut(baseline(), 40),
+    "cut grey": lambda: cut(KINDS["grey"](), 70),
+    "cut CMYK": lambda: cut(KINDS["cmyk"](), 70),
+    "cut with restarts": lambda: cut(restarts(), 60),
+    "cut in the first scan": lambda: cut(progressive(), 8),
+    "cut in the last scan": lambda: cut(progressive(), 97),
+    "hole": lambda: spliced(baseline(), 2000, 3000),
+    "other sampling": lambda: overwritten(baseline(), b"\xc0", 0, 11, b"\x11"),
+    "unknown code": lambda: spliced(baseline(), 2000, 2000, b"\xff\0" * 8),
+    "marker in the data": lambda: spliced(baseline(), 2000, 2000, b"\xff\xd0"),
+    "no restart marker": lambda: without(restarts(), RESTART, 9),
+    "no restart interval": lambda: without(restarts(), RESTART, 9, RESTART),
+    "wrong restart marker": lambda: overwritten(restarts(), RESTART, 9, 1, b"\xd5"),
+    "empty restart interval": lambda: inserted(
+        without(restarts(), RESTART, 9, RESTART), RESTART, 9, b"\xff\xd1"
+    ),
+    "no first scan": lambda: without(progressive(), SCAN, 0, SEGMENT),
+    "no middle scan": lambda: without(progressive(), SCAN, 2, SEGMENT),
+    "no last scan": lambda: without(progressive(), SCAN, -1, SEGMENT),
+    "no quantisation table": lambda: without(baseline(), b"\xdb", 1, SEGMENT),
+    "no Huffman table": lambda: overwritten(baseline(), SCAN, 0, 6, b"\x02"),
+    "no Huffman table for a later scan": lambda: without(progressive(), b"\xc4", 2, SEGMENT),
+}
+
+UNUSUAL = {
+    "bytes before the end": lambda: inserted(baseline(), b"\xd9", -1, bytes(9)),
+    "fill before a restart": lambda: inserted(restarts(), RESTART, 9, b"\xff\xff"),
+    "comment after the scan": lambda: inserted(baseline(), b"\xd9", -1, b"\xff\xfe\0\3!"),
+    "one standard table left out": lambda: without(baseline(), b"\xc4", 3, SEGMENT),
+    "swapped tables": lambda: with_swapped_tables(baseline()),
+    "progressive restarts": lambda: saved(scene(), progressive=True, restart_marker_blocks=5),
+}
+
+
+def arbitrary(seed):
+    """A valid file, from flat to pure noise."""
+    choose, file = random.Random(seed), io.BytesIO()
+    shape = (choose.randint(1, 90), choose.randint(1, 90), 3)
+    noise = np.random.default_rng(seed).integers(0, choose.choice([1, 9, 256]), shape, "uint8")
+    Image.fromarray(noise).convert(choose.choice(["L", "RGB", "RGB"])).save(
+        file,
+        "JPEG",
+        quality=choose.choice([5, 50, 90, 100]),
+        subsampling=choose.randrange(3),
+        restart_marker_blocks=choose.choice([0, 0, 1, 7]),
+        **choose.choice([{}, {"optimize": True}, {"progressive": True}]),
+    )
+    return file.getvalue()
+
+
+def mutated(seed):
+    """A file with a few bytes changed, added or removed: in a header, a table or the data."""
+    choose = random.Random(seed)
+    jpeg = KINDS[choose.choice(["420", "444", "422", "grey", "restarts", "progressive"])]()
+    near_marker = choose.choice(markers(jpeg, choose.choice([SEGMENT, SEGMENT + RESTART])))
+    at = choose.choice([near_marker + choose.randrange(20), choose.randrange(len(jpeg))])
+    new = choose.choice([b"", b"\0", b"\1", b"\x11", b"\xff", choose.randbytes(1)])
+    return spliced(jpeg, at, at + choose.choice([0, 1, 1, 1, 1, 30]), new)
 
 
 def decoded(jpeg, mode="rgb", orient=True):

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use gpu_mat_core::{Result, WORKERS};
-use gpu_mat_imaging::jpeg::{self, Backend, Decoded, Decoding, Encoding, Header, Input, Mode};
+use gpu_mat_imaging::jpeg::{
+    self, Admission, Backend, Client, Decoded, Decoding, Encoding, Header, Input, Mode,
+};
 use parking_lot::Mutex;
 use rustler::{Atom, Binary, Encoder, Env, NifTuple, NifUnitEnum, OwnedBinary, OwnedEnv, Term};
 
@@ -62,6 +64,18 @@ impl AsRef<[u8]> for Lent {
     }
 }
 
+struct Waiting(Caller);
+
+impl Client for Waiting {
+    fn is_gone(&self) -> bool {
+        self.0.is_gone()
+    }
+
+    fn deliver(self: Box<Self>, results: Vec<Result<Decoded>>) {
+        self.0.reply(Ok(results));
+    }
+}
+
 /// Each input is `{binary, into}`. Gives a result for each.
 #[rustler::nif]
 fn jpeg_decode<'a>(
@@ -87,9 +101,13 @@ fn jpeg_decode<'a>(
             note: Some(Maker::note(env.pid(), options.label.map(|label| label.to_vec()))),
             stream: streams::decode(stream)?,
         };
+        let admission = Admission::new(inputs.list_length().unwrap_or(0))?;
         let (kept, (caller, pending)) = (OwnedEnv::new(), Caller::new(tag));
         let (saved, kept) = (kept.save(inputs), Arc::new(Mutex::new(kept)));
         WORKERS.run(move || {
+            if caller.is_gone() {
+                return;
+            }
             let lend = |(binary, into): (Binary, Term)| {
                 let bytes = Box::new(Lent {
                     start: binary.as_ptr() as usize,
@@ -103,9 +121,7 @@ fn jpeg_decode<'a>(
             });
             drop(kept);
             match inputs {
-                Ok(inputs) => {
-                    jpeg::decode(node(), inputs, how, |results| caller.reply(Ok(results)))
-                }
+                Ok(inputs) => jpeg::decode(node(), admission, inputs, how, Waiting(caller)),
                 Err(error) => caller.reply::<()>(Err(error)),
             }
         });

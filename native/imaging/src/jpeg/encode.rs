@@ -8,11 +8,14 @@ use gpu_mat_core::{
 };
 use parking_lot::Mutex;
 
-use super::nvjpeg::{Encoder, Planes};
+use super::nvjpeg::{self, Encoder, Planes};
 use super::{Encoding, cpu};
 use crate::checks::require;
 
-static ENCODERS: Mutex<BTreeMap<Device, Result<Arc<Mutex<Encoder>>>>> = Mutex::new(BTreeMap::new());
+/// Empty until an encoder has been made. An error is kept only if it would always recur.
+type Slot = Arc<Mutex<Option<Result<Encoder>>>>;
+
+static ENCODERS: Mutex<BTreeMap<Device, Slot>> = Mutex::new(BTreeMap::new());
 
 /// The JPEG of an `{h, w, c}` u8 mat and, if a GPU's mat was encoded on the CPU, why.
 pub fn encode(
@@ -50,16 +53,25 @@ fn on_gpu(
     stream: Option<&Stream>,
 ) -> Result<Vec<u8>> {
     let device = mat.reference.device();
-    let encoder = ENCODERS
-        .lock()
-        .entry(device)
-        .or_insert_with(|| Encoder::new(device).map(|it| Arc::new(Mutex::new(it))))
-        .clone()?;
+    let slot = ENCODERS.lock().entry(device).or_default().clone();
+    // Spares the copy where there is no encoder, without waiting for one that is busy.
+    if let Some(Some(Err(absent))) = slot.try_lock().as_deref() {
+        return Err(absent.clone());
+    }
     // Dense, and out of reach of any write that comes while we wait for the encoder.
     let copy = node.clone_into_new(mat, &Allocation::like(&mat.layout, device)?, stream)?;
     // Before taking the encoder, so that one caller's slow kernel holds up no other.
     node.synchronize(&copy.reference, None, Wait::Yes)?;
-    // SAFETY: the copy is ours alone, has this size and mode, and is complete.
-    let bytes = unsafe { encoder.lock().encode(Planes::of(&copy)?, size, encoding)? };
-    node.release(&copy.reference, None, Wait::Yes).map(|()| bytes)
+    let (source, mut slot) = (Planes::of(&copy)?, slot.lock());
+    let bytes = match slot.get_or_insert_with(|| Encoder::new(device)) {
+        // SAFETY: the copy is ours alone, has this size and mode, and is complete.
+        Ok(encoder) => unsafe { encoder.encode(source, size, encoding) },
+        Err(error) => Err(error.clone()),
+    };
+    slot.take_if(|made| match made {
+        Ok(_) => bytes.as_ref().is_err_and(nvjpeg::spoils_session),
+        Err(error) => !nvjpeg::is_lasting(error),
+    });
+    drop(slot);
+    node.release(&copy.reference, None, Wait::Yes).and(bytes)
 }

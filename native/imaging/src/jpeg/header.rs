@@ -35,6 +35,8 @@ pub struct Header {
     precision: u8,
     /// Whether it has every table that it names. nvJPEG would take another picture's instead.
     pub(super) has_its_tables: bool,
+    /// The Huffman tables that it leaves out and gets from the standard, by their first bytes.
+    pub(super) standard_codes: Vec<u8>,
     /// Those before the first scan, with their markers.
     pub(super) segments: Vec<Range<usize>>,
     /// Where the first scan's marker is.
@@ -51,15 +53,8 @@ impl Header {
         let (mut orientation, mut jfif, mut adobe) = (None, false, None);
         let (mut quantisers, mut codes) = (Vec::new(), Vec::new());
         let scan = loop {
-            // Like libjpeg, this skips stray bytes between segments.
-            let is_marker =
-                |pair: &[u8]| pair[0] == 0xff && !matches!(pair[1], 0 | 1 | 0xd0..=0xd8 | 0xff);
-            at += bytes[at..].windows(2).position(is_marker).ok_or_else(truncated)?;
-            let len = bytes
-                .get(at + 2..at + 4)
-                .map(|len| usize::from(u16::from_be_bytes([len[0], len[1]])));
-            let end = at + 2 + len.ok_or_else(truncated)?.max(2);
-            let body = bytes.get(at + 4..end).ok_or_else(truncated)?;
+            at = next_marker(bytes, at).ok_or_else(truncated)?;
+            let (body, end) = segment(bytes, at)?;
             match bytes[at + 1] {
                 0xda => break body,
                 0xd9 => return Err(invalid("it ends before any picture")),
@@ -102,20 +97,21 @@ impl Header {
         if height == 0 || width == 0 {
             return Err(invalid("its header gives no size"));
         }
-        // With no codes at all it gets the standard ones. A progressive file defines them as it goes.
-        let has_codes = |it: &[u8]| {
-            [it[1] >> 4, 16 | it[1] & 15]
-                .iter()
-                .all(|id| codes.contains(id) || codes.is_empty() && id & 15 < 2)
-        };
         let scanned = scan
             .get(1..)
             .unwrap_or_default()
             .chunks_exact(2)
             .take(scan.first().map_or(0, |&count| count.into()));
-        let has_its_tables =
-            components.iter().all(|it| quantisers.iter().any(|id| id & 15 == it[2]))
-                && (frame & 3 == 2 || scanned.into_iter().all(has_codes));
+        // A progressive file defines its codes as it goes.
+        let lacking: Vec<_> = scanned
+            .flat_map(|it| [it[1] >> 4, 16 | it[1] & 15])
+            .filter(|id| frame & 3 != 2 && frame < 0xc8 && !codes.contains(id))
+            .collect();
+        let has_its_tables = lacking.iter().all(|id| id & 15 < 2)
+            && components.iter().all(|it| quantisers.iter().any(|id| id & 15 == it[2]));
+        let wants_codes = !lacking.is_empty() || codes.is_empty() && frame < 0xc8;
+        let standard_codes =
+            [0, 1, 16, 17].into_iter().filter(|id| wants_codes && !codes.contains(id)).collect();
         let sampling = components.iter().map(|it| (it[1] >> 4, it[1] & 15)).collect();
         Ok(Self {
             height,
@@ -126,6 +122,7 @@ impl Header {
             frame,
             precision,
             has_its_tables,
+            standard_codes,
             segments,
             scan: at,
         })
@@ -159,6 +156,19 @@ impl Header {
             .then_some(())
             .ok_or_else(truncated)
     }
+}
+
+/// Where the next segment or the end marker is. Like libjpeg, this skips stray bytes.
+pub(super) fn next_marker(bytes: &[u8], from: usize) -> Option<usize> {
+    let is_marker = |pair: &[u8]| pair[0] == 0xff && !matches!(pair[1], 0 | 1 | 0xd0..=0xd8 | 0xff);
+    Some(from + bytes[from..].windows(2).position(is_marker)?)
+}
+
+/// The body of the segment whose marker is at `at`, and where it ends.
+pub(super) fn segment(bytes: &[u8], at: usize) -> Result<(&[u8], usize)> {
+    let len = bytes.get(at + 2..at + 4).ok_or_else(truncated)?;
+    let end = at + 2 + usize::from(u16::from_be_bytes([len[0], len[1]])).max(2);
+    Ok((bytes.get(at + 4..end).ok_or_else(truncated)?, end))
 }
 
 /// Adds the first byte of each table in a segment, which identifies it.

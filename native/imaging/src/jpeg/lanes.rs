@@ -6,11 +6,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 
-use gpu_mat_core::{Device, Error, Result, WORKERS};
+use gpu_mat_core::{Device, Error, Mat, Reason, Result, WORKERS};
 use parking_lot::Mutex;
 
-use super::decode::Job;
-use super::nvjpeg::{Decoder, Planes};
+use super::file::verify_meanwhile;
+use super::job::Job;
+use super::nvjpeg::{self, Decoder, Planes};
+use super::verify::Form;
 use super::{Backend, cpu};
 
 /// nvJPEG keeps buffers for the largest batch that it has seen.
@@ -35,8 +37,8 @@ struct State {
     /// Known once there is a decoder.
     engines: usize,
     idle: Vec<Decoder>,
-    /// Why a decoder could not be made. That is not tried again.
-    broken: Option<Error>,
+    /// Why this machine can never have such a decoder. Other failures to make one are not kept.
+    absent: Option<Error>,
 }
 
 impl State {
@@ -64,7 +66,7 @@ fn most_lanes(backend: Backend) -> usize {
 pub fn start(jobs: Vec<Job>) {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for mut job in jobs {
-        let device = job.target.reference.device();
+        let device = job.device;
         let backend = match (job.call.how.backend, job.suits_nvjpeg()) {
             (Some(Backend::Cpu), _) => Backend::Cpu,
             (Some(backend), Ok(())) => backend,
@@ -103,7 +105,7 @@ fn spare_for_hybrid(device: Device, jobs: &mut Vec<Job>) -> Vec<Job> {
     }
     let busy = Lanes::of(device, Backend::Hybrid).state.lock().running;
     let kept = jobs.len().saturating_sub(most_lanes(Backend::Hybrid) - busy);
-    jobs.sort_by_key(|job| Reverse(job.bytes().len()));
+    jobs.sort_by_key(|job| Reverse(job.file.bytes().len()));
     jobs.split_off(kept.next_multiple_of(engines).clamp(least, jobs.len()))
 }
 
@@ -116,8 +118,7 @@ impl Lanes {
     }
 
     fn is_absent(&self) -> bool {
-        let state = self.state.lock();
-        state.broken.is_some() && state.engines == 0
+        self.state.lock().absent.is_some()
     }
 
     /// Gives the lanes that the caller must now serve, or have served.
@@ -131,7 +132,12 @@ impl Lanes {
     }
 
     fn serve(&'static self) {
-        while let Some(jobs) = self.take() {
+        while let Some(mut jobs) = self.take() {
+            jobs.retain(|job| !job.call.is_abandoned());
+            if jobs.is_empty() {
+                continue;
+            }
+            verify_meanwhile(jobs.iter().map(|job| &job.file));
             // A panic answers its own jobs by dropping them, and must not cost the lane.
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| match self.backend {
                 Backend::Cpu => jobs.into_iter().for_each(on_cpu),
@@ -152,7 +158,7 @@ impl Lanes {
             && let Some(index) = state.queue.iter().position(|job| job.call.how.mode == mode)
         {
             let job = state.queue.remove(index)?;
-            pixels += job.pixels();
+            pixels += job.file.pixels();
             jobs.push(job);
         }
         Some(jobs)
@@ -165,46 +171,67 @@ impl Lanes {
                 return jobs.into_iter().for_each(|job| self.pass_on(job, refusal.clone()));
             }
         };
-        let admit =
-            |job: Job| match decoder.admit(job.bytes(), [job.header.height, job.header.width]) {
-                Ok(()) => Some(job),
-                Err(refusal) => {
-                    self.pass_on(job, refusal);
-                    None
-                }
-            };
-        let jobs: Vec<_> = jobs.into_iter().filter_map(admit).collect();
+        let begin = |job: Job| {
+            let header = &job.file.header;
+            if let Err(refusal) = decoder.admit(job.file.bytes(), [header.height, header.width]) {
+                self.pass_on(job, refusal);
+                return None;
+            }
+            with_target(job)
+        };
+        let jobs: Vec<_> = jobs.into_iter().filter_map(begin).collect();
         let outcomes: Vec<_> = match decode(&mut decoder, &jobs) {
             // One bad file fails a whole batch.
-            Err(_) if jobs.len() > 1 => {
+            Err(error) if jobs.len() > 1 && !nvjpeg::spoils_session(&error) => {
                 jobs.chunks(1).map(|job| decode(&mut decoder, job)).collect()
             }
             outcome => vec![outcome; jobs.len()],
         };
-        self.state.lock().idle.push(decoder);
-        for (job, outcome) in jobs.into_iter().zip(outcomes) {
-            match outcome {
-                Ok(()) => job.finish(self.backend),
-                Err(refusal) => self.pass_on(job, refusal),
+        if !outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(nvjpeg::spoils_session)) {
+            self.state.lock().idle.push(decoder);
+        }
+        for ((job, target), outcome) in jobs.into_iter().zip(outcomes) {
+            match outcome.and_then(|()| self.trust(&job)) {
+                Ok(()) => job.finish(target, self.backend),
+                Err(refusal) => {
+                    drop(target);
+                    self.pass_on(job, refusal);
+                }
             }
+        }
+    }
+
+    /// Fails unless this back end is sure to have written every block of the picture.
+    fn trust(&self, job: &Job) -> Result<()> {
+        match (job.file.verdict()?, self.backend) {
+            (Form::Irregular, Backend::Hardware) => Err(Reason::Unavailable
+                .because("the engines are not used for JPEGs that depart from the baseline rules")),
+            _ => Ok(()),
         }
     }
 
     fn decoder(&self) -> Result<Decoder> {
         let mut state = self.state.lock();
-        if let Some(known) = state.idle.pop().map(Ok).or_else(|| state.broken.clone().map(Err)) {
+        if let Some(known) = state.idle.pop().map(Ok).or_else(|| state.absent.clone().map(Err)) {
             return known;
         }
         drop(state);
         let new =
             if self.backend == Backend::Hardware { Decoder::hardware } else { Decoder::hybrid };
-        new(self.device)
-            .inspect(|decoder| self.state.lock().engines = decoder.engines())
-            .inspect_err(|error| self.state.lock().broken = Some(error.clone()))
+        let made = new(self.device);
+        let mut state = self.state.lock();
+        match &made {
+            Ok(decoder) => (state.engines, state.absent) = (decoder.engines(), None),
+            Err(error) if state.engines == 0 && nvjpeg::is_lasting(error) => {
+                state.absent = Some(error.clone());
+            }
+            Err(_) => {}
+        }
+        made
     }
 
     fn pass_on(&self, mut job: Job, refusal: Error) {
-        if job.call.how.backend.is_some() {
+        if job.call.how.backend.is_some() || refusal.reason == Reason::InvalidImage {
             return job.fail(refusal);
         }
         job.refusal = Some(refusal);
@@ -215,19 +242,34 @@ impl Lanes {
     }
 }
 
-fn decode(decoder: &mut Decoder, jobs: &[Job]) -> Result<()> {
-    let Some(first) = jobs.first() else { return Ok(()) };
-    let jpegs: Vec<_> = jobs.iter().map(Job::bytes).collect();
-    let mut targets = jobs.iter().map(|job| Planes::of(&job.target)).collect::<Result<Vec<_>>>()?;
+/// The job with its buffer, or `None` if it has failed for lack of one.
+fn with_target(job: Job) -> Option<(Job, Mat)> {
+    match job.target() {
+        Ok(target) => Some((job, target)),
+        Err(error) => {
+            job.fail(error);
+            None
+        }
+    }
+}
+
+fn decode(decoder: &mut Decoder, jobs: &[(Job, Mat)]) -> Result<()> {
+    let Some((first, _)) = jobs.first() else { return Ok(()) };
+    let jpegs: Vec<_> = jobs.iter().map(|(job, _)| job.file.bytes()).collect();
+    let mut targets = jobs.iter().map(|(_, it)| Planes::of(it)).collect::<Result<Vec<_>>>()?;
     // SAFETY: each JPEG was admitted at the size of its target, which is new, is ours alone, and
     // has this mode's channels.
     unsafe { decoder.decode(&jpegs, &mut targets, first.call.how.mode) }
 }
 
 fn on_cpu(job: Job) {
-    let pixels = cpu::decode(job.bytes(), &job.header, job.call.how.mode);
-    match pixels.and_then(|pixels| job.call.node.initialize(&job.target.reference, 0, &pixels)) {
-        Ok(()) => job.finish(Backend::Cpu),
-        Err(error) => job.fail(error),
+    let Some((job, target)) = with_target(job) else { return };
+    let pixels = cpu::decode(job.file.bytes(), &job.file.header, job.call.how.mode);
+    match pixels.and_then(|pixels| job.call.node.initialize(&target.reference, 0, &pixels)) {
+        Ok(()) => job.finish(target, Backend::Cpu),
+        Err(error) => {
+            drop(target);
+            job.fail(error);
+        }
     }
 }

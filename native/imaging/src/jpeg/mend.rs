@@ -7,17 +7,12 @@ use super::{Colour, Encoding, Header, Mode, cpu};
 /// Where a frame header has its first component's factors.
 const FIRST_SAMPLING: usize = 11;
 
-/// The standard's Huffman tables. The encoder writes them unless it is asked to optimise.
-static TABLES: Lazy<Vec<u8>> = Lazy::new(|| {
+/// The standard's Huffman tables, a segment each. The encoder writes them unless it is asked to optimise.
+static TABLES: Lazy<Vec<Vec<u8>>> = Lazy::new(|| {
     let encoding = Encoding { mode: Mode::Rgb, quality: 1, subsample: false };
     let sample = cpu::encode(&[0; 3], [1, 1], encoding).expect("one pixel");
     let segments = Header::parse(&sample).expect("our own JPEG").segments;
-    segments
-        .into_iter()
-        .map(|range| &sample[range])
-        .filter(|it| is_table(it))
-        .collect::<Vec<_>>()
-        .concat()
+    segments.into_iter().map(|range| sample[range].to_vec()).filter(|it| it[1] == 0xc4).collect()
 });
 
 /// The file without stray bytes between its segments, with the tables that a Motion JPEG frame
@@ -25,10 +20,9 @@ static TABLES: Lazy<Vec<u8>> = Lazy::new(|| {
 /// follows. `None` if it needs none of that.
 pub fn mended(bytes: &[u8], header: &Header) -> Option<Vec<u8>> {
     let segments = || header.segments.iter().map(|range| &bytes[range.clone()]);
-    let has_tables = header.is_arithmetic() || segments().any(is_table);
     let sampled_grey = header.colour == Colour::Gray && header.sampling != [(1, 1)];
     let gapless = 2 + segments().map(<[u8]>::len).sum::<usize>() == header.scan;
-    if has_tables && gapless && !sampled_grey {
+    if header.standard_codes.is_empty() && gapless && !sampled_grey {
         return None;
     }
     let mut mended = bytes[..2].to_vec();
@@ -39,11 +33,7 @@ pub fn mended(bytes: &[u8], header: &Header) -> Option<Vec<u8>> {
             mended[start + FIRST_SAMPLING] = 0x11;
         }
     }
-    mended.extend(if has_tables { &[][..] } else { &TABLES });
+    mended.extend(TABLES.iter().filter(|it| header.standard_codes.contains(&it[4])).flatten());
     mended.extend(&bytes[header.scan..]);
     Some(mended)
-}
-
-fn is_table(segment: &[u8]) -> bool {
-    segment[1] == 0xc4
 }

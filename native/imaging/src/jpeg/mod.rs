@@ -1,16 +1,23 @@
 //! JPEG to mats and back, with nvJPEG where it can and on the CPU where it cannot.
 
+mod admission;
 mod cpu;
 mod decode;
 mod encode;
+mod file;
 mod header;
+mod job;
 mod lanes;
 mod mend;
 mod nvjpeg;
+mod verify;
 
-pub use decode::{Decoded, Decoding, Input, decode, decoded_so_far};
+pub use admission::Admission;
+pub use decode::decode;
 pub use encode::encode;
+pub use file::Bytes;
 pub use header::{Colour, Header};
+pub use job::{Client, Decoded, Decoding, Input, decoded_so_far};
 
 /// The channels of a picture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use gpu_mat_core::{Device, Reason, Result, Stream};
+use gpu_mat_core::{Device, Reason, Result};
 
-use super::{Planes, Raw, Session, format, nv};
+use super::{Planes, Raw, Session, format, make, nv};
 use crate::jpeg::Mode;
 
 const HYBRID_BACKEND: c_int = 1;
@@ -13,7 +13,6 @@ const HARDWARE_BACKEND: c_int = 3;
 
 pub struct Decoder {
     session: Session,
-    stream: Stream,
     kind: Kind,
 }
 
@@ -29,35 +28,39 @@ unsafe impl Send for Kind {}
 
 impl Decoder {
     pub fn hardware(device: Device) -> Result<Self> {
-        let (mut it, stream) = Session::new(device, HARDWARE_BACKEND)?;
+        let mut it = Session::new(device, HARDWARE_BACKEND)?;
         let (mut engines, mut cores) = (0, 0);
-        // SAFETY: the handle is valid, and the other pointers are to our fields and to locals.
+        // SAFETY: the handle is valid, and the other pointers are to locals.
         unsafe {
-            nv!(it.api, nvjpegJpegStateCreate(it.handle, &mut it.state))?;
-            nv!(it.api, nvjpegJpegStreamCreate(it.handle, &mut it.extra))?;
+            it.state = make!(it, nvjpegJpegStateCreate(it.handle; _), nvjpegJpegStateDestroy)?;
+            it.extra = make!(it, nvjpegJpegStreamCreate(it.handle; _), nvjpegJpegStreamDestroy)?;
             // It only tunes the batches.
             let _ = nv!(it.api, nvjpegGetHardwareDecoderInfo(it.handle, &mut engines, &mut cores));
         }
         let kind = Kind::Hardware { engines: (engines * cores).max(1) as usize, prepared: None };
-        Ok(Self { session: it, stream, kind })
+        Ok(Self { session: it, kind })
     }
 
     pub fn hybrid(device: Device) -> Result<Self> {
-        let (mut it, stream) = Session::new(device, HYBRID_BACKEND)?;
-        let [mut decoder, mut parameters, mut pinned, mut on_device] = [null_mut(); 4];
-        // SAFETY: each object is made before it is used, null asks for the default allocators, and
-        // the other pointers are to our fields and to locals.
+        let mut it = Session::new(device, HYBRID_BACKEND)?;
+        let (handle, null) = (it.handle, null_mut());
+        // SAFETY: each object is made before it is used, and null asks for the default allocators.
         unsafe {
-            nv!(it.api, nvjpegDecoderCreate(it.handle, HYBRID_BACKEND, &mut decoder))?;
-            nv!(it.api, nvjpegDecoderStateCreate(it.handle, decoder, &mut it.state))?;
-            nv!(it.api, nvjpegJpegStreamCreate(it.handle, &mut it.extra))?;
-            nv!(it.api, nvjpegDecodeParamsCreate(it.handle, &mut parameters))?;
-            nv!(it.api, nvjpegBufferPinnedCreate(it.handle, null_mut(), &mut pinned))?;
-            nv!(it.api, nvjpegBufferDeviceCreate(it.handle, null_mut(), &mut on_device))?;
+            let pinned =
+                make!(it, nvjpegBufferPinnedCreate(handle, null; _), nvjpegBufferPinnedDestroy)?;
+            let on_device =
+                make!(it, nvjpegBufferDeviceCreate(handle, null; _), nvjpegBufferDeviceDestroy)?;
+            let decoder =
+                make!(it, nvjpegDecoderCreate(handle, HYBRID_BACKEND; _), nvjpegDecoderDestroy)?;
+            let parameters =
+                make!(it, nvjpegDecodeParamsCreate(handle; _), nvjpegDecodeParamsDestroy)?;
+            it.state =
+                make!(it, nvjpegDecoderStateCreate(handle, decoder; _), nvjpegJpegStateDestroy)?;
+            it.extra = make!(it, nvjpegJpegStreamCreate(handle; _), nvjpegJpegStreamDestroy)?;
             nv!(it.api, nvjpegStateAttachPinnedBuffer(it.state, pinned))?;
             nv!(it.api, nvjpegStateAttachDeviceBuffer(it.state, on_device))?;
+            Ok(Self { session: it, kind: Kind::Hybrid { decoder, parameters } })
         }
-        Ok(Self { session: it, stream, kind: Kind::Hybrid { decoder, parameters } })
     }
 
     /// How many pictures the hardware decodes at once. 0 for the hybrid back end.
@@ -67,7 +70,7 @@ impl Decoder {
 
     /// Fails unless it takes this JPEG, and agrees about its size.
     pub fn admit(&mut self, bytes: &[u8], size: [u64; 2]) -> Result<()> {
-        self.stream.cuda()?;
+        self.session.stream.cuda()?;
         let Session { api, handle, extra: parsed, .. } = self.session;
         let (mut height, mut width, mut refused) = (0, 0, 0);
         // SAFETY: the objects are valid and ours alone, and the other pointers are to locals.
@@ -95,7 +98,7 @@ impl Decoder {
         targets: &mut [Planes],
         mode: Mode,
     ) -> Result<()> {
-        let (stream, it) = (self.stream.cuda()?, &self.session);
+        let (stream, it) = (self.session.stream.cuda()?, &self.session);
         match self.kind {
             Kind::Hardware { ref mut prepared, .. } => {
                 // Taken, since a failed batch needs setting up again too.
@@ -157,7 +160,7 @@ impl Session {
         mode: Mode,
         stream: Raw,
     ) -> Result<()> {
-        let Self { api, handle, state, extra: parsed } = *self;
+        let Self { api, handle, state, extra: parsed, .. } = *self;
         // SAFETY: the objects are valid and ours alone, and the caller vouches for the target.
         unsafe {
             nv!(api, nvjpegDecodeParamsSetOutputFormat(parameters, format(mode)))?;

@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use gpu_mat_core::{Device, Result, Stream};
+use gpu_mat_core::{Device, Result};
 
-use super::{Planes, Raw, Session, format, nv};
+use super::{Planes, Raw, Session, format, make, nv};
 use crate::jpeg::{Encoding, Mode};
 
 const DEFAULT_BACKEND: c_int = 0;
@@ -15,19 +15,19 @@ const CSS_GRAY: c_int = 6;
 
 pub struct Encoder {
     session: Session,
-    stream: Stream,
 }
 
 impl Encoder {
     pub fn new(device: Device) -> Result<Self> {
-        let (mut it, stream) = Session::new(device, DEFAULT_BACKEND)?;
-        let raw = stream.address() as Raw;
-        // SAFETY: the handle and the stream are valid, and the other pointers are to our fields.
+        let mut it = Session::new(device, DEFAULT_BACKEND)?;
+        let raw = it.stream.address() as Raw;
+        // SAFETY: the handle and the stream are valid.
         unsafe {
-            nv!(it.api, nvjpegEncoderStateCreate(it.handle, &mut it.state, raw))?;
-            nv!(it.api, nvjpegEncoderParamsCreate(it.handle, &mut it.extra, raw))?;
+            it.state =
+                make!(it, nvjpegEncoderStateCreate(it.handle; _, raw), nvjpegEncoderStateDestroy)?;
+            it.extra = make!(it, nvjpegEncoderParamsCreate(it.handle; _, raw), nvjpegEncoderParamsDestroy)?;
         }
-        Ok(Self { session: it, stream })
+        Ok(Self { session: it })
     }
 
     /// # Safety
@@ -38,7 +38,7 @@ impl Encoder {
         size: [u16; 2],
         encoding: Encoding,
     ) -> Result<Vec<u8>> {
-        let stream = self.stream.cuda()?;
+        let stream = self.session.stream.cuda()?;
         let (it, raw, [height, width]) = (&self.session, stream.pointer(), size.map(c_int::from));
         let sampling = match (encoding.mode, encoding.subsample) {
             (Mode::Gray, _) => CSS_GRAY,

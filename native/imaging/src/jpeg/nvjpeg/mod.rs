@@ -1,5 +1,5 @@
-//! nvJPEG's decoders and encoder. Each has a handle and a stream of its own, and lasts for the
-//! life of the process.
+//! nvJPEG's decoders and encoder. Each has a handle and a stream of its own, and is kept until
+//! a failure spoils it.
 
 mod decoder;
 mod encoder;
@@ -7,7 +7,7 @@ mod encoder;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
-use gpu_mat_core::{Device, Mat, Reason, Result, Stream};
+use gpu_mat_core::{Device, Error, Mat, Reason, Result, Stream};
 
 use super::Mode;
 use crate::library::functions;
@@ -59,6 +59,15 @@ functions! {
     nvjpegEncodeImage(Raw, Raw, Raw, *const Planes, c_int, c_int, c_int, Raw);
     nvjpegEncodeYUV(Raw, Raw, Raw, *const Planes, c_int, c_int, c_int, Raw);
     nvjpegEncodeRetrieveBitstream(Raw, Raw, *mut u8, *mut usize, Raw);
+    nvjpegDestroy(Raw);
+    nvjpegJpegStateDestroy(Raw);
+    nvjpegJpegStreamDestroy(Raw);
+    nvjpegDecoderDestroy(Raw);
+    nvjpegDecodeParamsDestroy(Raw);
+    nvjpegBufferPinnedDestroy(Raw);
+    nvjpegBufferDeviceDestroy(Raw);
+    nvjpegEncoderStateDestroy(Raw);
+    nvjpegEncoderParamsDestroy(Raw);
 }
 
 /// Without it, colour edges differ from libjpeg's.
@@ -71,6 +80,35 @@ macro_rules! nv {
     };
 }
 use nv;
+
+/// Makes an object that a session will destroy. `_` stands for where the function puts it. Needs an
+/// `unsafe` block around it.
+macro_rules! make {
+    ($session:ident, $create:ident($($before:expr),*; _ $(, $after:expr)*), $destroy:ident) => {{
+        let mut made = std::ptr::null_mut();
+        nv!($session.api, $create($($before,)* &mut made $(, $after)*)).map(|()| {
+            $session.objects.push((made, $session.api.$destroy));
+            made
+        })
+    }};
+}
+use make;
+
+/// Whether a failure to make a session will always recur. A shortage of memory has several names,
+/// so this lists the statuses that are known to last.
+pub fn is_lasting(error: &Error) -> bool {
+    let lasting = ["INVALID_PARAMETER", "ARCH_MISMATCH", "IMPLEMENTATION_NOT_SUPPORTED"];
+    Api::get().is_err() || has_status(error, &lasting)
+}
+
+/// Whether a call failed midway, so that its session's buffers may be half made.
+pub fn spoils_session(error: &Error) -> bool {
+    has_status(error, &["ALLOCATOR_FAILURE", "EXECUTION_FAILED", "INTERNAL_ERROR"])
+}
+
+fn has_status(error: &Error, names: &[&str]) -> bool {
+    error.message.split_once(" gave ").is_some_and(|(_, name)| names.contains(&name))
+}
 
 fn check(call: &str, status: c_int) -> Result<()> {
     const NAMES: [&str; 10] = [
@@ -99,29 +137,58 @@ fn format(mode: Mode) -> c_int {
     }
 }
 
-/// A handle with two objects of its own. One thread uses it at a time.
+/// A handle with its stream and objects. One thread uses it at a time.
 struct Session {
     api: &'static Api,
     handle: Raw,
     state: Raw,
     /// A decoder's parsed header, or an encoder's parameters.
     extra: Raw,
+    stream: Stream,
+    /// All that has been made, in order, each with the function that destroys it.
+    objects: Vec<(Raw, unsafe extern "C" fn(Raw) -> c_int)>,
 }
 
 // SAFETY: nvJPEG's objects may move between threads, and this is not `Sync`.
 unsafe impl Send for Session {}
 
 impl Session {
-    fn new(device: Device, backend: c_int) -> Result<(Self, Stream)> {
+    fn new(device: Device, backend: c_int) -> Result<Self> {
         // Making the stream binds the GPU's context, which nvJPEG then takes for its own.
-        let (api, stream, mut handle) = (Api::get()?, Stream::new(device)?, null_mut());
-        // SAFETY: null asks for the default allocators, and the last pointer is to a local.
-        unsafe {
-            nv!(
-                api,
-                nvjpegCreateEx(backend, null_mut(), null_mut(), INTERPOLATE_CHROMA, &mut handle)
-            )?
+        let (api, stream, null) = (Api::get()?, Stream::new(device)?, null_mut());
+        let mut it =
+            Self { api, handle: null, state: null, extra: null, stream, objects: Vec::new() };
+        // SAFETY: null asks for the default allocators.
+        it.handle = unsafe {
+            make!(it, nvjpegCreateEx(backend, null, null, INTERPOLATE_CHROMA; _), nvjpegDestroy)?
         };
-        Ok((Self { api, handle, state: null_mut(), extra: null_mut() }, stream))
+        Ok(it)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // This also makes the context current. If it fails, CUDA is broken and nothing can be freed.
+        if self.stream.cuda().and_then(|stream| stream.synchronize()).is_ok() {
+            for (object, destroy) in self.objects.drain(..).rev() {
+                // SAFETY: it is ours and idle, and goes before the objects that it was made from.
+                unsafe { destroy(object) };
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shortage_of_memory_is_not_taken_for_a_missing_back_end() {
+        let failure = |status| check("nvjpegCreateEx", status).unwrap_err();
+        for status in [5, 6, 8] {
+            assert!(spoils_session(&failure(status)));
+            assert_eq!(is_lasting(&failure(status)), Api::get().is_err());
+        }
+        assert!(is_lasting(&failure(7)) && !spoils_session(&failure(3)));
     }
 }

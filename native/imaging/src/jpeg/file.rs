@@ -1,0 +1,67 @@
+//! A JPEG file, which other threads verify while a back end decodes it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use gpu_mat_core::{Result, WORKERS};
+use once_cell::sync::OnceCell;
+
+use super::Header;
+use super::verify::{Form, verify};
+
+/// Fewer bytes than this are verified in the time that it takes to wake a thread.
+const BYTES_PER_HELPER: usize = 16 << 10;
+const MOST_HELPERS: usize = 8;
+/// Few photographs have more pixels than this for each byte.
+const PIXELS_PER_BYTE: u64 = 64;
+
+/// A file's bytes, wherever they are kept.
+pub type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
+
+pub(super) struct File {
+    bytes: Bytes,
+    pub header: Header,
+    verdict: OnceCell<Result<Form>>,
+}
+
+impl File {
+    pub fn new(bytes: Bytes, header: Header) -> Arc<Self> {
+        Arc::new(Self { bytes, header, verdict: OnceCell::new() })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        (*self.bytes).as_ref()
+    }
+
+    pub fn pixels(&self) -> u64 {
+        self.header.height * self.header.width
+    }
+
+    /// Whether it claims a large picture for its length.
+    pub fn is_short(&self) -> bool {
+        self.pixels() > PIXELS_PER_BYTE * self.bytes().len() as u64
+    }
+
+    /// Verifies it, or waits for the thread that does.
+    pub fn verdict(&self) -> Result<Form> {
+        self.verdict.get_or_init(|| verify(self.bytes(), &self.header)).clone()
+    }
+}
+
+/// Has workers start on the verdicts. Nobody waits for a worker that has not started.
+pub(super) fn verify_meanwhile<'a>(files: impl Iterator<Item = &'a Arc<File>>) {
+    let files: Vec<_> = files.filter(|file| file.verdict.get().is_none()).collect();
+    let bytes: usize = files.iter().map(|file| file.bytes().len()).sum();
+    let most = files.len().min(MOST_HELPERS).min(crate::cores() - 1);
+    // Weak, so that a late worker keeps no file alive.
+    let work: Arc<(Vec<_>, _)> =
+        Arc::new((files.into_iter().map(Arc::downgrade).collect(), AtomicUsize::new(0)));
+    for work in std::iter::repeat_n(work, most.min(bytes / BYTES_PER_HELPER)) {
+        WORKERS.run(move || {
+            let (files, next) = &*work;
+            while let Some(file) = files.get(next.fetch_add(1, Relaxed)) {
+                let _ = file.upgrade().map(|file| file.verdict());
+            }
+        });
+    }
+}

@@ -1,0 +1,329 @@
+//! Checks that a JPEG codes every block of its picture, with tables of its own.
+//!
+//! The GPU's engines report no damage. They skip the blocks that a file lacks, which then show an
+//! earlier picture, from memory that nvJPEG neither clears nor takes from a custom allocator. The
+//! other decoders make up some missing blocks. So this follows every Huffman code of the file,
+//! without computing any pixel.
+
+mod blocks;
+mod huffman;
+
+use std::ops::Range;
+
+use gpu_mat_core::{Error, Result};
+
+use super::header::{Header, invalid, next_marker, segment};
+use huffman::{Bits, Strides, Table};
+
+/// A scan may cost a pass over the picture, however short it is. Encoders write about ten.
+const MOST_SCANS: usize = 256;
+
+/// How a complete file is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// In the usual way, which every decoder reads alike.
+    Regular,
+    /// With something that libjpeg overlooks, but at which the engines might lose their place.
+    Irregular,
+}
+
+struct Component {
+    id: u8,
+    sampling: [usize; 2],
+    quantiser: u8,
+    /// For each coefficient, how many of its low bits are still to come. `None` before its first scan.
+    missing_bits: [Option<u8>; 64],
+    /// For each block of a progressive file, which coefficients are not zero.
+    nonzero: Vec<u64>,
+}
+
+struct Scan {
+    /// The index of each component, and of its DC and AC tables.
+    members: Vec<(usize, usize, usize)>,
+    band: [u32; 2],
+    refines: bool,
+}
+
+struct Walk<'a> {
+    bytes: &'a [u8],
+    header: &'a Header,
+    at: usize,
+    components: Vec<Component>,
+    /// The DC tables, then the AC ones.
+    tables: [[Option<Table>; 4]; 2],
+    quantisers: Vec<u8>,
+    restart_interval: Option<usize>,
+    scans: usize,
+    regular: bool,
+}
+
+/// Fails if a table, a scan, a restart marker or a block is missing. Arithmetic coding may leave
+/// out the end of its data, so there it cannot count the blocks.
+pub fn verify(bytes: &[u8], header: &Header) -> Result<Form> {
+    let mut walk = Walk {
+        bytes,
+        header,
+        at: 2,
+        components: Vec::new(),
+        tables: Default::default(),
+        quantisers: Vec::new(),
+        restart_interval: None,
+        scans: 0,
+        regular: true,
+    };
+    while !walk.is_complete() {
+        walk.segment()?;
+    }
+    let mut ends_here = true;
+    while let Some(at) = next_marker(bytes, walk.at).filter(|at| bytes[at + 1] != 0xd9) {
+        ends_here = false;
+        match segment(bytes, at) {
+            _ if bytes[at + 1] == 0xda => return Err(invalid("it has a scan too many")),
+            Ok((_, end)) => walk.at = end,
+            Err(_) => break,
+        }
+    }
+    Ok(if walk.regular && ends_here { Form::Regular } else { Form::Irregular })
+}
+
+impl Walk<'_> {
+    fn is_complete(&self) -> bool {
+        self.scans > 0 && self.components.iter().all(|it| it.missing_bits == [Some(0); 64])
+    }
+
+    fn segment(&mut self) -> Result<()> {
+        let at = next_marker(self.bytes, self.at)
+            .filter(|at| self.bytes[at + 1] != 0xd9)
+            .ok_or_else(|| invalid("it is truncated: a scan is missing"))?;
+        let (body, end) = segment(self.bytes, at)?;
+        self.regular &= self.bytes[at + 2..at + 4] >= [0, 2][..];
+        self.at = end;
+        match self.bytes[at + 1] {
+            0xda => return self.scan(body),
+            0xc4 => self.define_codes(body).ok_or_else(|| malformed("a Huffman table"))?,
+            0xdb => {
+                self.define_quantisers(body).ok_or_else(|| malformed("a quantisation table"))?
+            }
+            0xdd => {
+                let interval = body.try_into().map_err(|_| malformed("its restart interval"))?;
+                let interval = usize::from(u16::from_be_bytes(interval));
+                self.regular &=
+                    self.restart_interval.replace(interval).is_none_or(|it| it == interval);
+            }
+            0xe0..=0xef | 0xfe => {}
+            marker @ 0xc0..=0xcf if !matches!(marker, 0xc8 | 0xcc) => self.define_frame(body)?,
+            _ => self.regular = false,
+        }
+        Ok(())
+    }
+
+    fn define_frame(&mut self, body: &[u8]) -> Result<()> {
+        if !self.components.is_empty() {
+            return Err(invalid("it has two frame headers"));
+        }
+        let list = body.get(6..).unwrap_or_default().chunks_exact(3);
+        self.regular &= list.remainder().is_empty();
+        for it in list {
+            let sampling = [it[1] >> 4, it[1] & 15].map(usize::from);
+            if !sampling.iter().all(|factor| (1..=4).contains(factor)) {
+                return Err(malformed("its frame header"));
+            }
+            self.regular &= self.components.iter().all(|other| other.id != it[0]);
+            self.components.push(Component {
+                id: it[0],
+                sampling,
+                quantiser: it[2],
+                missing_bits: [None; 64],
+                nonzero: Vec::new(),
+            });
+        }
+        Ok(())
+    }
+
+    fn define_codes(&mut self, mut body: &[u8]) -> Option<()> {
+        while let [id, rest @ ..] = body {
+            let (counts, rest) = rest.split_at_checked(16)?;
+            let total = counts.iter().map(|&count| usize::from(count)).sum();
+            let (symbols, rest) = rest.split_at_checked(total).filter(|_| total <= 256)?;
+            let slot = self.tables.get_mut(usize::from(id >> 4))?.get_mut(usize::from(id & 15))?;
+            let table = Table::new(counts, symbols)?;
+            self.regular &= slot.is_none() && table.is_regular(if id >> 4 == 0 { 12 } else { 162 });
+            (*slot, body) = (Some(table), rest);
+        }
+        Some(())
+    }
+
+    fn define_quantisers(&mut self, mut body: &[u8]) -> Option<()> {
+        while let Some(&id) = body.first() {
+            body = body.get(if id < 16 { 65 } else { 129 }..).filter(|_| id & 15 < 4)?;
+            if !self.quantisers.contains(&(id & 15)) {
+                self.quantisers.push(id & 15);
+            }
+        }
+        Some(())
+    }
+
+    /// Reads a scan's header, and notes what the scan adds to each of its components.
+    fn begin_scan(&mut self, body: &[u8]) -> Result<Scan> {
+        let bad = || malformed("a scan's header");
+        let &[count @ 1..=4, ref list @ .., first, last, bits] = body else { return Err(bad()) };
+        let (first, last, high, low) = if self.header.is_progressive() {
+            (first, last, bits >> 4, bits & 15)
+        } else {
+            self.regular &= (first, last, bits) == (0, 63, 0);
+            (0, 63, 0, 0)
+        };
+        let one_kind = if first == 0 { last == 0 } else { count == 1 };
+        if list.len() != 2 * usize::from(count)
+            || !(first..64).contains(&last)
+            || self.header.is_progressive() && (!one_kind || high != 0 && low + 1 != high)
+        {
+            return Err(bad());
+        }
+        let (band, mut members) = (usize::from(first)..=usize::from(last), Vec::new());
+        for member in list.chunks_exact(2) {
+            // Like libjpeg, this takes components that share an id in order.
+            let is_free = |index| members.iter().all(|&(taken, _, _)| taken != index);
+            let index = (0..self.components.len())
+                .find(|&index| self.components[index].id == member[0] && is_free(index))
+                .ok_or_else(bad)?;
+            let it = &mut self.components[index];
+            if !self.quantisers.contains(&it.quantiser) {
+                return Err(invalid("a quantisation table is missing"));
+            }
+            let expected = (high != 0).then_some(high);
+            if it.missing_bits[band.clone()].iter().any(|&bits| bits != expected)
+                || first > 0 && it.missing_bits[0].is_none()
+            {
+                return Err(invalid("a scan is missing or repeated"));
+            }
+            it.missing_bits[band.clone()].fill(Some(low));
+            self.regular &= index == members.len() && member[1] & 0xee == 0;
+            members.push((index, usize::from(member[1] >> 4), usize::from(member[1] & 15)));
+        }
+        Ok(Scan { members, band: [first, last].map(u32::from), refines: high != 0 })
+    }
+
+    /// How many units the scan has, and which member each block of a unit belongs to.
+    fn units(&self, scan: &Scan) -> (usize, Vec<usize>) {
+        let sampling = |member: usize| self.components[scan.members[member].0].sampling;
+        let alone = scan.members.len() == 1;
+        let along = |axis: usize, pixels: u64| {
+            let most = self.components.iter().map(|it| it.sampling[axis]).max().unwrap_or(1);
+            (pixels as usize * if alone { sampling(0)[axis] } else { 1 }).div_ceil(8 * most)
+        };
+        let blocks = |member| if alone { 1 } else { sampling(member).iter().product() };
+        let unit = (0..scan.members.len()).flat_map(|it| std::iter::repeat_n(it, blocks(it)));
+        (along(0, self.header.width) * along(1, self.header.height), unit.collect())
+    }
+
+    fn scan(&mut self, body: &[u8]) -> Result<()> {
+        self.scans += 1;
+        if self.scans > MOST_SCANS {
+            return Err(invalid(&format!("it has more than {MOST_SCANS} scans")));
+        }
+        let scan = self.begin_scan(body)?;
+        let (units, unit) = self.units(&scan);
+        let mut data = Intervals {
+            bytes: self.bytes,
+            at: self.at,
+            units,
+            interval: self.restart_interval.filter(|&it| it > 0).unwrap_or(units),
+            regular: unit.len() <= 10,
+        };
+        let table = |class: usize, id: usize| {
+            let table = self.tables[class].get(id).and_then(Option::as_ref);
+            table.ok_or_else(|| invalid("a Huffman table is missing"))
+        };
+        let members = unit.iter().map(|&member| scan.members[member]);
+        if self.header.is_arithmetic() {
+            data.each(|_, _| Some(Bits::new(&[])))?;
+        } else if !self.header.is_progressive() {
+            let strides: [_; 4] = std::array::from_fn(|id| {
+                let used = scan.members.iter().any(|member| member.2 == id);
+                self.tables[1][id].as_ref().filter(|_| used).map(Strides::new)
+            });
+            let tables = members.map(|(_, dc, ac)| {
+                Ok((
+                    table(0, dc)?,
+                    table(1, ac)?,
+                    strides[ac].as_ref().expect("one for each table"),
+                ))
+            });
+            let tables = tables.collect::<Result<Vec<_>>>()?;
+            data.each(|bits, units| {
+                blocks::sequential(bits, &tables, units.len(), &mut self.regular)
+            })?;
+        } else if scan.band[0] == 0 {
+            let tables =
+                members.map(|(_, dc, _)| (!scan.refines).then(|| table(0, dc)).transpose());
+            let tables = tables.collect::<Result<Vec<_>>>()?;
+            data.each(|bits, units| blocks::dc(bits, &tables, units.len()))?;
+        } else {
+            let (index, _, ac) = scan.members[0];
+            let (table, nonzero) = (table(1, ac)?, &mut self.components[index].nonzero);
+            // The DC scan had a bit for each block, so the file's length bounds this.
+            nonzero.resize(units, 0);
+            let step = if scan.refines { blocks::refined_ac } else { blocks::first_ac };
+            data.each(|bits, units| step(bits, table, scan.band, &mut nonzero[units]))?;
+        }
+        self.at = data.at;
+        self.regular &= data.regular;
+        Ok(())
+    }
+}
+
+/// A scan's coded data, which restart markers divide.
+struct Intervals<'a> {
+    bytes: &'a [u8],
+    at: usize,
+    units: usize,
+    interval: usize,
+    regular: bool,
+}
+
+impl Intervals<'_> {
+    /// `step` reads these units from one interval's bits, and gives back the rest.
+    fn each(
+        &mut self,
+        mut step: impl FnMut(Bits<'_>, Range<usize>) -> Option<Bits<'_>>,
+    ) -> Result<()> {
+        let mut data = Vec::new();
+        for (index, first) in (0..self.units).step_by(self.interval).enumerate() {
+            if index > 0 {
+                if self.bytes.get(self.at + 1) != Some(&(0xd0 + ((index - 1) % 8) as u8)) {
+                    return Err(invalid("it is truncated or damaged: a restart marker is missing"));
+                }
+                self.at += 2;
+            }
+            let end = self.units.min(first + self.interval);
+            let fill = self.unstuff(&mut data);
+            let rest = step(Bits::new(&data), first..end)
+                .ok_or_else(|| invalid("its data is truncated or damaged"))?;
+            self.regular &= end == self.units || rest.left() < 8 && fill == 0;
+        }
+        Ok(())
+    }
+
+    /// Copies the data up to the next marker and stops there. Gives the fill bytes before that marker.
+    fn unstuff(&mut self, data: &mut Vec<u8>) -> usize {
+        data.clear();
+        loop {
+            let rest = &self.bytes[self.at..];
+            let plain = memchr::memchr(0xff, rest).unwrap_or(rest.len());
+            let fill = rest[plain..].iter().skip(1).take_while(|&&byte| byte == 0xff).count();
+            if rest.get(plain + fill + 1) != Some(&0) {
+                data.extend_from_slice(&rest[..plain]);
+                self.at += plain + fill;
+                return fill;
+            }
+            data.extend_from_slice(&rest[..=plain]);
+            self.at += plain + fill + 2;
+            self.regular &= fill == 0;
+        }
+    }
+}
+
+fn malformed(what: &str) -> Error {
+    invalid(&format!("{what} is malformed"))
+}
