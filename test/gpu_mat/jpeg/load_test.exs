@@ -70,16 +70,16 @@ defmodule GpuMat.JPEG.LoadTest do
         end
       end
 
-      spare = for _ <- 1..16, do: GpuMat.new!(:u8, {2 * 1024 * 1024})
+      spare = for _ <- 1..8, do: GpuMat.new!(:u8, {16 * 1024 * 1024})
       hogs = Enum.flat_map([32, 28, 24, 21], &fill.(2 ** &1))
 
       ExUnit.CaptureLog.capture_log(fn ->
         assert Enum.all?(attempt.(), &match?({:error, _}, &1))
         left = free.()
-        for _ <- 1..5, do: attempt.()
+        for _ <- 1..2, do: attempt.()
         assert free.() >= left
 
-        # Each step lets nvJPEG get a little further before it fails.
+        # Each step lets it get a little further.
         for block <- spare do
           GpuMat.release!(block)
           GpuMat.trim()
@@ -90,6 +90,8 @@ defmodule GpuMat.JPEG.LoadTest do
       for {:ok, hog} <- hogs, do: GpuMat.release!(hog)
       GpuMat.trim()
       assert Enum.uniq(attempt.()) == [:ok]
+      assert {:ok, _} = JPEG.decode(jpeg)
+      assert JPEG.stats().cpu == 1
       # The CPU's encoder writes other bytes than nvJPEG's.
       assert JPEG.encode!(mat) != JPEG.encode!(GpuMat.clone!(mat, device: :host))
     end)

@@ -12,8 +12,8 @@ use super::nvjpeg::{self, Encoder, Planes};
 use super::{Encoding, cpu};
 use crate::checks::require;
 
-/// Empty until an encoder has been made. An error is kept only if it would always recur.
-type Slot = Arc<Mutex<Option<Result<Encoder>>>>;
+/// Empty until an encoder has been made, and after a failure has spoilt it.
+type Slot = Arc<Mutex<Option<Encoder>>>;
 
 static ENCODERS: Mutex<BTreeMap<Device, Slot>> = Mutex::new(BTreeMap::new());
 
@@ -54,24 +54,24 @@ fn on_gpu(
 ) -> Result<Vec<u8>> {
     let device = mat.reference.device();
     let slot = ENCODERS.lock().entry(device).or_default().clone();
-    // Spares the copy where there is no encoder, without waiting for one that is busy.
-    if let Some(Some(Err(absent))) = slot.try_lock().as_deref() {
-        return Err(absent.clone());
+    // Before the copy, which is of no use without an encoder. A busy one is known to exist.
+    if let Some(mut slot) = slot.try_lock() {
+        encoder(&mut slot, device)?;
     }
     // Dense, and out of reach of any write that comes while we wait for the encoder.
     let copy = node.clone_into_new(mat, &Allocation::like(&mat.layout, device)?, stream)?;
     // Before taking the encoder, so that one caller's slow kernel holds up no other.
     node.synchronize(&copy.reference, None, Wait::Yes)?;
     let (source, mut slot) = (Planes::of(&copy)?, slot.lock());
-    let bytes = match slot.get_or_insert_with(|| Encoder::new(device)) {
-        // SAFETY: the copy is ours alone, has this size and mode, and is complete.
-        Ok(encoder) => unsafe { encoder.encode(source, size, encoding) },
-        Err(error) => Err(error.clone()),
-    };
-    slot.take_if(|made| match made {
-        Ok(_) => bytes.as_ref().is_err_and(nvjpeg::spoils_session),
-        Err(error) => !nvjpeg::is_lasting(error),
-    });
+    // SAFETY: the copy is ours alone, has this size and mode, and is complete.
+    let bytes = unsafe { encoder(&mut slot, device)?.encode(source, size, encoding) };
+    slot.take_if(|_| bytes.as_ref().is_err_and(nvjpeg::spoils_session));
     drop(slot);
     node.release(&copy.reference, None, Wait::Yes).and(bytes)
+}
+
+/// A failure to make one is not kept, since it may be a passing shortage.
+fn encoder(slot: &mut Option<Encoder>, device: Device) -> Result<&mut Encoder> {
+    let encoder = slot.take().map_or_else(|| Encoder::new(device), Ok)?;
+    Ok(slot.insert(encoder))
 }

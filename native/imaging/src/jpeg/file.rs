@@ -1,7 +1,7 @@
 //! A JPEG file, which other threads verify while a back end decodes it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use gpu_mat_core::{Result, WORKERS};
 use once_cell::sync::OnceCell;
@@ -10,7 +10,9 @@ use super::Header;
 use super::verify::{Form, verify};
 
 /// Fewer bytes than this are verified in the time that it takes to wake a thread.
-const BYTES_PER_HELPER: usize = 16 << 10;
+const LEAST_BYTES: usize = 12 << 10;
+/// What one thread verifies while the engines decode a batch.
+const BYTES_PER_HELPER: usize = 128 << 10;
 const MOST_HELPERS: usize = 8;
 /// Few photographs have more pixels than this for each byte.
 const PIXELS_PER_BYTE: u64 = 64;
@@ -52,16 +54,23 @@ impl File {
 pub(super) fn verify_meanwhile<'a>(files: impl Iterator<Item = &'a Arc<File>>) {
     let files: Vec<_> = files.filter(|file| file.verdict.get().is_none()).collect();
     let bytes: usize = files.iter().map(|file| file.bytes().len()).sum();
-    let most = files.len().min(MOST_HELPERS).min(crate::cores() - 1);
-    // Weak, so that a late worker keeps no file alive.
-    let work: Arc<(Vec<_>, _)> =
-        Arc::new((files.into_iter().map(Arc::downgrade).collect(), AtomicUsize::new(0)));
-    for work in std::iter::repeat_n(work, most.min(bytes / BYTES_PER_HELPER)) {
-        WORKERS.run(move || {
-            let (files, next) = &*work;
-            while let Some(file) = files.get(next.fetch_add(1, Relaxed)) {
-                let _ = file.upgrade().map(|file| file.verdict());
-            }
-        });
+    let helpers = bytes.div_ceil(BYTES_PER_HELPER).min(files.len());
+    if bytes >= LEAST_BYTES && crate::cores() > 1 {
+        // Weak, so that a late worker keeps no file alive.
+        let work = Arc::new((files.into_iter().map(Arc::downgrade).collect(), AtomicUsize::new(0)));
+        help(work, helpers.min(MOST_HELPERS).min(crate::cores() - 1));
     }
+}
+
+/// Each helper starts the others, so that the decoder's thread wakes only one.
+fn help(work: Arc<(Vec<Weak<File>>, AtomicUsize)>, helpers: usize) {
+    WORKERS.run(move || {
+        for more in [helpers / 2, (helpers - 1) / 2].into_iter().filter(|&more| more > 0) {
+            help(work.clone(), more);
+        }
+        let (files, next) = &*work;
+        while let Some(file) = files.get(next.fetch_add(1, Relaxed)) {
+            let _ = file.upgrade().map(|file| file.verdict());
+        }
+    });
 }

@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
 
 use gpu_mat_core::{Device, Error, Mat, Reason, Result, WORKERS};
 use parking_lot::Mutex;
@@ -23,6 +24,9 @@ const ENGINE_PIXELS: u64 = 600_000;
 /// The hybrid back end takes up to 5 times as long for a picture as an engine does. Beside fewer
 /// rounds than this it would be the last to finish.
 const ROUNDS_BESIDE_HYBRID: usize = 6;
+/// How long a back end that seems unsupported is passed over. Not for good, since a shortage of memory
+/// can look the same.
+const ABSENCE: Duration = Duration::from_secs(10);
 
 struct Lanes {
     device: Device,
@@ -37,11 +41,15 @@ struct State {
     /// Known once there is a decoder.
     engines: usize,
     idle: Vec<Decoder>,
-    /// Why this machine can never have such a decoder. Other failures to make one are not kept.
-    absent: Option<Error>,
+    /// Why and when this back end was found unsupported. Other failures to make a decoder are not kept.
+    absent: Option<(Error, Instant)>,
 }
 
 impl State {
+    fn absence(&self) -> Option<&Error> {
+        self.absent.as_ref().filter(|(_, since)| since.elapsed() < ABSENCE).map(|(why, _)| why)
+    }
+
     fn round(&self) -> usize {
         self.engines.max(1)
     }
@@ -118,7 +126,7 @@ impl Lanes {
     }
 
     fn is_absent(&self) -> bool {
-        self.state.lock().absent.is_some()
+        self.state.lock().absence().is_some()
     }
 
     /// Gives the lanes that the caller must now serve, or have served.
@@ -165,7 +173,8 @@ impl Lanes {
     }
 
     fn on_gpu(&self, jobs: Vec<Job>) {
-        let mut decoder = match self.decoder() {
+        let mut decoder = match self.decoder(jobs.iter().any(|job| job.call.how.backend.is_some()))
+        {
             Ok(decoder) => decoder,
             Err(refusal) => {
                 return jobs.into_iter().for_each(|job| self.pass_on(job, refusal.clone()));
@@ -210,10 +219,14 @@ impl Lanes {
         }
     }
 
-    fn decoder(&self) -> Result<Decoder> {
+    /// A back end that was `named` is tried even if it seemed unsupported.
+    fn decoder(&self, named: bool) -> Result<Decoder> {
         let mut state = self.state.lock();
-        if let Some(known) = state.idle.pop().map(Ok).or_else(|| state.absent.clone().map(Err)) {
-            return known;
+        if let Some(idle) = state.idle.pop() {
+            return Ok(idle);
+        }
+        if let Some(why) = state.absence().filter(|_| !named) {
+            return Err(why.clone());
         }
         drop(state);
         let new =
@@ -222,8 +235,8 @@ impl Lanes {
         let mut state = self.state.lock();
         match &made {
             Ok(decoder) => (state.engines, state.absent) = (decoder.engines(), None),
-            Err(error) if state.engines == 0 && nvjpeg::is_lasting(error) => {
-                state.absent = Some(error.clone());
+            Err(error) if state.engines == 0 && nvjpeg::is_unsupported(error) => {
+                state.absent = Some((error.clone(), Instant::now()));
             }
             Err(_) => {}
         }

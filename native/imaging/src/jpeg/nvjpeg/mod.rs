@@ -73,6 +73,9 @@ functions! {
 /// Without it, colour edges differ from libjpeg's.
 const INTERPOLATE_CHROMA: c_uint = 1 << 5;
 
+/// With too little free memory to start the engines, nvJPEG reports that the GPU has none.
+const LEAST_FREE_BYTES: usize = 64 << 20;
+
 /// Calls a function and checks its status. Needs an `unsafe` block around it.
 macro_rules! nv {
     ($api:expr, $function:ident($($argument:expr),*)) => {
@@ -94,11 +97,11 @@ macro_rules! make {
 }
 use make;
 
-/// Whether a failure to make a session will always recur. A shortage of memory has several names,
-/// so this lists the statuses that are known to last.
-pub fn is_lasting(error: &Error) -> bool {
-    let lasting = ["INVALID_PARAMETER", "ARCH_MISMATCH", "IMPLEMENTATION_NOT_SUPPORTED"];
-    Api::get().is_err() || has_status(error, &lasting)
+/// Whether a failure to make a session says that this machine cannot have one. A shortage of memory
+/// has several names, so this lists the others.
+pub fn is_unsupported(error: &Error) -> bool {
+    let names = ["INVALID_PARAMETER", "ARCH_MISMATCH", "IMPLEMENTATION_NOT_SUPPORTED"];
+    Api::get().is_err() || has_status(error, &names)
 }
 
 /// Whether a call failed midway, so that its session's buffers may be half made.
@@ -156,6 +159,11 @@ impl Session {
     fn new(device: Device, backend: c_int) -> Result<Self> {
         // Making the stream binds the GPU's context, which nvJPEG then takes for its own.
         let (api, stream, null) = (Api::get()?, Stream::new(device)?, null_mut());
+        if cudarc::driver::result::mem_get_info().is_ok_and(|(free, _)| free < LEAST_FREE_BYTES) {
+            return Err(
+                Reason::Unavailable.because("the GPU has too little free memory to start nvJPEG")
+            );
+        }
         let mut it =
             Self { api, handle: null, state: null, extra: null, stream, objects: Vec::new() };
         // SAFETY: null asks for the default allocators.
@@ -187,8 +195,8 @@ mod tests {
         let failure = |status| check("nvjpegCreateEx", status).unwrap_err();
         for status in [5, 6, 8] {
             assert!(spoils_session(&failure(status)));
-            assert_eq!(is_lasting(&failure(status)), Api::get().is_err());
+            assert_eq!(is_unsupported(&failure(status)), Api::get().is_err());
         }
-        assert!(is_lasting(&failure(7)) && !spoils_session(&failure(3)));
+        assert!(is_unsupported(&failure(7)) && !spoils_session(&failure(3)));
     }
 }

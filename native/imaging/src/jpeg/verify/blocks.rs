@@ -1,10 +1,10 @@
 //! Steps over the blocks of one restart interval, as annexes F and G of ITU-T T.81 code them. Each
 //! function gives `None` if the data holds an unknown code, or ends too soon.
 
-use super::huffman::{Bits, Strides, Table};
+use super::huffman::{Bits, Table};
 
-/// The tables for one block of a sequential scan.
-pub type Tables<'a> = (&'a Table, &'a Table, &'a Strides);
+/// The DC and AC tables for one block of a sequential scan.
+pub type Tables<'a> = (&'a Table, &'a Table);
 
 /// `units` times the blocks of `unit`. Clears `regular` for values that baseline JPEG does not have.
 pub fn sequential<'a>(
@@ -14,20 +14,10 @@ pub fn sequential<'a>(
     regular: &mut bool,
 ) -> Option<Bits<'a>> {
     for _ in 0..units {
-        for &(dc, ac, strides) in unit {
+        for &(dc, ac) in unit {
             *regular &= difference(&mut bits, dc)? <= 11;
             let mut at = 1;
-            loop {
-                let (len, advance) = strides.peek(&bits);
-                if at + advance < 64 {
-                    bits.skip(len);
-                    at += advance;
-                    continue;
-                }
-                if (Strides::END..Strides::END + 64).contains(&(at + advance)) {
-                    bits.skip(len);
-                    break;
-                }
+            while at < 64 {
                 let (len, symbol) = ac.peek(&bits)?;
                 let (run, size) = (symbol >> 4, symbol & 15);
                 bits.skip(len + size);
@@ -37,9 +27,6 @@ pub fn sequential<'a>(
                 }
                 at += run + 1;
                 *regular &= size <= 10 && at + u32::from(size == 0) <= 64;
-                if at >= 64 {
-                    break;
-                }
             }
         }
         (bits.left() >= 0).then_some(())?;

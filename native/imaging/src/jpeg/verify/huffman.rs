@@ -2,8 +2,6 @@
 
 /// Codes up to this long take one look-up.
 const SHORT: u32 = 9;
-/// How many bits [`Strides`] looks at.
-const WINDOW: u32 = 12;
 
 /// Coded data without its stuffed bytes. Zeros follow its end.
 #[derive(Clone, Copy)]
@@ -62,16 +60,15 @@ fn padded(data: &[u8], from: usize) -> [u8; 8] {
 }
 
 #[derive(Clone, Copy)]
-struct Code {
+pub struct Code {
     /// In the top `len` bits.
-    bits: u16,
-    len: u8,
-    symbol: u8,
+    pub bits: u16,
+    pub len: u8,
+    pub symbol: u8,
 }
 
 /// One Huffman table.
 pub struct Table {
-    /// In order.
     codes: Vec<Code>,
     /// The length and symbol of a short code, or zeros.
     short: [(u8, u8); 1 << SHORT],
@@ -108,64 +105,25 @@ impl Table {
     /// The length and symbol of the next code, which is not consumed. `None` if there is no such code.
     #[inline(always)]
     pub fn peek(&self, bits: &Bits) -> Option<(u32, u32)> {
-        let (len, symbol) = match self.short[bits.peek(SHORT)] {
-            (0, _) => self.search(bits.peek(16) as u16)?,
-            short => short,
-        };
-        Some((len.into(), symbol.into()))
+        self.decode(bits.peek(16) as u16).map(|(len, symbol)| (len.into(), symbol.into()))
+    }
+
+    /// The length and symbol of the code that these bits begin with.
+    #[inline(always)]
+    pub fn decode(&self, bits: u16) -> Option<(u8, u8)> {
+        match self.short[usize::from(bits >> (16 - SHORT))] {
+            (0, _) => self.search(bits),
+            short => Some(short),
+        }
+    }
+
+    /// The shortest come first.
+    pub fn codes(&self) -> &[Code] {
+        &self.codes
     }
 
     fn search(&self, bits: u16) -> Option<(u8, u8)> {
         let code = self.codes[..self.codes.partition_point(|code| code.bits <= bits)].last()?;
         ((bits ^ code.bits) >> (16 - code.len) == 0).then_some((code.len, code.symbol))
-    }
-}
-
-/// Steps over several AC coefficients of a sequential scan with one look-up.
-///
-/// An entry's low byte is the bits that they take. Its high byte is how far they advance in the
-/// block, below 64, plus [`Self::END`] if the block's end follows. It is 64 where the first code is
-/// long, unusual or unknown.
-pub struct Strides(Box<[u16; 2 << WINDOW]>);
-
-impl Strides {
-    pub const END: u32 = 128;
-
-    /// The entries for a window of `n` bits start at `1 << n`, and are made from narrower ones.
-    pub fn new(table: &Table) -> Self {
-        let mut all = Box::new([0_u16; 2 << WINDOW]);
-        all[1 << WINDOW..].fill(64 << 8);
-        for width in 1..=WINDOW {
-            let (narrower, entries) = all.split_at_mut(1 << width);
-            for code in table.codes.iter().take_while(|code| u32::from(code.len) <= width) {
-                let (len, size) = (u32::from(code.len), u32::from(code.symbol & 15));
-                let advance = match (code.symbol, size) {
-                    (0, _) => Self::END,
-                    (0xf0, _) | (_, 1..=10) => u32::from(code.symbol >> 4) + 1,
-                    _ => continue,
-                };
-                let first = (advance << 8 | (len + size)) as u16;
-                let entries = &mut entries[usize::from(code.bits >> (16 - width))..];
-                let entries = &mut entries[..1 << (width - len)];
-                let Some(rest @ 1..) = width.checked_sub(len + size).filter(|_| code.symbol != 0)
-                else {
-                    entries.fill(first);
-                    continue;
-                };
-                for entries in entries.chunks_exact_mut(1 << rest) {
-                    for (entry, &more) in entries.iter_mut().zip(&narrower[1 << rest..]) {
-                        *entry = if (first + more) & 64 << 8 == 0 { first + more } else { first };
-                    }
-                }
-            }
-        }
-        Self(all)
-    }
-
-    /// The bits and the advance.
-    #[inline(always)]
-    pub fn peek(&self, bits: &Bits) -> (u32, u32) {
-        let entry = u32::from(self.0[(1 << WINDOW) + bits.peek(WINDOW)]);
-        (entry & 63, entry >> 8)
     }
 }

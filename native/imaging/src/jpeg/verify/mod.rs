@@ -7,16 +7,23 @@
 
 mod blocks;
 mod huffman;
-
-use std::ops::Range;
+mod intervals;
+mod machine;
+mod quick;
+#[cfg(test)]
+mod tests;
 
 use gpu_mat_core::{Error, Result};
 
 use super::header::{Header, invalid, next_marker, segment};
-use huffman::{Bits, Strides, Table};
+use huffman::Table;
+use intervals::Intervals;
+use machine::Machine;
 
 /// A scan may cost a pass over the picture, however short it is. Encoders write about ten.
 const MOST_SCANS: usize = 256;
+/// A shorter scan is read in less time than it takes to build a [`Machine`].
+const QUICK_FROM_BYTES: usize = 2048;
 
 /// How a complete file is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,12 +61,17 @@ struct Walk<'a> {
     quantisers: Vec<u8>,
     restart_interval: Option<usize>,
     scans: usize,
+    quick_from: usize,
     regular: bool,
 }
 
 /// Fails if a table, a scan, a restart marker or a block is missing. Arithmetic coding may leave
 /// out the end of its data, so there it cannot count the blocks.
 pub fn verify(bytes: &[u8], header: &Header) -> Result<Form> {
+    walk(bytes, header, QUICK_FROM_BYTES)
+}
+
+fn walk(bytes: &[u8], header: &Header, quick_from: usize) -> Result<Form> {
     let mut walk = Walk {
         bytes,
         header,
@@ -69,6 +81,7 @@ pub fn verify(bytes: &[u8], header: &Header) -> Result<Form> {
         quantisers: Vec::new(),
         restart_interval: None,
         scans: 0,
+        quick_from,
         regular: true,
     };
     while !walk.is_complete() {
@@ -224,36 +237,24 @@ impl Walk<'_> {
         }
         let scan = self.begin_scan(body)?;
         let (units, unit) = self.units(&scan);
-        let mut data = Intervals {
-            bytes: self.bytes,
-            at: self.at,
-            units,
-            interval: self.restart_interval.filter(|&it| it > 0).unwrap_or(units),
-            regular: unit.len() <= 10,
-        };
+        let interval = self.restart_interval.filter(|&it| it > 0).unwrap_or(units);
+        let mut data = Intervals::new(self.bytes, self.at, units, interval)?;
         let table = |class: usize, id: usize| {
             let table = self.tables[class].get(id).and_then(Option::as_ref);
             table.ok_or_else(|| invalid("a Huffman table is missing"))
         };
         let members = unit.iter().map(|&member| scan.members[member]);
         if self.header.is_arithmetic() {
-            data.each(|_, _| Some(Bits::new(&[])))?;
+            // Its restart markers are all that can be checked.
         } else if !self.header.is_progressive() {
-            let strides: [_; 4] = std::array::from_fn(|id| {
-                let used = scan.members.iter().any(|member| member.2 == id);
-                self.tables[1][id].as_ref().filter(|_| used).map(Strides::new)
-            });
-            let tables = members.map(|(_, dc, ac)| {
-                Ok((
-                    table(0, dc)?,
-                    table(1, ac)?,
-                    strides[ac].as_ref().expect("one for each table"),
-                ))
-            });
+            let tables = members.map(|(_, dc, ac)| Ok((table(0, dc)?, table(1, ac)?)));
             let tables = tables.collect::<Result<Vec<_>>>()?;
-            data.each(|bits, units| {
-                blocks::sequential(bits, &tables, units.len(), &mut self.regular)
-            })?;
+            let machine = (data.len() >= self.quick_from).then(|| Machine::new(&tables)).flatten();
+            if !machine.is_some_and(|machine| data.is_proved_by(&machine)) {
+                data.each(|bits, units| {
+                    blocks::sequential(bits, &tables, units.len(), &mut self.regular)
+                })?;
+            }
         } else if scan.band[0] == 0 {
             let tables =
                 members.map(|(_, dc, _)| (!scan.refines).then(|| table(0, dc)).transpose());
@@ -267,60 +268,9 @@ impl Walk<'_> {
             let step = if scan.refines { blocks::refined_ac } else { blocks::first_ac };
             data.each(|bits, units| step(bits, table, scan.band, &mut nonzero[units]))?;
         }
-        self.at = data.at;
-        self.regular &= data.regular;
+        self.at = data.end;
+        self.regular &= data.regular && unit.len() <= 10;
         Ok(())
-    }
-}
-
-/// A scan's coded data, which restart markers divide.
-struct Intervals<'a> {
-    bytes: &'a [u8],
-    at: usize,
-    units: usize,
-    interval: usize,
-    regular: bool,
-}
-
-impl Intervals<'_> {
-    /// `step` reads these units from one interval's bits, and gives back the rest.
-    fn each(
-        &mut self,
-        mut step: impl FnMut(Bits<'_>, Range<usize>) -> Option<Bits<'_>>,
-    ) -> Result<()> {
-        let mut data = Vec::new();
-        for (index, first) in (0..self.units).step_by(self.interval).enumerate() {
-            if index > 0 {
-                if self.bytes.get(self.at + 1) != Some(&(0xd0 + ((index - 1) % 8) as u8)) {
-                    return Err(invalid("it is truncated or damaged: a restart marker is missing"));
-                }
-                self.at += 2;
-            }
-            let end = self.units.min(first + self.interval);
-            let fill = self.unstuff(&mut data);
-            let rest = step(Bits::new(&data), first..end)
-                .ok_or_else(|| invalid("its data is truncated or damaged"))?;
-            self.regular &= end == self.units || rest.left() < 8 && fill == 0;
-        }
-        Ok(())
-    }
-
-    /// Copies the data up to the next marker and stops there. Gives the fill bytes before that marker.
-    fn unstuff(&mut self, data: &mut Vec<u8>) -> usize {
-        data.clear();
-        loop {
-            let rest = &self.bytes[self.at..];
-            let plain = memchr::memchr(0xff, rest).unwrap_or(rest.len());
-            let fill = rest[plain..].iter().skip(1).take_while(|&&byte| byte == 0xff).count();
-            if rest.get(plain + fill + 1) != Some(&0) {
-                data.extend_from_slice(&rest[..plain]);
-                self.at += plain + fill;
-                return fill;
-            }
-            data.extend_from_slice(&rest[..=plain]);
-            self.at += plain + fill + 2;
-            self.regular &= fill == 0;
-        }
     }
 }
 
