@@ -104,6 +104,37 @@ def with_swapped_tables(jpeg):
     return overwritten(jpeg, SCAN, 0, 5, b"\x01\x11\x02\x00\x03\x00")
 
 
+def with_components(jpeg, sampling):
+    """The header of a file from Pillow, up to its scan, with these factors for three components."""
+    start, end = markers(jpeg, b"\xc0\xc4")[:2]
+    parts = b"".join(bytes([index + 1, factors, 0]) for index, factors in enumerate(sampling))
+    frame = b"\xff\xc0\0\x11" + jpeg[start + 4 : start + 9] + b"\3" + parts
+    return spliced(jpeg, start, end, frame)[: jpeg.index(b"\xff\xda") + len(frame) - end + start]
+
+
+def separate_scans(count=3):
+    planes = [saved(plane) for plane in scene().convert("YCbCr").split()]
+    scans = [
+        overwritten(jpeg[jpeg.index(b"\xff\xda") : -2], SCAN, 0, 5, bytes([index + 1]))
+        for index, jpeg in enumerate(planes)
+    ]
+    return with_components(planes[0], [0x11] * 3) + b"".join(scans[:count]) + b"\xff\xd9"
+
+
+def level_128(sampling, tables):
+    """Blocks without coefficients. Each component has its byte of factors and its byte of tables."""
+    blocks = [(it >> 4) * (it & 15) for it in sampling]
+    unit = "".join(
+        ("0000" if ids & 1 else "001010") * n for ids, n in zip(tables, blocks, strict=True)
+    )
+    across, down = max(it >> 4 for it in sampling), max(it & 15 for it in sampling)
+    bits = unit * -(-227 // (8 * across)) * -(-149 // (8 * down))
+    bits += "1" * (-len(bits) % 8)
+    members = b"".join(bytes([index + 1, ids]) for index, ids in enumerate(tables))
+    scan = b"\xff\xda\0\x0c\3" + members + b"\0\x3f\0" + int(bits, 2).to_bytes(len(bits) // 8)
+    return with_components(saved(scene()), sampling) + scan + b"\xff\xd9"
+
+
 RESTART, SCAN, SEGMENT = b"\xd0-\xd7", b"\xda", b"\xc0-\xc4\xd9-\xdd"
 baseline, restarts, progressive = KINDS["420"], KINDS["restarts"], KINDS["progressive"]
 
@@ -127,6 +158,7 @@ DAMAGED = {
     "no first scan": lambda: without(progressive(), SCAN, 0, SEGMENT),
     "no middle scan": lambda: without(progressive(), SCAN, 2, SEGMENT),
     "no last scan": lambda: without(progressive(), SCAN, -1, SEGMENT),
+    "no scan for a component": lambda: separate_scans(2),
     "no quantisation table": lambda: without(baseline(), b"\xdb", 1, SEGMENT),
     "no Huffman table": lambda: overwritten(baseline(), SCAN, 0, 6, b"\x02"),
     "no Huffman table for a later scan": lambda: without(progressive(), b"\xc4", 2, SEGMENT),
@@ -137,6 +169,7 @@ UNUSUAL = {
     "fill before a restart": lambda: inserted(restarts(), RESTART, 9, b"\xff\xff"),
     "comment after the scan": lambda: inserted(baseline(), b"\xd9", -1, b"\xff\xfe\0\3!"),
     "one standard table left out": lambda: without(baseline(), b"\xc4", 3, SEGMENT),
+    "separate scans": separate_scans,
     "swapped tables": lambda: with_swapped_tables(baseline()),
     "progressive restarts": lambda: saved(scene(), progressive=True, restart_marker_blocks=5),
 }

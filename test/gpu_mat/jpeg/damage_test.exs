@@ -106,6 +106,37 @@ defmodule GpuMat.JPEG.DamageTest do
     end
   end
 
+  @tag needs(:pillow)
+  test "no back end loses its place over an uncommon choice of tables or sampling" do
+    {python, other, ids} = {Python.start_with_pictures(), noisy(190), [0x00, 0x01, 0x10, 0x11]}
+    factors = [0x11, 0x12, 0x21, 0x22]
+    tables = for y <- ids, cb <- ids, cr <- ids, do: {[0x22, 0x11, 0x11], [y, cb, cr]}
+
+    samplings =
+      for y <- factors ++ [0x13, 0x14, 0x31, 0x41, 0x42, 0x24],
+          cb <- factors,
+          cr <- factors,
+          do: {[y, cb, cr], [0x00, 0x11, 0x11]}
+
+    {grey, backends} = {:binary.copy(<<128>>, Tuple.product(@shape)), backends()}
+
+    results =
+      for {sampling, ids} <- tables ++ samplings,
+          jpeg =
+            made(python, "level_128([#{Enum.join(sampling, ",")}], [#{Enum.join(ids, ",")}])"),
+          backend <- backends do
+        for mat <- JPEG.decode_batch!([other, other, other], backend: backend),
+            do: GpuMat.release!(mat)
+
+        result = pixels(JPEG.decode(jpeg, backend: backend))
+        name = "#{backend} " <> Base.encode16(:binary.list_to_bin(sampling ++ ids))
+        {name, if(is_atom(result), do: result, else: result == grey)}
+      end
+
+    assert Enum.join(for({name, false} <- results, do: name), ", ") == ""
+    assert Enum.count(results, &(elem(&1, 1) == true)) > 64
+  end
+
   test "an encoded file does not depend on the pictures before it" do
     for {height, width} <- [{1, 1}, {9, 17}, {149, 227}],
         {channels, subsample?} <- [{1, false}, {3, false}, {3, true}] do
