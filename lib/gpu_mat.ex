@@ -67,6 +67,7 @@ defmodule GpuMat do
           access: access(),
           origin: :allocated | :borrowed | :shared | :copied,
           ref: reference(),
+          mark: term(),
           frame: %{seq: pos_integer(), skipped: non_neg_integer()} | nil
         }
 
@@ -93,7 +94,7 @@ defmodule GpuMat do
         }
 
   @enforce_keys [:type, :shape, :strides, :offset, :device, :access, :origin, :ref]
-  defstruct @enforce_keys ++ [:frame]
+  defstruct @enforce_keys ++ [:frame, :mark]
 
   ## Buffers
 
@@ -382,6 +383,7 @@ defmodule GpuMat do
       reference and not pinned. On failure nothing changes
     * `:copy` - foreign memory is copied once on its device, since its real owner could free it,
       so a holder's writes do not reach the original. `:never` gives `:not_exportable` instead
+    * `:timeout` - the ms to wait for the owner when forwarding: 5,000 by default
 
   ## Examples
 
@@ -431,14 +433,17 @@ defmodule GpuMat do
   Given the mat that allocated a buffer, it revokes all of that buffer's handles. Given an opened
   or borrowed mat, it revokes those that were shared from it.
 
+  `:timeout` is the ms to wait for an owner in another OS process: 5,000 by default. After
+  `:timeout`, the handle is still revoked if its owner goes on.
+
       iex> handle = GpuMat.share!(GpuMat.new!(:u8, {4}), opens: :infinity)
       iex> :ok = GpuMat.revoke(handle)
       iex> {:error, error} = GpuMat.open(handle)
       iex> error.reason
       :expired
   """
-  @spec revoke(Handle.t() | t()) :: status()
-  defdelegate revoke(handle_or_mat), to: Share
+  @spec revoke(Handle.t() | t(), keyword()) :: status()
+  defdelegate revoke(handle_or_mat, opts \\ []), to: Share
 
   @doc """
   Returns a reference, and sends the caller `{:gpu_mat_owner_down, reference}` when the OS process
@@ -619,9 +624,9 @@ defmodule GpuMat do
   @spec with_open!(Handle.t(), keyword(), (t() -> value)) :: value when value: var
   def with_open!(handle, opts \\ [], fun), do: unwrap!(with_open(handle, opts, fun))
 
-  @doc "Like `revoke/1`, but raises."
-  @spec revoke!(Handle.t() | t()) :: :ok
-  def revoke!(handle_or_mat), do: unwrap!(revoke(handle_or_mat))
+  @doc "Like `revoke/2`, but raises."
+  @spec revoke!(Handle.t() | t(), keyword()) :: :ok
+  def revoke!(handle_or_mat, opts \\ []), do: unwrap!(revoke(handle_or_mat, opts))
 
   @doc "Like `drain/2`, but raises."
   @spec drain!(timeout(), keyword()) :: :ok

@@ -2,13 +2,14 @@ defmodule GpuMat.Call do
   @moduledoc false
   # Calls the NIF, and turns its results into the library's.
 
-  alias GpuMat.{Config, Error, Native}
+  alias GpuMat.{Config, Error, Mark, Native}
 
   @type result(value) :: {:ok, value} | {:error, Error.t()}
 
   @doc "Calls a function that takes a tag, and waits for its result."
   @spec await((reference() -> Native.answer(value))) :: Native.result(value) when value: var
   def await(nif) do
+    Mark.mark_self()
     tag = make_ref()
 
     case nif.(tag) do

@@ -47,10 +47,7 @@ defmodule GpuMat.Cluster do
 
   defp share_options(opts, deadline) do
     opts = for {key, _} = option <- opts, key not in [:meta, :timeout], do: option
-
-    if :timeout in Share.options(),
-      do: [{:timeout, Deadline.left_at_least(deadline)} | opts],
-      else: opts
+    [{:timeout, Deadline.left_at_least(deadline)} | opts]
   end
 
   defp take_back(handle, dest, opts, deadline) do

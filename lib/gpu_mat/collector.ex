@@ -1,57 +1,79 @@
 defmodule GpuMat.Collector do
   @moduledoc false
-  # Garbage collects every process on the node when memory is short, here or on a node whose
-  # buffers we hold. All requests that are waiting share one sweep.
+  # Garbage collects the processes that have had mats, when memory is short here or on a node
+  # whose buffers we hold. All requests that are waiting share one sweep.
+  #
+  # A process in a dirty NIF is collected only when that returns. So a sweep waits for a bounded
+  # time, and does not ask again a process that has yet to answer.
 
   use GenServer
-  alias GpuMat.{Call, Native}
+  alias GpuMat.{Deadline, Mark, Native}
+
+  @patience 250
 
   @spec start_link(term()) :: GenServer.on_start()
   def start_link(_arg), do: GenServer.start_link(__MODULE__, nil, name: __MODULE__)
 
-  @doc "Sweeps this node, then asks the holders of its buffers to sweep theirs."
-  @spec collect() :: :ok
-  def collect do
-    try do
-      GenServer.call(__MODULE__, :collect, :infinity)
-    catch
-      :exit, _not_running -> sweep()
-    end
-
-    {:ok, nil} = Call.run(&Native.collect_holders/1)
-    :ok
+  @doc "Sweeps this node, and returns when that is done or the deadline has passed."
+  @spec collect(Deadline.t()) :: :ok
+  def collect(deadline) do
+    GenServer.call(__MODULE__, :collect, Deadline.left(deadline))
+  catch
+    :exit, {:timeout, _} -> :ok
+    :exit, _not_running -> Task.await(Task.async(fn -> sweep(%{}) && :ok end), :infinity)
   end
 
   @impl true
   def init(nil) do
     Native.become_collector()
-    {:ok, []}
+    {:ok, %{answers: [], late: %{}}}
   end
 
   @impl true
-  def handle_call(:collect, from, waiting),
-    do: enqueue(fn -> GenServer.reply(from, :ok) end, waiting)
+  def handle_call(:collect, from, state), do: enqueue(fn -> GenServer.reply(from, :ok) end, state)
 
   @impl true
-  def handle_info({:collect, request}, waiting),
-    do: enqueue(fn -> Native.collected(request) end, waiting)
+  def handle_info({:collect, request}, state),
+    do: enqueue(fn -> Native.collected(request) end, state)
 
-  def handle_info(:sweep, waiting) do
-    sweep()
-    Enum.each(waiting, & &1.())
-    {:noreply, []}
+  def handle_info(:sweep, state) do
+    late = sweep(state.late)
+    Enum.each(state.answers, & &1.())
+    {:noreply, %{answers: [], late: late}}
   end
 
-  def handle_info(_other, waiting), do: {:noreply, waiting}
+  def handle_info({:garbage_collect, pid, _alive?}, state),
+    do: {:noreply, %{state | late: Map.delete(state.late, pid)}}
 
-  defp enqueue(answer, waiting) do
-    if waiting == [], do: send(self(), :sweep)
-    {:noreply, [answer | waiting]}
+  def handle_info(_other, state), do: {:noreply, state}
+
+  defp enqueue(answer, state) do
+    if state.answers == [], do: send(self(), :sweep)
+    {:noreply, %{state | answers: [answer | state.answers]}}
   end
 
-  defp sweep do
-    Enum.each(Process.list(), &:erlang.garbage_collect/1)
+  # Returns the processes that have not answered yet, as the keys of a map. A MapSet would need
+  # `:sets`, which cannot be loaded if the shortage is of descriptors.
+  defp sweep(late) do
+    asked =
+      for pid <- Process.list(),
+          pid != self() and not is_map_key(late, pid) and Mark.carried_by?(pid),
+          into: %{},
+          do: {pid, :erlang.garbage_collect(pid, async: pid)}
+
+    unanswered = await(asked, late, Deadline.new(@patience))
     # Destructors run after the collection, when each scheduler next has a moment.
     Process.sleep(1)
+    unanswered
+  end
+
+  defp await(asked, late, deadline) do
+    receive do
+      {:garbage_collect, pid, _alive?} ->
+        await(Map.delete(asked, pid), Map.delete(late, pid), deadline)
+    after
+      if(asked == %{}, do: 0, else: Deadline.left(deadline)) ->
+        Map.merge(asked, late)
+    end
   end
 end

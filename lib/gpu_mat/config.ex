@@ -60,15 +60,7 @@ defmodule GpuMat.Config do
   @doc "Logs a line unless one with this key has been logged on this node."
   @spec log_once(term(), Logger.level(), String.t()) :: :ok
   def log_once(key, level, message) do
-    key = {__MODULE__, :logged, key}
-    logged? = fn -> :persistent_term.get(key, false) end
-
-    log = fn ->
-      unless logged?.(), do: Logger.log(level, message)
-      :persistent_term.put(key, true)
-    end
-
-    unless logged?.(), do: :global.trans({key, self()}, log, [node()])
+    if Native.first_time?(:erlang.term_to_binary(key)), do: Logger.log(level, message)
     :ok
   end
 

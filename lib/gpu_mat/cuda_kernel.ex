@@ -19,7 +19,7 @@ defmodule GpuMat.CudaKernel do
   restarted. The VM, host mats and other nodes go on. So try new kernels on a node of their own.
   """
 
-  alias GpuMat.{Call, Config, CudaStream, Mat, Native, Options, Type, View}
+  alias GpuMat.{Call, Config, CudaStream, Data, Mat, Native, Options, Type, View}
 
   @type t :: %__MODULE__{
           name: String.t(),
@@ -85,8 +85,10 @@ defmodule GpuMat.CudaKernel do
     {strided?, stream} = {Options.get!(opts, :strided, false, :boolean), CudaStream.option!(opts)}
     results = Enum.zip_with(arguments, parameters, &argument!(&1, &2, strided?))
 
-    with :ok <- check_node(kernel), nil <- List.keyfind(results, :error, 0) do
-      natives = for {:ok, native} <- results, do: native
+    with :ok <- check_node(kernel),
+         nil <- List.keyfind(results, :error, 0),
+         natives = for({:ok, native} <- results, do: native),
+         :ok <- Data.resume(for {:write, mat} <- natives, do: mat) do
       Call.done(Call.run(&Native.kernel_launch(&1, kernel.ref, natives, grid, stream)))
     end
   end

@@ -2,7 +2,9 @@ defmodule GpuMat.Data do
   @moduledoc false
   # Reading and writing the bytes of a mat that exists.
 
-  alias GpuMat.{Call, CudaStream, Mat, Native, Options, Pressure, Report, Type}
+  alias GpuMat.{Call, CudaStream, Deadline, Mat, Native, Options, Pressure, Report, Type}
+
+  @resume_timeout 5_000
 
   @spec download(term(), keyword()) :: Call.result(binary())
   def download(mat, opts) do
@@ -37,9 +39,22 @@ defmodule GpuMat.Data do
   @spec change(term(), (reference(), Native.mat() -> Native.answer(nil))) ::
           GpuMat.status()
   def change(mat, nif) do
-    with {:ok, dst} <- Mat.to_native(mat) do
+    with {:ok, dst} <- Mat.to_native(mat), :ok <- resume([dst]) do
       (&nif.(&1, dst)) |> Pressure.run() |> Report.explain(mat) |> Call.done()
     end
+  end
+
+  @doc """
+  Comes before any call that writes to these mats. For one that was opened and then forwarded for
+  reading, it asks the owner whether the readers have gone.
+  """
+  @spec resume([Native.mat()]) :: GpuMat.status()
+  def resume(mats) do
+    deadline = Deadline.new(@resume_timeout)
+
+    Enum.find_value(mats, :ok, fn {ref, _layout} ->
+      with {:ok, nil} <- Call.run(&Native.resume(&1, ref, Deadline.ms(deadline))), do: nil
+    end)
   end
 
   @spec synchronize(term(), keyword()) :: GpuMat.status()

@@ -22,4 +22,9 @@ defmodule GpuMat.Deadline do
   @doc "`left/1` of `at_least/1`."
   @spec left_at_least(t()) :: timeout()
   def left_at_least(deadline), do: max(left(deadline), @least)
+
+  @doc "What is left, as the NIF takes it: nil for no limit."
+  @spec ms(t()) :: non_neg_integer() | nil
+  def ms(:infinity), do: nil
+  def ms(deadline), do: left(deadline)
 end

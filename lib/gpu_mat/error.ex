@@ -3,7 +3,8 @@ defmodule GpuMat.Error do
   A failure at run time. Malformed arguments raise `ArgumentError` instead.
 
   Match on `reason`; `message` says what to do. `cuda_code` is the driver's `CUresult` when it
-  was the driver that refused. `GpuMat.Cluster.recv/1` fills in `handle` and `meta`.
+  was the driver that refused. `GpuMat.Cluster.recv/1` fills in `handle` and `meta`, and so does
+  `GpuMat.Cluster.send/3` when a move has timed out.
 
   | Reason | Meaning |
   |---|---|

@@ -4,7 +4,7 @@ defmodule GpuMat.Mat do
   # only ever written here: anyone can edit them, so the NIF goes by the resource alone.
 
   import GpuMat.Layout, only: [is_axes: 1]
-  alias GpuMat.{Call, Layout, Native, Options, Type}
+  alias GpuMat.{Call, Layout, Mark, Native, Options, Type}
 
   @spec from_native(Native.made(), Native.layout()) :: GpuMat.t()
   def from_native({ref, device, access, origin}, {type, shape, strides, offset}) do
@@ -16,7 +16,8 @@ defmodule GpuMat.Mat do
       device: device,
       access: access,
       origin: origin,
-      ref: ref
+      ref: ref,
+      mark: Mark.new()
     }
   end
 

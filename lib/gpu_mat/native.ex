@@ -18,6 +18,7 @@ defmodule GpuMat.Native do
   @type stream :: reference() | nil
   @type receipt :: {returns :: reference(), non_neg_integer()}
   @typep tag :: reference()
+  @typep ms :: non_neg_integer() | nil
 
   defp load, do: :erlang.load_nif(:filename.join(:code.priv_dir(:gpu_mat), ~c"gpu_mat_nif"), 0)
 
@@ -57,6 +58,9 @@ defmodule GpuMat.Native do
 
   @spec release(tag(), reference(), stream()) :: answer(non_neg_integer() | nil)
   def release(_tag, _ref, _stream), do: :erlang.nif_error(:not_loaded)
+
+  @spec resume(tag(), reference(), ms()) :: answer(nil)
+  def resume(_tag, _ref, _timeout), do: :erlang.nif_error(:not_loaded)
 
   @spec address(tag(), mat(), boolean(), stream()) :: answer(non_neg_integer())
   def address(_tag, _mat, _strided, _stream), do: :erlang.nif_error(:not_loaded)
@@ -99,11 +103,11 @@ defmodule GpuMat.Native do
   @spec confirm(reference()) :: result(nil)
   def confirm(_ref), do: :erlang.nif_error(:not_loaded)
 
-  @spec revoke_handle(tag(), binary(), place()) :: answer(nil)
-  def revoke_handle(_tag, _token, _place), do: :erlang.nif_error(:not_loaded)
+  @spec revoke_handle(tag(), binary(), ms(), place()) :: answer(nil)
+  def revoke_handle(_tag, _token, _timeout, _place), do: :erlang.nif_error(:not_loaded)
 
-  @spec revoke_mat(tag(), reference()) :: answer(nil)
-  def revoke_mat(_tag, _ref), do: :erlang.nif_error(:not_loaded)
+  @spec revoke_mat(tag(), reference(), ms()) :: answer(nil)
+  def revoke_mat(_tag, _ref, _timeout), do: :erlang.nif_error(:not_loaded)
 
   @spec revoke_tag(tag(), integer()) :: answer(nil)
   def revoke_tag(_tag, _revoked), do: :erlang.nif_error(:not_loaded)
@@ -117,8 +121,12 @@ defmodule GpuMat.Native do
   @spec collected(reference()) :: :ok
   def collected(_request), do: :erlang.nif_error(:not_loaded)
 
-  @spec collect_holders(tag()) :: answer(nil)
-  def collect_holders(_tag), do: :erlang.nif_error(:not_loaded)
+  @spec relieve(tag(), boolean(), non_neg_integer(), non_neg_integer(), ms()) :: answer(boolean())
+  def relieve(_tag, _of_descriptors?, _round, _elapsed, _timeout),
+    do: :erlang.nif_error(:not_loaded)
+
+  @spec first_time?(binary()) :: boolean()
+  def first_time?(_key), do: :erlang.nif_error(:not_loaded)
 
   @spec watch_get(binary()) :: integer() | nil
   def watch_get(_key), do: :erlang.nif_error(:not_loaded)

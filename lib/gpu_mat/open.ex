@@ -18,7 +18,6 @@ defmodule GpuMat.Open do
     Options,
     Placement,
     Pressure,
-    Share,
     Transfer
   }
 
@@ -66,7 +65,10 @@ defmodule GpuMat.Open do
   @doc "Opens a handle's bytes, for a caller that has checked the options."
   @spec open_token(binary(), keyword()) :: Call.result(GpuMat.t())
   def open_token(token, opts) do
-    slowly = fn -> with {:ok, offer} <- read_token(token), do: open(offer, opts[:copy], opts) end
+    slowly = fn ->
+      with {:ok, offer} <- read_token(token), do: open(offer, opts[:copy], started(opts))
+    end
+
     Events.opened(claim(token, nil) || slowly.(), false)
   end
 
@@ -83,6 +85,8 @@ defmodule GpuMat.Open do
 
   defp open_slowly(handle, mode, opts) do
     with {:ok, %{layout: {type, shape, _, _}} = offer} <- read(handle) do
+      opts = started(opts)
+
       if into = Placement.into!(opts, type, shape),
         do: open_into(offer, mode, into, opts),
         else: open(offer, mode, opts)
@@ -174,8 +178,15 @@ defmodule GpuMat.Open do
       else: Call.run(&Native.nearest_device(&1, offer.token))
   end
 
-  defp timeout(opts, copied_bytes),
-    do: Keyword.get(opts, :timeout, @default_timeout + div(copied_bytes, @copied_bytes_per_ms))
+  defp started(opts), do: [{:started, System.monotonic_time(:millisecond)} | opts]
+
+  # What is left of the call's timeout, whichever ways it has tried so far.
+  defp timeout(opts, copied_bytes) do
+    case Keyword.get(opts, :timeout, @default_timeout + div(copied_bytes, @copied_bytes_per_ms)) do
+      :infinity -> :infinity
+      timeout -> Deadline.left(opts[:started] + timeout)
+    end
+  end
 
   defp clone(offer, opts, timeout) do
     with {:ok, mat} <- in_place(offer, timeout, true) do
@@ -190,9 +201,10 @@ defmodule GpuMat.Open do
   @doc "Releasing a provisional mat gives the open back, until `GpuMat.Native.confirm/1`."
   @spec in_place(offer(), timeout(), boolean()) :: Call.result(GpuMat.t())
   def in_place(offer, timeout, provisional?) do
-    nif = &Native.open(&1, offer.token, {Share.finite(timeout), provisional?}, Config.place())
+    deadline = Deadline.new(timeout)
+    nif = &Native.open(&1, offer.token, {Deadline.ms(deadline), provisional?}, Config.place())
 
-    with {:ok, made} <- Pressure.acquire(offer.bytes, nif),
+    with {:ok, made} <- Pressure.acquire(offer.bytes, nif, deadline),
          do: {:ok, Mat.from_native(made, offer.layout)}
   end
 

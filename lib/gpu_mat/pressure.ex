@@ -7,9 +7,9 @@ defmodule GpuMat.Pressure do
   # and collects when they pass a threshold.
   #
   # A call that runs out of memory or descriptors is tried again after collecting ever more
-  # widely: the caller, then this node and the nodes that hold its buffers.
+  # widely. The core decides how often and how long: see `Node::relieve`.
 
-  alias GpuMat.{Call, Collector, Config, Deadline, Native, Report}
+  alias GpuMat.{Call, Collector, Config, Deadline, Mark, Native, Report}
 
   @shortages [:out_of_memory, :descriptors]
   @debt __MODULE__
@@ -18,18 +18,14 @@ defmodule GpuMat.Pressure do
   @least_cost 1024 * 1024
   # A collection costs in proportion to the heap, so a large heap may run up more debt first.
   @debt_per_heap_word 512
-  # Pauses in ms. After the first, they are only for consumers that may be about to let go.
-  @pauses [1, 2, 4, 8, 16, 32, 64, 128]
-  # While an open is under way these are repeated, for so many ms: its holder may be starting CUDA.
-  @last_pauses [64, 128]
-  @opening_patience 5_000
 
-  @doc "Like `run/1`, for a call that gives the process a mat of `bytes`."
-  @spec acquire(non_neg_integer(), (reference() -> Native.answer(value))) :: Call.result(value)
-        when value: var
-  def acquire(bytes, nif) do
+  @typep nif(value) :: (reference() -> Native.answer(value))
+
+  @doc "Like `run/2`, for a call that gives the process a mat of `bytes`."
+  @spec acquire(non_neg_integer(), nif(value), Deadline.t()) :: Call.result(value) when value: var
+  def acquire(bytes, nif, deadline \\ :infinity) do
     collect_if_due()
-    with {:ok, _} = ok <- run(nif), :ok <- acquired(bytes), do: ok
+    with {:ok, _} = ok <- run(nif, deadline), :ok <- acquired(bytes), do: ok
   end
 
   @spec collect_if_due() :: :ok
@@ -41,7 +37,7 @@ defmodule GpuMat.Pressure do
   @spec acquired(non_neg_integer()) :: :ok
   def acquired(bytes) do
     Process.put(@debt, Process.get(@debt, 0) + max(bytes, @least_cost))
-    :ok
+    Mark.mark_self()
   end
 
   @doc "Takes the size that `acquire/2` was given, or nil if the mat was released already."
@@ -65,54 +61,42 @@ defmodule GpuMat.Pressure do
     Process.delete(@debt)
   end
 
-  @doc "Runs a call that may allocate."
-  @spec run((reference() -> Native.answer(value))) :: Call.result(value) when value: var
-  def run(nif) do
+  @doc "Runs a call that may allocate. It is not tried again after the deadline."
+  @spec run(nif(value), Deadline.t()) :: Call.result(value) when value: var
+  def run(nif, deadline \\ :infinity) do
     Config.apply_memory_limit()
-    retry(Call.await(nif), nif)
+    retry(Call.await(nif), nif, deadline)
   end
 
-  @doc "Like `run/1`, for a call whose first attempt has been made."
-  @spec retry(Native.result(value), (reference() -> Native.answer(value))) :: Call.result(value)
+  @doc "Like `run/2`, for a call whose first attempt has been made."
+  @spec retry(Native.result(value), nif(value), Deadline.t()) :: Call.result(value)
         when value: var
-  def retry({:error, {reason, _, _}} = answer, nif) when reason in @shortages,
-    do: retry(answer, nif, [:self | @pauses], Deadline.new(@opening_patience))
+  def retry(answer, nif, deadline \\ :infinity)
 
-  def retry(answer, _nif), do: Call.wrap(answer)
+  def retry({:error, {reason, _, _}} = answer, nif, deadline) when reason in @shortages,
+    do: retry(answer, nif, deadline, 0, System.monotonic_time(:millisecond))
 
-  defp retry({:error, {reason, _, _}} = error, nif, remedies, deadline)
+  def retry(answer, _nif, _deadline), do: Call.wrap(answer)
+
+  defp retry({:error, {reason, _, _}} = error, nif, deadline, round, since)
        when reason in @shortages do
-    again? =
-      List.first(remedies) in @last_pauses and Deadline.left(deadline) > 0 and
-        Report.stats().opening > 0
+    collect(round, deadline)
+    elapsed = System.monotonic_time(:millisecond) - since
+    relieve = &Native.relieve(&1, reason == :descriptors, round, elapsed, Deadline.ms(deadline))
 
-    cond do
-      not relieve(remedies, reason) -> error |> Call.wrap() |> Report.explain(nil)
-      again? -> retry(Call.await(nif), nif, @last_pauses, deadline)
-      true -> retry(Call.await(nif), nif, tl(remedies), deadline)
+    case Call.await(relieve) do
+      {:ok, true} -> retry(Call.await(nif), nif, deadline, round + 1, since)
+      _ -> error |> Call.wrap() |> Report.explain(nil)
     end
   end
 
-  defp retry(answer, _nif, _remedies, _deadline), do: Call.wrap(answer)
+  defp retry(answer, _nif, _deadline, _round, _since), do: Call.wrap(answer)
 
-  defp relieve([], _reason), do: false
-
-  defp relieve([:self | _], reason) do
+  defp collect(0, _deadline) do
     collect_self()
     # Destructors run after the collection, when the scheduler next has a moment.
     :erlang.yield()
-    # Allocating trims by itself, but opening a socket does not.
-    if reason == :descriptors, do: Report.trim()
-    true
   end
 
-  defp relieve([pause | _], _reason) do
-    with true <- pause == hd(@pauses) or lent?() do
-      Collector.collect()
-      Process.sleep(pause)
-      true
-    end
-  end
-
-  defp lent?, do: not match?(%{handles: 0, opening: 0, leases: 0}, Report.stats())
+  defp collect(_round, deadline), do: Collector.collect(deadline)
 end

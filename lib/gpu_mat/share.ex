@@ -26,11 +26,12 @@ defmodule GpuMat.Share do
   @drain_poll 2
 
   @spec options() :: [atom()]
-  def options, do: [:access, :opens, :ttl, :watch, :move, :copy, :stream]
+  def options, do: [:access, :opens, :ttl, :watch, :move, :copy, :stream, :timeout]
 
   @spec share(term(), keyword(), [Watcher.watch()]) :: Call.result(Handle.t())
   def share(mat, opts, watches \\ []) do
     Options.check!(opts, options())
+    deadline = deadline!(opts)
     move? = Options.get!(opts, :move, false, :boolean)
 
     access =
@@ -61,40 +62,52 @@ defmodule GpuMat.Share do
       )
 
     with {:ok, {_, {type, shape, _, _}} = native} <- Mat.to_native(mat),
-         {:ok, token} <- Report.explain(issue(native, terms, watches), mat) do
+         {:ok, token} <- Report.explain(issue(native, terms, watches, deadline), mat) do
       if move?, do: Pressure.released(Layout.bytes(type, shape))
       Events.shared(native, terms)
       {:ok, %Handle{type: type, shape: shape, access: access, token: token}}
     end
   end
 
-  defp issue(mat, terms, watches) do
+  defp issue(mat, terms, watches, deadline) do
     Watcher.tagging(watches, fn tags ->
-      Pressure.run(&Native.share(&1, mat, terms(terms, tags: tags), Config.place()))
+      terms = fn -> terms(terms, tags: tags, timeout: Deadline.ms(deadline)) end
+      Pressure.run(&Native.share(&1, mat, terms.(), Config.place()), deadline)
     end)
   end
+
+  defp deadline!(opts),
+    do: Deadline.new(Options.get!(opts, :timeout, Open.default_timeout(), :timeout))
 
   @spec finite(value | :infinity) :: value | nil when value: var
   def finite(:infinity), do: nil
   def finite(value), do: value
 
-  @spec revoke(term()) :: GpuMat.status()
-  def revoke(%Handle{} = handle) do
+  @spec revoke(term(), keyword()) :: GpuMat.status()
+  def revoke(handle_or_mat, opts \\ []) do
+    Options.check!(opts, [:timeout])
+    revoke_until(handle_or_mat, deadline!(opts))
+  end
+
+  defp revoke_until(%Handle{} = handle, deadline) do
     with {:ok, offer} <- Open.read(handle),
-         {:error, %{reason: :unreachable}} = unreachable <- revoke_here(handle.token) do
-      Transfer.revoke(offer) || unreachable
+         {:error, %{reason: :unreachable}} = unreachable <- revoke_here(handle.token, deadline) do
+      Transfer.revoke(offer, deadline) || unreachable
     end
   end
 
-  def revoke(%GpuMat{} = mat) do
-    with {:ok, ref} <- Mat.ref(mat), do: Call.done(Call.run(&Native.revoke_mat(&1, ref)))
+  defp revoke_until(%GpuMat{} = mat, deadline) do
+    with {:ok, ref} <- Mat.ref(mat),
+         do: Call.done(Call.run(&Native.revoke_mat(&1, ref, Deadline.ms(deadline))))
   end
 
-  def revoke(other), do: Options.malformed!("a %GpuMat.Handle{} or a %GpuMat{}", other)
+  defp revoke_until(other, _deadline),
+    do: Options.malformed!("a %GpuMat.Handle{} or a %GpuMat{}", other)
 
-  @spec revoke_here(binary()) :: GpuMat.status()
-  def revoke_here(token),
-    do: Call.done(Call.run(&Native.revoke_handle(&1, token, Config.place())))
+  @spec revoke_here(binary(), Deadline.t()) :: GpuMat.status()
+  def revoke_here(token, deadline \\ deadline!([])) do
+    Call.done(Call.run(&Native.revoke_handle(&1, token, Deadline.ms(deadline), Config.place())))
+  end
 
   @spec drain(timeout(), keyword()) :: GpuMat.status()
   def drain(timeout, opts) do

@@ -13,7 +13,8 @@ defmodule GpuMat.Terms do
     tags: [],
     copy: false,
     stream: nil,
-    receipt: nil
+    receipt: nil,
+    timeout: nil
   )
 
   @type t ::
@@ -25,6 +26,7 @@ defmodule GpuMat.Terms do
             tags: [integer()],
             copy: boolean(),
             stream: Native.stream(),
-            receipt: Native.receipt() | nil
+            receipt: Native.receipt() | nil,
+            timeout: non_neg_integer() | nil
           )
 end

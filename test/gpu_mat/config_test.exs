@@ -6,6 +6,13 @@ defmodule GpuMat.ConfigTest do
     on_exit(fn -> System.put_env("GPU_MAT_DEVICE", device) end)
   end
 
+  test "a line that many processes want to log at once is logged once" do
+    {key, line} = {make_ref(), "said #{System.unique_integer()}"}
+    log = fn _ -> GpuMat.Config.log_once(key, :error, line) end
+    all = fn -> Stream.run(Task.async_stream(1..200, log, max_concurrency: 200)) end
+    assert [_, _] = String.split(ExUnit.CaptureLog.capture_log(all), line)
+  end
+
   test "the option beats the environment, which beats the configuration" do
     configure(:device, {:cuda, 98})
     System.put_env("GPU_MAT_DEVICE", "host")

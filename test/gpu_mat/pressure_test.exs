@@ -77,6 +77,44 @@ defmodule GpuMat.PressureTest do
     assert {:ok, _} = GpuMat.new(:u8, {12 * @mib})
   end
 
+  test "a shortage collects a process that was only sent a mat, and none that never had one" do
+    configure(:memory_limit, 8 * @mib)
+    test = self()
+
+    [relay, bystander] =
+      for _ <- 1..2 do
+        spawn_link(fn ->
+          receive(do: (_ -> send(test, :received)))
+          Process.sleep(:infinity)
+        end)
+      end
+
+    in_process(fn -> send(relay, GpuMat.new!(:u8, {6 * @mib})) && :ok end)
+    send(bystander, :binary.copy("x", 1_000))
+    for _ <- 1..2, do: assert_receive(:received)
+    :erlang.trace(bystander, true, [:garbage_collection])
+
+    assert {:ok, _} = GpuMat.new(:u8, {6 * @mib})
+    delivered = :erlang.trace_delivered(bystander)
+    assert_receive {:trace_delivered, _, ^delivered}
+    refute_received {:trace, ^bystander, _, _}
+  end
+
+  @tag :tmp_dir
+  test "a shortage does not wait for a process that is in a dirty NIF", %{tmp_dir: dir} do
+    configure(:memory_limit, 8 * @mib)
+    {"", 0} = System.cmd("mkfifo", [fifo = Path.join(dir, "fifo")])
+    kept = GpuMat.new!(:u8, {6 * @mib})
+    stuck = Task.async(fn -> {:file.open(fifo, [:read, :raw]), kept} && :ok end)
+    in_open? = &match?({_, {:prim_file, :open_nif, _}}, Process.info(&1, :current_function))
+    eventually(fn -> in_open?.(stuck.pid) end)
+
+    assert reason(GpuMat.new(:u8, {6 * @mib})) == :out_of_memory
+    {:ok, _} = :file.open(fifo, [:write, :raw])
+    Task.await(stuck)
+    GpuMat.release(kept)
+  end
+
   test ":out_of_memory and :shared name who holds the memory", %{b: b} do
     configure(:memory_limit, 8 * @mib)
     Process.register(self(), :camera)

@@ -153,6 +153,59 @@ def test_a_forked_child_cannot_use_or_release_its_parents_lease(python):
     assert holder.receive() == b"abcd"
 
 
+def test_a_forked_child_keeps_only_the_memory_that_its_arrays_point_at(python):
+    parent = python("""
+        def held():
+            files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+            return [sum("memfd:gpu_mat" in it for it in its) for its in (files, open("/proc/self/maps"))]
+
+        own, cached, opened = gpu_mat.empty(9000, "uint8", "host"), gpu_mat.empty(1, "uint8", "host"), gpu_mat.open(receive())
+        memoryview(cached).release()
+        cached.release()
+        view = memoryview(gpu_mat.open(receive()))
+        if os.fork() == 0:
+            send(held())
+            send(view)
+            os._exit(0)
+        os.wait()
+    """)
+    parent.send(gpu_mat.share(b"only opened"))
+    parent.send(gpu_mat.share(b"exported"))
+    assert list(parent.receive()) == [0, 1]
+    assert parent.receive() == b"exported"
+
+
+@pytest.mark.parametrize("call", ["share(mat, move=True, timeout=", "revoke(handle, timeout="])
+def test_a_wait_for_a_stopped_owner_ends_at_its_timeout_or_with_ctrl_c(python, call):
+    owner = python("""
+        send(gpu_mat.share(gpu_mat.empty(4, "uint8", "host"), move=True))
+        receive()
+        send([gpu_mat.stats()["leases"]])
+        gpu_mat.drain(10_000)
+        send(b"no handle is left")
+    """)
+    holder = python(f"""
+        mat = gpu_mat.open(handle := receive())
+        send(b""), receive()
+        send(reason(lambda: gpu_mat.{call}20)))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        try:
+            gpu_mat.{call}None)
+        except KeyboardInterrupt:
+            send([len(mat.tobytes())])
+        receive()
+    """)
+    holder.send(owner.receive())
+    holder.receive()
+    owner.pause()
+    holder.send()
+    assert [holder.receive(), holder.receive()] == [b"timeout", bytes([4])]
+    owner.resume()
+    owner.send()
+    assert [owner.receive(), owner.receive()] == [bytes([1]), b"no handle is left"]
+
+
 def test_a_forked_child_does_not_hide_its_parents_death(python, eventually):
     both = python(
         OWNER

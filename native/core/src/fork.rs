@@ -1,11 +1,13 @@
 //! What a forked child inherits: none of the parent's threads, and so nothing of its node.
 //!
-//! The child closes the parent's sockets at once, because their closing is the only proof of the
-//! parent's death. It never touches the rest, whose locks may have been held at the fork.
+//! The child at once closes the parent's descriptors and unmaps its shared memory. A socket left
+//! open would hide the parent's death from its peers, and a mapping would keep memory that the
+//! parent has freed. The child never touches the rest, whose locks may have been held at the fork.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 use once_cell::race::OnceBox;
 use once_cell::sync::OnceCell;
@@ -14,8 +16,21 @@ use rustix::io::Errno;
 use crate::sync::Mutex;
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-/// Held across each fork, and while a socket is made or closed.
-static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+/// Held across each fork, and while an entry is made or removed.
+static PRIVATE: Mutex<Private> = Mutex::new(Private::new());
+
+/// What a child must not keep.
+struct Private {
+    descriptors: BTreeSet<RawFd>,
+    /// The length of each mapping, by address, and how many outside users it has.
+    mappings: BTreeMap<u64, (usize, Arc<AtomicUsize>)>,
+}
+
+impl Private {
+    const fn new() -> Self {
+        Self { descriptors: BTreeSet::new(), mappings: BTreeMap::new() }
+    }
+}
 
 /// How many forks lie between this process and the one that first used the library.
 pub(crate) fn generation() -> u32 {
@@ -32,21 +47,27 @@ pub(crate) fn watch() {
 }
 
 extern "C" fn before() {
-    std::mem::forget(SOCKETS.lock());
+    std::mem::forget(PRIVATE.lock());
 }
 
 extern "C" fn after() {
     // SAFETY: `before` has locked it on this thread and forgotten the guard.
-    unsafe { SOCKETS.force_unlock() };
+    unsafe { PRIVATE.force_unlock() };
 }
 
 extern "C" fn in_child() {
     after();
     GENERATION.fetch_add(1, Relaxed);
-    let inherited = std::mem::take(&mut *SOCKETS.lock());
-    // SAFETY: each is open, and its `Socket` belongs to the parent's node, which is never used or
-    // dropped here.
-    inherited.iter().for_each(|&socket| unsafe { rustix::io::close(socket) });
+    let inherited = std::mem::replace(&mut *PRIVATE.lock(), Private::new());
+    // SAFETY: each is open, and its `Descriptor` belongs to the parent's node, which is never used
+    // or dropped here.
+    inherited.descriptors.iter().for_each(|&descriptor| unsafe { rustix::io::close(descriptor) });
+    for (&address, (len, outside_users)) in &inherited.mappings {
+        if outside_users.load(Relaxed) == 0 {
+            // SAFETY: only the parent's node knows this address, and it is never used here.
+            let _ = unsafe { rustix::mm::munmap(address as *mut _, *len) };
+        }
+    }
     // The allocator need not work yet.
     std::mem::forget(inherited);
 }
@@ -77,16 +98,16 @@ impl<T: Default> PerProcess<T> {
 
 /// A descriptor that no child inherits. It must also be close-on-exec, since `vfork` and
 /// `posix_spawn` run no handlers.
-pub(crate) struct Socket(Option<OwnedFd>);
+pub(crate) struct Descriptor(Option<OwnedFd>);
 
-impl Socket {
-    /// `make` must not block.
+impl Descriptor {
+    /// No fork can come between `make` and the listing of its result. `make` must not block.
     pub fn new(make: impl FnOnce() -> Result<OwnedFd, Errno>) -> Result<Self, Errno> {
         watch();
-        let mut sockets = SOCKETS.lock();
-        let socket = make()?;
-        sockets.insert(socket.as_raw_fd());
-        Ok(Self(Some(socket)))
+        let mut private = PRIVATE.lock();
+        let descriptor = make()?;
+        private.descriptors.insert(descriptor.as_raw_fd());
+        Ok(Self(Some(descriptor)))
     }
 
     pub fn try_clone(&self) -> Result<Self, Errno> {
@@ -94,16 +115,48 @@ impl Socket {
     }
 }
 
-impl AsFd for Socket {
+/// For a descriptor that the driver or a peer has just given us.
+impl From<OwnedFd> for Descriptor {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self::new(|| Ok(descriptor)).expect("only `make` can fail")
+    }
+}
+
+impl AsFd for Descriptor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_ref().expect("set until drop").as_fd()
     }
 }
 
-impl Drop for Socket {
+impl Drop for Descriptor {
     fn drop(&mut self) {
-        let mut sockets = SOCKETS.lock();
-        sockets.remove(&self.as_fd().as_raw_fd());
+        let mut private = PRIVATE.lock();
+        private.descriptors.remove(&self.as_fd().as_raw_fd());
         self.0 = None;
+    }
+}
+
+/// While this exists, a forked child unmaps a range, unless the range has outside users.
+pub(crate) struct PrivateRange {
+    address: u64,
+    /// Raised while other libraries may know the address: their arrays live on in a child.
+    pub outside_users: Arc<AtomicUsize>,
+}
+
+impl PrivateRange {
+    /// # Safety
+    /// The range is a mapping that outlives the result, and that only this library's node uses
+    /// while `outside_users` is zero.
+    pub unsafe fn new(address: u64, len: usize) -> Self {
+        watch();
+        let outside_users = Arc::<AtomicUsize>::default();
+        PRIVATE.lock().mappings.insert(address, (len, outside_users.clone()));
+        Self { address, outside_users }
+    }
+}
+
+impl Drop for PrivateRange {
+    fn drop(&mut self) {
+        PRIVATE.lock().mappings.remove(&self.address);
     }
 }

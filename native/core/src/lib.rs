@@ -13,10 +13,12 @@ mod fork;
 mod layout;
 mod memory;
 mod node;
+mod promise;
 mod share;
 mod stream;
 mod sync;
 mod threads;
+mod timers;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -28,7 +30,10 @@ pub use memory::cuda::module::{Function, Grid, Module, Ptx, RawStream, capabilit
 pub use memory::cuda::{driver_info, keeping_context};
 pub use memory::host::system::check_room as check_host_room;
 pub use memory::{Access, Device, DeviceInfo, IpcHandle, Memory, devices, gpu_count, locate};
-pub use node::{Allocation, Borrow, BufferInfo, Foreign, Node, OpenOptions, ShareOptions, Stats};
+pub use node::{
+    Allocation, Borrow, BufferInfo, Foreign, Node, OpenOptions, ShareOptions, Shortage, Stats,
+};
+pub use promise::Promise;
 pub use share::{
     Collected, Event, Handle, Identity, Limits, OwnerWatch, Receipt, Returns, Site, Tag, Terms,
     fuzz,

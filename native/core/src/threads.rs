@@ -20,6 +20,7 @@ pub(crate) static REAPER: Pool = Pool::new("gpu_mat_reaper", 1);
 
 /// The driver's initialisation and its PTX compiler need a deep stack.
 const STACK_BYTES: usize = 8 << 20;
+const MAX_QUEUED: usize = 1 << 20;
 const IDLE_LIFE: Duration = Duration::from_secs(1);
 const STANDBY: Duration = Duration::from_micros(300);
 
@@ -70,6 +71,17 @@ impl Pool {
             // The job stays queued for a thread that exists, or for the next attempt.
             shared.lock().threads -= 1;
         }
+    }
+
+    /// Refuses a new call if the queue is full. Clean-up is queued regardless, since each such
+    /// job stands for something that exists and is bounded already.
+    pub fn check_room(&self) -> crate::Result<()> {
+        if self.crew.get().0.lock().jobs.len() < MAX_QUEUED {
+            return Ok(());
+        }
+        Err(crate::Reason::Limit.because(format!(
+            "{MAX_QUEUED} calls are waiting for GpuMat's threads, which is the limit"
+        )))
     }
 
     /// The jobs that are queued or running. Never blocks.

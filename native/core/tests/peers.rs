@@ -2,7 +2,6 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use gpu_mat_core::{
@@ -26,20 +25,28 @@ fn upload(owner: &Node) -> Mat {
     mat
 }
 
-fn share(owner: &Node, mat: &Mat) -> Result<Handle> {
+fn share(owner: &'static Node, mat: &Mat) -> Result<Handle> {
     let terms =
         Terms { access: Access::Read, opens: None, ttl_ms: None, moved: false, tags: vec![] };
-    owner.share(
-        mat,
-        &ShareOptions { terms, copy: false, site: Site::default(), stream: None, receipt: None },
-        Wait::Yes,
-    )
+    owner
+        .share(
+            mat,
+            &ShareOptions {
+                terms,
+                copy: false,
+                site: Site::default(),
+                stream: None,
+                receipt: None,
+                deadline: None,
+            },
+            Wait::Yes,
+        )?
+        .wait()
 }
 
 fn open(holder: &'static Node, handle: &Handle) -> Result<Mat> {
-    let (sender, opened) = mpsc::channel();
-    holder.open(handle.clone(), OpenOptions::default(), move |result| sender.send(result).unwrap());
-    Ok(Mat { reference: opened.recv().unwrap()?, layout: handle.layout().clone() })
+    let reference = holder.open(handle.clone(), OpenOptions::default()).wait()?;
+    Ok(Mat { reference, layout: handle.layout().clone() })
 }
 
 fn assert_content(node: &Node, mat: &Mat) {
@@ -167,13 +174,15 @@ fn each_limit_refuses_and_recovers() {
     let mat = upload(owner);
     let (handle, spare) = (share(owner, &mat).unwrap(), share(owner, &mat).unwrap());
     assert_eq!(reason(share(owner, &mat)), Some(Reason::Limit));
-    owner.revoke(&spare, &Site::default(), Wait::Yes).unwrap();
+    owner.revoke(spare.clone(), Site::default(), None).wait().unwrap();
     share(owner, &mat).unwrap();
 
     let (first, second) = (start(), start());
     let opened: Vec<_> = (0..3).map(|_| open(first, &handle).unwrap()).collect();
     assert_eq!(reason(open(first, &handle)), Some(Reason::Limit));
-    opened.iter().for_each(|mat| first.release(&mat.reference, None, Wait::Yes).unwrap());
+    opened
+        .iter()
+        .for_each(|mat| first.release(&mat.reference, None, Wait::Yes).unwrap().wait().unwrap());
     assert_content(first, &open(first, &handle).unwrap());
 
     let occupant = Stranger::greet(&handle, 1);
@@ -196,6 +205,6 @@ fn three_hundred_peers_hold_one_buffer_at_once() {
 
     // The refusal of a write reads their sockets first, and finds them closed.
     drop(peers);
-    owner.revoke(&handle, &Site::default(), Wait::Yes).unwrap();
+    owner.revoke(handle.clone(), Site::default(), None).wait().unwrap();
     owner.write(&mat, CONTENT, None).unwrap();
 }

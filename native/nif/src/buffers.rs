@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use gpu_mat_core::{Allocation, Reason, Result, Wait, check_host_room};
 use rustler::{Atom, Binary, Env, NifTuple, OwnedBinary, Term};
 
-use crate::call::{checked, later, later_with, now, soon};
+use crate::call::{Orphan, checked, deadline, eventually, later, later_with, now, soon};
 use crate::resource::{self, Maker};
 use crate::terms::{self, Plain};
 use crate::{node, streams};
@@ -198,10 +198,23 @@ fn release<'a>(env: Env<'a>, tag: Term<'a>, reference: Term<'a>, stream: Term<'a
     let Ok(resource) = resource::resource(reference) else { return now(env, || Ok(())) };
     checked(env, || {
         let (bytes, stream) = (resource.reference.bytes(), streams::decode(stream)?);
-        Ok(soon(tag, move |wait| {
-            node().release(&resource.reference, stream.as_ref(), wait)?;
+        Ok(eventually(tag, Orphan::Run, move |wait| {
+            let released = node().release(&resource.reference, stream.as_ref(), wait)?;
             resource.unpin_all();
-            Ok(Plain(bytes))
+            Ok(released.map(move |_| Ok(Plain(bytes))))
         }))
+    })
+}
+
+#[rustler::nif]
+fn resume<'a>(
+    env: Env<'a>,
+    tag: Term<'a>,
+    reference: Term<'a>,
+    timeout_ms: Option<u64>,
+) -> Term<'a> {
+    checked(env, || {
+        let (reference, deadline) = (resource::reference(reference)?, deadline(timeout_ms));
+        Ok(eventually(tag, Orphan::Drop, move |wait| node().resume(&reference, deadline, wait)))
     })
 }

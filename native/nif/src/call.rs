@@ -3,7 +3,9 @@
 //! A function returns `{:ok, value}` or `{:error, {reason, message, cuda_code}}`. One that takes
 //! a tag may return `:pending` instead, and later sends its caller `{tag, result}`.
 
-use gpu_mat_core::{Error, Reason, Result, WORKERS, Wait};
+use std::time::{Duration, Instant};
+
+use gpu_mat_core::{Error, Promise, Reason, Result, WORKERS, Wait};
 use rustler::env::SavedTerm;
 use rustler::types::atom;
 use rustler::{Atom, Binary, Encoder, Env, LocalPid, OwnedEnv, Term};
@@ -40,18 +42,73 @@ pub fn soon<'a, T: IntoTerm>(
     }
 }
 
-/// Answers from a worker.
+/// Answers from a worker. The job is dropped if its caller has exited by then.
 pub fn later<'a, T: IntoTerm>(
     tag: Term<'a>,
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Term<'a> {
-    let (caller, pending) = Caller::new(tag);
-    WORKERS.run(move || {
-        if !caller.is_gone() {
-            caller.reply(job());
+    checked(tag.get_env(), || {
+        WORKERS.check_room()?;
+        let (caller, pending) = Caller::new(tag);
+        WORKERS.run(move || {
+            if !caller.is_gone() {
+                caller.reply(job());
+            }
+        });
+        Ok(pending)
+    })
+}
+
+/// Answers when a promise resolves.
+pub fn promised<'a, T: IntoTerm + Send + 'static>(tag: Term<'a>, promise: Promise<T>) -> Term<'a> {
+    match promise.now() {
+        Ok(result) => now(tag.get_env(), || result),
+        Err(promise) => {
+            let (caller, pending) = Caller::new(tag);
+            promise.then(|result| caller.reply(result));
+            pending
         }
-    });
-    pending
+    }
+}
+
+/// What becomes of a job whose caller exits before a worker gets to it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Orphan {
+    Drop,
+    /// For clean-up, which others may be waiting for.
+    Run,
+}
+
+/// Like `soon`, for a job that may go on to wait for another process.
+pub fn eventually<'a, T: IntoTerm + Send + 'static>(
+    tag: Term<'a>,
+    orphan: Orphan,
+    job: impl Fn(Wait) -> Result<Promise<T>> + Send + 'static,
+) -> Term<'a> {
+    match job(Wait::No) {
+        Ok(promise) => promised(tag, promise),
+        Err(error) if error.reason == Reason::WouldBlock => {
+            if let (Orphan::Drop, Err(full)) = (orphan, WORKERS.check_room()) {
+                return now::<()>(tag.get_env(), || Err(full));
+            }
+            let (caller, pending) = Caller::new(tag);
+            WORKERS.run(move || {
+                if orphan == Orphan::Run || !caller.is_gone() {
+                    match job(Wait::Yes).map_or_else(|error| Ok(Err(error)), Promise::now) {
+                        Ok(result) => caller.reply(result),
+                        Err(promise) => promise.then(|result| caller.reply(result)),
+                    }
+                }
+            });
+            pending
+        }
+        Err(error) => now::<()>(tag.get_env(), || Err(error)),
+    }
+}
+
+/// The time `timeout_ms` from now; `None` stands for never.
+pub fn deadline(timeout_ms: Option<u64>) -> Option<Instant> {
+    Instant::now().checked_add(Duration::from_millis(timeout_ms?))
 }
 
 /// Answers from a worker, which is lent a binary without copying it.

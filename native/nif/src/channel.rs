@@ -74,7 +74,7 @@ fn loan<'a>(
             Some(Loan { channel: env.pid(), borrower }),
         );
         if env.monitor(&loan, &borrower).is_none() {
-            node().release(&loan.reference, None, Wait::No)?;
+            loan.reference.release(Wait::No)?;
         }
         Ok(loan)
     })

@@ -3,12 +3,11 @@
 use std::ffi::OsStr;
 use std::num::NonZeroU32;
 use std::os::unix::ffi::OsStrExt;
-use std::time::Duration;
 
-use gpu_mat_core::{Device, Handle, OpenOptions, Result, ShareOptions, Site, Tag, Terms};
+use gpu_mat_core::{Device, Handle, OpenOptions, Promise, ShareOptions, Site, Tag, Terms};
 use rustler::{Atom, Binary, Encoder, Env, NifRecord, NifTuple, ResourceArc, Term};
 
-use crate::call::{Caller, charge, checked, later, now, soon};
+use crate::call::{Orphan, charge, checked, deadline, eventually, later, now, promised};
 use crate::channel::ReturnsResource;
 use crate::terms::{self, IntoTerm};
 use crate::{node, resource, streams};
@@ -40,6 +39,7 @@ struct Offer<'a> {
     stream: Term<'a>,
     /// `{returns, number}` or nil.
     receipt: Option<(ResourceArc<ReturnsResource>, u64)>,
+    timeout_ms: Option<u64>,
 }
 
 /// A handle's bytes.
@@ -74,7 +74,7 @@ fn share<'a>(
 ) -> Term<'a> {
     checked(env, || {
         let mat = resource::mat(mat)?;
-        let Offer { access, opens, ttl_ms, moved, tags, copy, stream, receipt } = offer;
+        let Offer { access, opens, ttl_ms, moved, tags, copy, stream, receipt, timeout_ms } = offer;
         let receipt = receipt.map(|(returns, number)| returns.0.receipt(number));
         let terms = Terms {
             access: terms::access(access),
@@ -89,8 +89,11 @@ fn share<'a>(
             site: place.into(),
             stream: streams::decode(stream)?,
             receipt,
+            deadline: deadline(timeout_ms),
         };
-        Ok(soon(tag, move |wait| node().share(&mat, &options, wait).map(Token)))
+        Ok(eventually(tag, Orphan::Drop, move |wait| {
+            Ok(node().share(&mat, &options, wait)?.map(|handle| handle.map(Token)))
+        }))
     })
 }
 
@@ -118,11 +121,9 @@ fn open<'a>(
 ) -> Term<'a> {
     checked(env, || {
         let handle = Handle::parse(&token)?;
-        let (caller, pending) = Caller::new(tag);
-        let timeout = timeout_ms.map(Duration::from_millis);
-        let options = OpenOptions { timeout, provisional, site: place.into() };
-        node().open(handle, options, |opened: Result<_>| caller.reply(opened));
-        Ok(pending)
+        let options =
+            OpenOptions { deadline: deadline(timeout_ms), provisional, site: place.into() };
+        Ok(promised(tag, node().open(handle, options)))
     })
 }
 
@@ -152,24 +153,36 @@ fn confirm<'a>(env: Env<'a>, reference: Term<'a>) -> Term<'a> {
 }
 
 #[rustler::nif]
-fn revoke_handle<'a>(env: Env<'a>, tag: Term<'a>, token: Binary<'a>, place: Place<'a>) -> Term<'a> {
+fn revoke_handle<'a>(
+    env: Env<'a>,
+    tag: Term<'a>,
+    token: Binary<'a>,
+    timeout_ms: Option<u64>,
+    place: Place<'a>,
+) -> Term<'a> {
     checked(env, || {
-        let (handle, site) = (Handle::parse(&token)?, place.into());
-        Ok(soon(tag, move |wait| node().revoke(&handle, &site, wait)))
+        Ok(promised(tag, node().revoke(Handle::parse(&token)?, place.into(), deadline(timeout_ms))))
     })
 }
 
 #[rustler::nif]
-fn revoke_mat<'a>(env: Env<'a>, tag: Term<'a>, reference: Term<'a>) -> Term<'a> {
+fn revoke_mat<'a>(
+    env: Env<'a>,
+    tag: Term<'a>,
+    reference: Term<'a>,
+    timeout_ms: Option<u64>,
+) -> Term<'a> {
     checked(env, || {
-        resource::reference(reference).map(|it| later(tag, move || node().revoke_shared_from(&it)))
+        let (reference, deadline) = (resource::reference(reference)?, deadline(timeout_ms));
+        Ok(eventually(tag, Orphan::Run, move |wait| {
+            wait.allowed().and_then(|()| node().revoke_shared_from(&reference, deadline))
+        }))
     })
 }
 
 #[rustler::nif]
 fn revoke_tag(tag: Term<'_>, revoked: Tag) -> Term<'_> {
-    later(tag, move || {
-        node().revoke_tag(revoked);
-        Ok(())
+    eventually(tag, Orphan::Run, move |wait| {
+        wait.allowed().map(|()| node().revoke_tag(revoked)).map(Promise::ready)
     })
 }

@@ -1,12 +1,18 @@
 //! Devices, counters and listings, and the calls that give memory back.
 
-use gpu_mat_core::{BufferInfo, DeviceInfo, Stats};
-use rustler::{Encoder, Env, Term};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
-use crate::call::{checked, later};
+use gpu_mat_core::{BufferInfo, DeviceInfo, Shortage, Stats};
+use parking_lot::Mutex;
+use rustler::{Binary, Encoder, Env, Term};
+
+use crate::call::{Orphan, checked, deadline, eventually, later};
 use crate::node;
 use crate::resource::{self, Maker};
 use crate::terms::{IntoTerm, Plain, map};
+
+const REMEMBERED_KEYS: usize = 1 << 16;
 
 /// `{cuda_version, [{name, bytes}]}`
 #[rustler::nif]
@@ -38,18 +44,34 @@ fn buffer_of<'a>(env: Env<'a>, tag: Term<'a>, reference: Term<'a>) -> Term<'a> {
 
 #[rustler::nif]
 fn trim(tag: Term<'_>) -> Term<'_> {
-    later(tag, || {
-        node().trim();
-        Ok(())
+    eventually(tag, Orphan::Drop, |wait| wait.allowed().map(|()| node().trim()))
+}
+
+/// Whether the call that ran out of memory should be tried again.
+#[rustler::nif]
+fn relieve(
+    tag: Term<'_>,
+    of_descriptors: bool,
+    round: u32,
+    elapsed_ms: u64,
+    timeout_ms: Option<u64>,
+) -> Term<'_> {
+    let elapsed = Duration::from_millis(elapsed_ms);
+    let shortage = Shortage { of_descriptors, round, elapsed, deadline: deadline(timeout_ms) };
+    eventually(tag, Orphan::Drop, move |wait| {
+        wait.allowed().map(|()| node().relieve(shortage).map(|again| again.map(Plain)))
     })
 }
 
-#[rustler::nif]
-fn collect_holders(tag: Term<'_>) -> Term<'_> {
-    later(tag, || {
-        node().collect_holders();
-        Ok(())
-    })
+/// True the first time that it is given these bytes.
+#[rustler::nif(name = "first_time?")]
+fn is_first_time(key: Binary<'_>) -> bool {
+    static SEEN: Mutex<BTreeSet<Vec<u8>>> = Mutex::new(BTreeSet::new());
+    let mut seen = SEEN.lock();
+    if seen.len() >= REMEMBERED_KEYS {
+        seen.pop_first();
+    }
+    seen.insert(key.to_vec())
 }
 
 impl IntoTerm for DeviceInfo {

@@ -7,7 +7,7 @@
 ((3,), 'uint8', b'abc')
 
 Times are in milliseconds, as in the Elixir library, and None means no limit. Every call that
-waits releases the GIL.
+waits releases the GIL, and Ctrl-C interrupts a wait for another process.
 """
 
 import atexit
@@ -67,6 +67,7 @@ def share(
     ttl: int | None = 300_000,
     move: bool = False,
     stream: int | None = None,
+    timeout: int | None = 5_000,
 ) -> bytes:
     """A handle that shows every write queued so far, and keeps the memory until it is used up.
 
@@ -79,6 +80,7 @@ def share(
     move: hands over write access and releases the mat, which must have no tensor left.
     stream: the address of the live CUDA stream that has all pending work on the array.
         Without it, this waits for the whole device.
+    timeout: how long to wait for the owner of a mat that this process has opened.
     """
     write = bool(move) if access is None else _options.is_second(access, "access", "read", "write")
     if opens is not None:
@@ -86,12 +88,14 @@ def share(
     if move and (write, opens) != (True, 1):
         raise ValueError("move=True hands write access to one receiver: leave access and opens out")
     terms = (write, opens, _options.milliseconds(ttl, "ttl"), bool(move))
-    return _native.share(array, terms, stream, _socket_dir)
+    return _native.share(
+        array, terms, stream, _options.milliseconds(timeout, "timeout"), _socket_dir
+    )
 
 
-def revoke(handle: bytes | bytearray | memoryview) -> None:
+def revoke(handle: bytes | bytearray | memoryview, *, timeout: int | None = 5_000) -> None:
     """Ends the opens that a handle has left. Mats that it has opened go on."""
-    _native.revoke(_options.handle(handle), _socket_dir)
+    _native.revoke(_options.handle(handle), _options.milliseconds(timeout, "timeout"), _socket_dir)
 
 
 def drain(timeout: int | None = None, *, leases: bool = False) -> None:

@@ -150,7 +150,8 @@ impl Mat {
             return Ok(());
         };
         let node = node()?;
-        soon(py, |wait| node.release(&hold.0.reference, stream.as_ref(), wait)).or_raise()
+        let released = soon(py, |wait| node.release(&hold.0.reference, stream.as_ref(), wait));
+        call::resolve(py, released.or_raise()?)?.or_raise()
     }
 
     fn __enter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {

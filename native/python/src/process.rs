@@ -6,7 +6,7 @@ use gpu_mat_core::{Limits, Node, PerProcess, WORKERS};
 use once_cell::sync::OnceCell;
 use pyo3::prelude::*;
 
-use crate::call::{OrRaise, blocking, collect_garbage};
+use crate::call::{OrRaise, blocking, collect_garbage, resolve};
 
 static NODE: PerProcess<OnceCell<&'static Node>> = PerProcess::new();
 static EXITING: PerProcess<AtomicBool> = PerProcess::new();
@@ -59,5 +59,6 @@ pub fn stats(py: Python<'_>) -> PyResult<[(&'static str, u64); 8]> {
 
 #[pyfunction]
 pub fn trim(py: Python<'_>) -> PyResult<()> {
-    node().map(|node| blocking(py, || (node.settle(), node.trim()).1))
+    let node = node()?;
+    resolve(py, blocking(py, || (node.settle(), node.trim()).1))?.or_raise()
 }

@@ -7,6 +7,8 @@ use super::Grant;
 use crate::IpcHandle;
 use crate::sync::Mutex;
 
+const PAGE: usize = 256;
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Key {
     /// The start of a grant's window.
@@ -41,15 +43,18 @@ impl Directory {
 
     /// The grants that contain an address or go by an IPC handle, widest access first.
     pub fn find(&self, key: Key) -> Vec<Arc<Grant>> {
-        let state = self.0.lock();
         let earliest = match key {
-            Key::Address(address) => Key::Address(address.saturating_sub(state.longest)),
+            Key::Address(address) => Key::Address(address.saturating_sub(self.0.lock().longest)),
             Key::Ipc(_) => key,
         };
-        let near = state.grants.range((earliest, 0)..=(key, u64::MAX));
-        let mut found: Vec<_> = near.filter_map(|(_, grant)| grant.upgrade()).collect();
-        // Dropping a grant takes the lock.
-        drop(state);
+        let (mut found, mut from) = (Vec::new(), Some((earliest, 0)));
+        // A page at a time, because opens and releases on a scheduler take this lock too.
+        while let Some(first) = from {
+            let state = self.0.lock();
+            let mut near = state.grants.range(first..=(key, u64::MAX));
+            found.extend(near.by_ref().take(PAGE).filter_map(|(_, grant)| grant.upgrade()));
+            from = near.next().map(|(&next, _)| next);
+        }
         if let Key::Address(address) = key {
             found.retain(|grant| grant.window.contains(&address) || grant.window.start == address);
         }

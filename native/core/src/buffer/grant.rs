@@ -128,7 +128,7 @@ impl Grant {
     pub fn expose(self: &Arc<Self>, key: Option<Key>) {
         let mut exposure = self.exposure.lock();
         let keys = exposure.get_or_insert_with(|| {
-            self.buffer().order.expose();
+            self.buffer().expose();
             Vec::new()
         });
         if let Some(key) = key.filter(|key| !keys.contains(key)) {
@@ -186,7 +186,7 @@ impl Drop for Grant {
                 let _ = buffer.finish_foreign(None, crate::Wait::Yes);
             }
             if exposure.is_some() {
-                buffer.order.conceal();
+                buffer.conceal();
             }
             drop((buffer, root, lease));
             if let Some(keep_alive) = keep_alive {

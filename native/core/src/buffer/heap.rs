@@ -60,7 +60,7 @@ impl Heap {
                 Err(error) if matches!(error.reason, Reason::OutOfMemory | Reason::Descriptors) => {
                     COLLECTOR.flush();
                     reuse().map(Ok).unwrap_or_else(|| {
-                        self.cache.trim();
+                        self.cache.evict_all();
                         reuse().map_or_else(fresh, Ok)
                     })?
                 }

@@ -12,6 +12,7 @@ mod order;
 mod reference;
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -43,7 +44,7 @@ pub(crate) struct Buffer {
     pub source: Source,
     pub note: Option<Note>,
     pub order: order::Order,
-    pub pins: Mutex<Vec<Note>>,
+    pub pins: Mutex<BTreeMap<u64, Note>>,
     /// References that are not released.
     references: AtomicUsize,
     heap: &'static Heap,

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use super::Buffer;
+use super::{Buffer, Source};
 use crate::memory::{Device, Fence, Queue};
 use crate::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use crate::{Access, Result, Stream, Wait};
@@ -66,14 +66,6 @@ impl Order {
         self.contended.store(true, SeqCst);
     }
 
-    pub(super) fn expose(&self) {
-        self.exposures.fetch_add(1, SeqCst);
-    }
-
-    pub(super) fn conceal(&self) {
-        self.exposures.fetch_sub(1, SeqCst);
-    }
-
     pub fn is_exposed(&self) -> bool {
         self.exposures.load(SeqCst) > 0
     }
@@ -85,6 +77,24 @@ impl Order {
 }
 
 impl Buffer {
+    /// Counts a grant whose address foreign code has seen.
+    pub(super) fn expose(&self) {
+        self.exposure_counts().for_each(|count| _ = count.fetch_add(1, SeqCst));
+    }
+
+    pub(super) fn conceal(&self) {
+        self.exposure_counts().for_each(|count| _ = count.fetch_sub(1, SeqCst));
+    }
+
+    fn exposure_counts(&self) -> impl Iterator<Item = &AtomicUsize> {
+        let region = match &self.source {
+            Source::Own(block) => Some(block.region()),
+            Source::Mapped(region) | Source::Borrowed(Some(region)) => Some(&**region),
+            Source::Borrowed(None) => None,
+        };
+        region.and_then(|it| it.outside_users()).into_iter().chain([&self.order.exposures])
+    }
+
     /// Waits for what foreign code may have queued on the memory: on the stream that the caller
     /// names or, failing that, anywhere.
     pub fn finish_foreign(&self, stream: Option<&Stream>, wait: Wait) -> Result<()> {

@@ -146,8 +146,9 @@ impl Reference {
     /// Marks the buffer as pinned by `who`. The caller keeps the reference alive meanwhile.
     pub fn pin(&self, who: Note) -> Result<Pin> {
         let buffer = self.acquire()?.buffer().clone();
-        buffer.pins.lock().push(who.clone());
-        Ok(Pin { buffer: Arc::downgrade(&buffer), who })
+        let id = crate::unique_id();
+        buffer.pins.lock().insert(id, who);
+        Ok(Pin { buffer: Arc::downgrade(&buffer), id })
     }
 }
 
@@ -201,13 +202,13 @@ impl Drop for Count {
 /// While it exists, the buffer is listed as pinned and cannot be moved.
 pub struct Pin {
     buffer: Weak<Buffer>,
-    who: Note,
+    id: u64,
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
         if let Some(buffer) = self.buffer.upgrade() {
-            buffer.pins.lock().retain(|who| !Arc::ptr_eq(who, &self.who));
+            buffer.pins.lock().remove(&self.id);
         }
     }
 }

@@ -12,14 +12,15 @@ use once_cell::sync::OnceCell;
 
 use super::host::system;
 use super::{Device, Export, Memory, Region};
-use crate::sync::{Condvar, Mutex};
+use crate::promise::Resolver;
+use crate::sync::Mutex;
 use crate::threads::{Alarm, REAPER};
-use crate::{Reason, Result, Wait, unique_id};
+use crate::{Promise, Reason, Result, Wait, timers, unique_id};
 
 /// An idle block is freed after this long.
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 const MAX_IDLE_BLOCKS: u64 = 256;
-/// How long a trim waits for peers to unmap. Only a stopped or overloaded one takes so long.
+/// How long anyone waits for peers to unmap a block. Only a stopped or overloaded one takes so long.
 const PEER_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Unique for the life of the process.
@@ -35,6 +36,8 @@ pub(crate) struct Block {
     region: Option<Box<dyn Region>>,
     export: OnceCell<Export>,
     recyclable: AtomicBool,
+    /// Its key in `State::freeing`, once it is being freed.
+    freeing_stamp: AtomicU64,
     /// The most idle bytes that the cache keeps when this block joins them.
     idle_allowance: u64,
     cache: &'static Cache,
@@ -47,7 +50,11 @@ impl Block {
             return Ok(export);
         }
         wait.allowed()?;
-        self.export.get_or_try_init(|| self.region.as_ref().expect("set until drop").export())
+        self.export.get_or_try_init(|| self.region().export())
+    }
+
+    pub fn region(&self) -> &dyn Region {
+        self.region.as_deref().expect("set until drop")
     }
 
     /// For a block that someone we cannot ask may still touch.
@@ -63,14 +70,17 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         let (cache, address, len) = (self.cache, self.address, self.len);
-        let owned = (self.region.take(), self.export.take());
+        let (owned, stamp) =
+            ((self.region.take(), self.export.take()), self.freeing_stamp.load(Relaxed));
         REAPER.run(move || {
             cache.state.lock().addresses.remove(&address);
             drop(owned);
             let mut state = cache.state.lock();
             state.reserved_bytes -= len;
             state.freeing_bytes -= len;
-            cache.freed.notify_all();
+            state.freeing.remove(&stamp);
+            drop(state);
+            cache.wake_trims();
         });
     }
 }
@@ -87,11 +97,14 @@ struct State {
     reserved_bytes: u64,
     idle_bytes: u64,
     freeing_bytes: u64,
+    /// Since when each block has been waiting to be freed, oldest first.
+    freeing: BTreeMap<u64, Instant>,
+    /// Each of these waits for the blocks whose stamps are below its own.
+    trims: BTreeMap<u64, Resolver<()>>,
 }
 
 pub(crate) struct Cache {
     state: Mutex<State>,
-    freed: Condvar,
     alarm: Alarm,
     limit: AtomicU64,
     max_idle_blocks: usize,
@@ -103,7 +116,6 @@ impl Cache {
     pub fn start() -> Result<&'static Self> {
         let cache: &'static Self = Box::leak(Box::new(Self {
             state: Mutex::default(),
-            freed: Condvar::default(),
             alarm: Alarm::default(),
             limit: AtomicU64::new(u64::MAX),
             // An idle block may hold a descriptor.
@@ -180,6 +192,7 @@ impl Cache {
             region: Some(region),
             export: export.map_or_else(OnceCell::new, OnceCell::with_value),
             recyclable: AtomicBool::new(true),
+            freeing_stamp: AtomicU64::new(0),
             idle_allowance: backend.total_bytes() / 4,
             cache: self,
         }))
@@ -220,8 +233,8 @@ impl Cache {
         self.alarm.ring_by(now + IDLE_LIFE);
     }
 
-    /// Frees every idle block, and waits a bounded time for peers to let go of them.
-    pub fn trim(&'static self) {
+    /// Frees the idle blocks that no peer has mapped, and asks peers to unmap the others.
+    pub fn evict_all(&'static self) {
         let mut state = self.state.lock();
         while !state.idle.is_empty() {
             self.evict_oldest(&mut state);
@@ -229,14 +242,36 @@ impl Cache {
         drop(state);
         // The first pass asks the peers and queues what none has mapped; the second frees that.
         REAPER.flush_twice();
-        // Many blocks take long to free, so only a wait without any progress ends the trim.
+    }
+
+    /// Resolves when the blocks that are being freed now are gone, or at `deadline`. It does not
+    /// wait for a block that a peer has kept for longer than `PEER_PATIENCE`.
+    pub fn freed(&'static self, deadline: Option<Instant>) -> Promise<()> {
         let mut state = self.state.lock();
-        while state.freeing_bytes > 0 {
-            let before = state.freeing_bytes;
-            let stalled = !self.freed.wait_until(&mut state, Some(Instant::now() + PEER_PATIENCE));
-            if stalled || state.freeing_bytes > before {
+        let newest = state.freeing.last_key_value().map(|(_, &since)| since + PEER_PATIENCE);
+        let Some(end) = newest.filter(|&end| end > Instant::now()) else {
+            return Promise::ready(());
+        };
+        let ((resolver, promise), stamp) = (Promise::pending(), unique_id());
+        state.trims.insert(stamp, resolver);
+        timers::at(deadline.map_or(end, |deadline| end.min(deadline)), move || {
+            let resolver = self.state.lock().trims.remove(&stamp);
+            resolver.into_iter().for_each(|resolver| resolver.resolve(Ok(())));
+        });
+        promise
+    }
+
+    fn wake_trims(&self) {
+        loop {
+            let mut state = self.state.lock();
+            let Some((&stamp, _)) = state.trims.first_key_value() else { return };
+            let newest = state.freeing.range(..stamp).next_back();
+            if newest.is_some_and(|(_, since)| since.elapsed() < PEER_PATIENCE) {
                 return;
             }
+            let resolver = state.trims.remove(&stamp);
+            drop(state);
+            resolver.into_iter().for_each(|resolver| resolver.resolve(Ok(())));
         }
     }
 
@@ -259,7 +294,10 @@ impl Cache {
     }
 
     fn free(&'static self, state: &mut State, block: Arc<Block>) {
+        let stamp = unique_id();
         state.freeing_bytes += block.len;
+        state.freeing.insert(stamp, Instant::now());
+        block.freeing_stamp.store(stamp, Relaxed);
         REAPER.run(move || {
             if let Some(recall) = self.recall.get().filter(|_| Arc::strong_count(&block) > 1) {
                 recall(block.id);

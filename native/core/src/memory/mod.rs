@@ -6,11 +6,12 @@ pub(crate) mod host;
 pub(crate) mod span;
 
 use std::fmt;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use serde::{Deserialize, Serialize};
 
+use crate::fork::Descriptor;
 use crate::{Reason, Result};
 pub(crate) use cuda::Fence;
 pub(crate) use span::Span;
@@ -68,7 +69,7 @@ pub struct DeviceInfo {
 /// What another process needs to map a region.
 #[derive(Clone)]
 pub(crate) enum Export {
-    Descriptor(Arc<OwnedFd>),
+    Descriptor(Arc<Descriptor>),
     Ipc(IpcHandle),
 }
 
@@ -83,6 +84,11 @@ pub(crate) trait Region: Send + Sync {
 
     /// The IPC handle that this region is a mapping of, if any.
     fn opened_by(&self) -> Option<IpcHandle> {
+        None
+    }
+
+    /// For host memory, a count that keeps it mapped in forked children while it is not zero.
+    fn outside_users(&self) -> Option<&AtomicUsize> {
         None
     }
 }

@@ -5,13 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
+use std::time::Instant;
 
 use super::{Allocation, Node};
 use crate::buffer::{Buffer, Mat, Origin, Reference, Scope, Use};
 use crate::memory::{Queue, Span};
 use crate::share::Lease;
 use crate::sync::RwLockReadGuard;
-use crate::{Access, DType, Device, Layout, RawStream, Reason, Result, Stream, Wait};
+use crate::{Access, DType, Device, Layout, Promise, RawStream, Reason, Result, Stream, Wait};
 
 impl Node {
     /// Copies dense bytes into a mat.
@@ -194,6 +195,22 @@ impl Node {
         reference.acquire()?.buffer().settle(Scope::All, stream, wait)
     }
 
+    /// Must come before a write to a mat that another process owns. If the mat has been shared
+    /// for reading since its last write, this asks the owner whether the readers have gone.
+    pub fn resume(
+        &self,
+        reference: &Reference,
+        deadline: Option<Instant>,
+        wait: Wait,
+    ) -> Result<Promise<()>> {
+        let using = reference.acquire()?;
+        match using.lease::<Lease>().filter(|it| using.access == Access::Write && it.is_suspended())
+        {
+            Some(lease) => wait.allowed().map(|()| lease.resume(using.buffer(), deadline)),
+            None => Ok(Promise::ready(())),
+        }
+    }
+
     /// Gets leave to write. Until the guard is dropped, a share of the buffer waits for us.
     fn begin_write<'a>(
         &self,
@@ -207,8 +224,10 @@ impl Node {
             self.owner.insist(buffer.id, Wait::Yes, |books| {
                 books.ledger.check(buffer.id, Access::Write)
             })?;
-        } else if let Some(lease) = to.lease::<Lease>() {
-            lease.resume()?;
+        } else if to.lease::<Lease>().is_some_and(Lease::is_suspended) {
+            return Err(Reason::Shared.because(
+                "the buffer cannot be written, because it has just been shared for reading",
+            ));
         }
         Ok(guard)
     }

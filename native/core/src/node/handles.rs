@@ -1,11 +1,11 @@
 //! Sharing, opening and revoking.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::{Allocation, Node};
 use crate::buffer::{Mat, Origin, Reference, Source, Use};
-use crate::share::{Group, Handle, LOCAL, Lease, OwnerWatch, Receipt, Site, Tag, Terms};
-use crate::{Access, Reason, Result, Stream, WORKERS, Wait};
+use crate::share::{Group, Handle, LOCAL, Lease, OwnerWatch, Receipt, Site, Tag, Terms, revoked};
+use crate::{Access, Promise, Reason, Result, Stream, WORKERS, Wait};
 
 /// How to share.
 #[derive(Clone)]
@@ -20,13 +20,15 @@ pub struct ShareOptions {
     pub stream: Option<Stream>,
     /// Comes back when the handle, and all that is opened or forwarded from it, has ended.
     pub receipt: Option<Receipt>,
+    /// When to stop waiting for the owner of a mat that is forwarded; `None` for never.
+    pub deadline: Option<Instant>,
 }
 
 /// How to open.
 #[derive(Clone, Default)]
 pub struct OpenOptions {
-    /// How long to wait for the owner; `None` for no limit.
-    pub timeout: Option<Duration>,
+    /// When to stop waiting for the owner; `None` for never.
+    pub deadline: Option<Instant>,
     /// Whether dropping the reference gives the open back, until [`Node::confirm`].
     pub provisional: bool,
     /// Where to look for the owner.
@@ -35,7 +37,12 @@ pub struct OpenOptions {
 
 impl Node {
     /// A handle to a mat, once the writes made so far are done.
-    pub fn share(&self, mat: &Mat, options: &ShareOptions, wait: Wait) -> Result<Handle> {
+    pub fn share(
+        &'static self,
+        mat: &Mat,
+        options: &ShareOptions,
+        wait: Wait,
+    ) -> Result<Promise<Handle>> {
         let (using, span) = mat.acquire()?;
         let buffer = using.buffer().clone();
         let mut terms = options.terms.clone();
@@ -58,7 +65,13 @@ impl Node {
         buffer.finish_foreign(stream, wait)?;
         let receipt = options.receipt.as_ref().or_else(|| using.lease());
         let handle = match (&buffer.source, using.lease::<Lease>()) {
-            (_, Some(lease)) => lease.forward(&buffer, layout, &terms, wait)?,
+            (_, Some(lease)) => {
+                lease.connection().inspect(|remote| remote.note_tags(&options.terms.tags));
+                match lease.forward(&buffer, layout, &terms, options.deadline, wait)?.now() {
+                    Ok(handle) => handle?,
+                    Err(answer) => return Ok(self.finish_forward(answer, mat, options)),
+                }
+            }
             (Source::Own(_), None) => {
                 self.owner.issue(&buffer, layout, &terms, (LOCAL, None), receipt, wait)?
             }
@@ -73,11 +86,43 @@ impl Node {
         };
         drop((using, buffer));
         if terms.moved {
-            // Only a handle of our own gets here without leave to wait.
-            self.release(&mat.reference, stream, wait)
-                .inspect_err(|_| _ = self.owner.revoke(handle.ticket()))?;
+            let released = self.release(&mat.reference, stream, wait);
+            drop(released.inspect_err(|_| _ = self.owner.revoke(handle.ticket()))?);
         }
-        Ok(handle)
+        Ok(Promise::ready(handle))
+    }
+
+    /// Completes a share once a remote owner has answered: a moved mat is released, and a handle
+    /// that nobody waits for any more is revoked.
+    fn finish_forward(
+        &'static self,
+        answer: Promise<Handle>,
+        mat: &Mat,
+        options: &ShareOptions,
+    ) -> Promise<Handle> {
+        let (resolver, promise) = Promise::pending();
+        // Holding the reference keeps a garbage collector from ending the lease meanwhile.
+        let (reference, stream) = (mat.reference.clone(), options.stream.clone());
+        let moved = options.terms.moved;
+        answer.then(move |answer| match answer {
+            Ok(handle) if resolver.is_abandoned() => {
+                self.holder.known(&handle).inspect(|remote| drop(remote.revoke(&handle, None)));
+            }
+            Ok(handle) if moved => {
+                WORKERS.run(move || match self.release(&reference, stream.as_ref(), Wait::Yes) {
+                    Ok(released) => match released.now() {
+                        Ok(_) => resolver.resolve(Ok(handle)),
+                        Err(released) => released.then(|_| resolver.resolve(Ok(handle))),
+                    },
+                    Err(error) => {
+                        self.holder.known(&handle).inspect(|it| drop(it.revoke(&handle, None)));
+                        resolver.resolve(Err(error));
+                    }
+                })
+            }
+            answer => resolver.resolve(answer),
+        });
+        promise
     }
 
     fn share_copy(&self, mat: &Mat, terms: &Terms, stream: Option<&Stream>) -> Result<Handle> {
@@ -105,30 +150,20 @@ impl Node {
         self.finish_open(opened.ok_or_else(crate::Error::would_block)??, provisional)
     }
 
-    /// Opens any handle. Never blocks: `done` is called later, on one of the library's threads,
-    /// and must not block either.
-    pub fn open(
-        &'static self,
-        handle: Handle,
-        options: OpenOptions,
-        done: impl FnOnce(Result<Reference>) + Send + 'static,
-    ) {
-        let OpenOptions { timeout, provisional, site } = options;
+    /// Opens any handle. Never blocks.
+    pub fn open(&'static self, handle: Handle, options: OpenOptions) -> Promise<Reference> {
+        let OpenOptions { deadline, provisional, site } = options;
         if handle.body.owner == self.owner.id {
-            return WORKERS.run(move || done(self.open_now(&handle, provisional)));
+            return self.open_now(&handle, provisional).into();
         }
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let done =
-            move |opened: Result<_>| done(opened.and_then(|it| self.finish_open(it, provisional)));
-        match self.holder.remote(&handle, &site, deadline, Wait::No) {
-            Ok(remote) => remote.open(handle, deadline, done),
-            Err(_) => {
-                WORKERS.run(move || match self.holder.remote(&handle, &site, deadline, Wait::Yes) {
-                    Ok(remote) => remote.open(handle, deadline, done),
-                    Err(error) => done(Err(error)),
-                })
-            }
-        }
+        let (resolver, promise) = Promise::pending();
+        self.holder.with_remote(handle, site, deadline, move |remote, handle| match remote {
+            Ok(remote) => remote.open(handle, deadline, move |opened| {
+                resolver.resolve(opened.and_then(|it| self.finish_open(it, provisional)))
+            }),
+            Err(error) => resolver.resolve(Err(error)),
+        });
+        promise
     }
 
     fn finish_open(&self, reference: Reference, provisional: bool) -> Result<Reference> {
@@ -143,32 +178,34 @@ impl Node {
         reference.acquire().map(|using| using.lease::<Lease>().into_iter().for_each(Lease::confirm))
     }
 
-    /// Ends the opens that a handle has left. A dead owner's handle has none.
-    pub fn revoke(&self, handle: &Handle, site: &Site, wait: Wait) -> Result<()> {
+    /// Ends the opens that a handle has left. A dead owner's handle has none. Never blocks.
+    pub fn revoke(&self, handle: Handle, site: Site, deadline: Option<Instant>) -> Promise<()> {
         if handle.body.owner == self.owner.id {
-            return self.owner.revoke(handle.ticket());
+            return self.owner.revoke(handle.ticket()).into();
         }
-        wait.allowed()?;
-        let deadline = Some(Instant::now() + Duration::from_secs(5));
-        match self
-            .holder
-            .remote(handle, site, deadline, wait)
-            .and_then(|remote| remote.revoke(handle))
-        {
-            Err(error) if error.reason == Reason::OwnerDown => Ok(()),
-            outcome => outcome,
-        }
+        let (resolver, promise) = Promise::pending();
+        self.holder.with_remote(handle, site, deadline, move |remote, handle| {
+            let answer =
+                remote.map_or_else(|error| Err(error).into(), |it| it.revoke(&handle, deadline));
+            answer.then(|answer| resolver.resolve(revoked(answer)));
+        });
+        promise
     }
 
     /// Revokes every handle to a buffer, given the mat that allocated it. Given any other mat,
     /// revokes the handles that were made from it.
-    pub fn revoke_shared_from(&self, reference: &Reference) -> Result<()> {
+    pub fn revoke_shared_from(
+        &self,
+        reference: &Reference,
+        deadline: Option<Instant>,
+    ) -> Result<Promise<()>> {
         let using = reference.acquire()?;
         self.owner.revoke_all(match using.origin {
             Origin::Allocated => Group::Buffer(using.buffer().id),
             _ => Group::Tagged(LOCAL, using.id),
         });
-        using.lease::<Lease>().map_or(Ok(()), |lease| lease.revoke_forwarded(using.id))
+        let lease = using.lease::<Lease>();
+        Ok(lease.map_or_else(|| Promise::ready(()), |it| it.revoke_forwarded(using.id, deadline)))
     }
 
     /// Revokes the handles that this node shared or forwarded under a tag.

@@ -5,20 +5,21 @@ mod handles;
 mod loans;
 mod pointers;
 mod report;
-
-use std::time::Duration;
+mod shortage;
 
 use crate::buffer::{Grant, Heap, Mat, Note, Origin, Reference};
 use crate::share::{Collected, Event, Holder, Lease, Limits, Owner};
 use crate::threads::{COLLECTOR, REAPER};
-use crate::{Access, Device, Layout, Memory, Result, Stream, Wait};
+use crate::{Access, Device, Layout, Memory, Promise, Result, Stream, Wait, timers};
 pub use handles::{OpenOptions, ShareOptions};
 pub use pointers::{Borrow, Foreign};
 pub use report::{BufferInfo, Stats};
+pub use shortage::Shortage;
 
 /// One owner and holder of buffers. A process normally has one, for its whole life.
 ///
-/// A method that takes no [`Wait`] may block, unless it says otherwise.
+/// A method that takes no [`Wait`] may block, unless it says otherwise. None waits for another
+/// process: a call that needs a peer's answer returns a [`Promise`].
 pub struct Node {
     heap: &'static Heap,
     owner: &'static Owner,
@@ -57,6 +58,7 @@ impl Node {
     /// Starts the node's threads. It touches neither a GPU nor a socket until it needs one.
     pub fn start(limits: Limits) -> Result<&'static Self> {
         let (heap, owner) = (Heap::start()?, Owner::start(limits)?);
+        timers::start()?;
         let holder = Holder::start(heap, owner)?;
         heap.cache.on_recall(|block| owner.recall(block));
         // Each of these pools keeps one thread, so a later shortage of threads cannot stall it.
@@ -108,14 +110,14 @@ impl Node {
         Ok(Mat { reference, layout: wanted.layout.clone() })
     }
 
-    /// Ends a reference, once its calls and GPU work are done. When this returns, a live owner
-    /// will not refuse anyone on this reference's account.
+    /// Ends a reference, once its calls and GPU work are done. Once the promise resolves, a
+    /// running owner will not refuse anyone on this reference's account.
     pub fn release(
         &self,
         reference: &Reference,
         stream: Option<&Stream>,
         wait: Wait,
-    ) -> Result<()> {
+    ) -> Result<Promise<()>> {
         let mut remote = None;
         if let Ok(using) = reference.acquire() {
             remote = using.lease::<Lease>().and_then(Lease::connection).cloned();
@@ -131,21 +133,15 @@ impl Node {
             }
         }
         reference.release(wait)?;
-        if wait == Wait::Yes {
-            // Not just this mat's owner: an earlier attempt may have released it already.
-            while self.holder.remotes().iter().any(|remote| remote.is_catching_up()) {
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        } else if remote.is_some_and(|remote| remote.is_catching_up()) {
-            wait.allowed()?;
-        }
-        Ok(())
+        Ok(remote.map_or_else(|| Promise::ready(()), |remote| remote.flushed()))
     }
 
-    /// Frees the cache. Waits for peers to unmap it, but only briefly for one that is stopped.
-    pub fn trim(&self) {
+    /// Frees the cache. The promise waits for peers to unmap it, but only briefly for one that
+    /// is stopped.
+    pub fn trim(&self) -> Promise<()> {
         self.catch_up();
-        self.heap.cache.trim();
+        self.heap.cache.evict_all();
+        self.heap.cache.freed(None)
     }
 
     /// Waits until the references that were dropped have ended, with the GPU work on them.
@@ -153,11 +149,6 @@ impl Node {
         COLLECTOR.flush();
         // The first pass ends them; the second runs what that queued.
         REAPER.flush_twice();
-    }
-
-    /// Asks the processes that hold our buffers to collect their garbage, and waits briefly.
-    pub fn collect_holders(&self) {
-        self.owner.collect_holders();
     }
 
     /// Acts on the references that were dropped here, and the releases that peers have sent.

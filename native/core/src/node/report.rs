@@ -98,7 +98,7 @@ impl Node {
             memory: buffer.block()?.memory,
             note: buffer.note.clone(),
             references: buffer.references() as u64,
-            pins: buffer.pins.lock().clone(),
+            pins: buffer.pins.lock().values().cloned().collect(),
             handles: self.owner.open_handles(buffer.id) as u64,
             holders: holders
                 .map(|(peer, access, count)| (self.owner.identity_of(peer), access, count))

@@ -192,13 +192,22 @@ impl<T> Books<T> {
                 _ => {}
             }
         }
-        if let Some(ring) = self.rings.get(&peer).filter(|_| count > 0 || most == ENTRIES) {
+        if let Some(ring) = self.rings.get(&peer).filter(|_| count > 0) {
             ring.acknowledge(self.ledger.has_room_for_leases());
         }
         count
     }
 
-    pub(super) fn read_all(&mut self) {
+    /// Like `read`. It also tells a holder with an empty ring whether there is room for leases.
+    pub(super) fn visit(&mut self, peer: PeerId, most: u64) -> u64 {
+        let count = self.read(peer, most);
+        if let Some(ring) = self.rings.get(&peer).filter(|_| count == 0) {
+            ring.acknowledge(self.ledger.has_room_for_leases());
+        }
+        count
+    }
+
+    fn read_all(&mut self) {
         let waiting = self.rings.iter().filter(|(_, ring)| ring.waiting() > 0);
         for peer in waiting.map(|(&peer, _)| peer).collect::<Vec<_>>() {
             self.read(peer, ENTRIES);

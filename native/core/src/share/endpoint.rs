@@ -7,7 +7,6 @@ use std::fs;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -15,7 +14,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use siphasher::sip::SipHasher13;
 
 use super::handle::OwnerId;
-use crate::fork::Socket;
+use crate::fork::Descriptor;
 use crate::memory::host::system::spare_descriptor;
 use crate::{Error, Reason, Result};
 
@@ -40,7 +39,7 @@ pub(crate) fn network() -> Option<u64> {
 }
 
 /// Listens on the abstract name or, given a directory, on a file there.
-pub(crate) fn listen(owner: OwnerId, dir: Option<&Path>) -> Result<Socket> {
+pub(crate) fn listen(owner: OwnerId, dir: Option<&Path>) -> Result<Descriptor> {
     let socket = new_socket()?;
     let bind = |address: SocketAddrUnix| {
         net::bind(&socket, &address).and_then(|()| net::listen(&socket, QUEUE))
@@ -65,21 +64,14 @@ pub(crate) fn listen(owner: OwnerId, dir: Option<&Path>) -> Result<Socket> {
 }
 
 /// Connects to an owner of our own user. `same_network` says that its abstract name is visible.
+/// Fails with `WouldBlock` if the owner's queue of connections is full.
 pub(crate) fn connect(
     owner: OwnerId,
     same_network: bool,
     dir: Option<&Path>,
-    deadline: Option<Instant>,
-) -> Result<Socket> {
+) -> Result<Descriptor> {
     let socket = new_socket()?;
-    let attempt = |address: SocketAddrUnix| loop {
-        match net::connect(&socket, &address) {
-            Err(Errno::AGAIN | Errno::INTR) if deadline.is_none_or(|end| Instant::now() < end) => {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            outcome => return outcome,
-        }
-    };
+    let attempt = |address: SocketAddrUnix| net::connect(&socket, &address);
     let outcome = match (attempt(abstract_address(owner)), dir) {
         (Err(Errno::CONNREFUSED), Some(dir)) if !same_network => {
             open_folder(dir).and_then(|folder| attempt(file_address(&folder, &file_name(owner))?))
@@ -93,9 +85,7 @@ pub(crate) fn connect(
             Err(Reason::Unreachable.because("the buffer's owner runs as another user"))
         }
         Err(Errno::CONNREFUSED) => Err(owner_down()),
-        Err(Errno::AGAIN) => {
-            Err(Reason::Timeout.because("the buffer's owner accepts no connections"))
-        }
+        Err(Errno::AGAIN | Errno::INTR) => Err(Error::would_block()),
         Err(Errno::NOENT) => Err(Reason::Unreachable.because(
             "the buffer's owner is on another machine, or in another network namespace with no \
              common :socket_dir",
@@ -105,7 +95,7 @@ pub(crate) fn connect(
 }
 
 /// Not through rustix, which cannot represent the pid 0 of a peer in another PID namespace.
-pub(crate) fn is_own_user(socket: &Socket) -> bool {
+pub(crate) fn is_own_user(socket: &Descriptor) -> bool {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (level, option, mut len) = (libc::SOL_SOCKET, libc::SO_PEERCRED, size_of_val(&peer) as u32);
     // SAFETY: the pointers are to locals, and the length is that of the first.
@@ -125,11 +115,12 @@ pub(crate) fn owner_down() -> Error {
     Reason::OwnerDown.because("the OS process that owned the buffer has ended")
 }
 
-fn new_socket() -> Result<Socket> {
+fn new_socket() -> Result<Descriptor> {
     const DOING: &str = "making a socket for a peer";
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket =
-        Socket::new(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None));
+    let socket = Descriptor::new(|| {
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
+    });
     spare_descriptor(socket.map_err(|errno| Error::os(DOING, errno))?, DOING)
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
 
@@ -14,11 +14,12 @@ use super::protocol::{Identity, ToOwner};
 use super::remote::Remote;
 use crate::buffer::Heap;
 use crate::sync::Mutex;
-use crate::threads::{Alarm, COLLECTOR};
-use crate::{Result, Wait};
+use crate::threads::{Alarm, COLLECTOR, REAPER, WORKERS};
+use crate::{Reason, Result, timers};
 
 /// How many dead owners are remembered. Their sockets say the same, if they can be seen.
 const REMEMBERED: usize = 1024;
+const RECONNECT_PAUSE: Duration = Duration::from_millis(5);
 
 type Collect = Box<dyn Fn(Collected) + Send + Sync>;
 
@@ -54,29 +55,43 @@ impl Holder {
         let _ = self.collect.set(Box::new(collect));
     }
 
-    /// The connection to a handle's owner.
-    pub fn remote(
+    /// Calls `then` with the connection to a handle's owner: at once if there is one, and
+    /// otherwise on one of the library's threads.
+    pub fn with_remote(
         &'static self,
-        handle: &Handle,
-        site: &Site,
+        handle: Handle,
+        site: Site,
         deadline: Option<Instant>,
-        wait: Wait,
-    ) -> Result<Arc<Remote>> {
-        let owner = handle.body.owner;
-        let known = || self.known(handle);
-        if let Some(remote) = known() {
-            return Ok(remote);
+        then: impl FnOnce(Result<Arc<Remote>>, Handle) + Send + 'static,
+    ) {
+        if let Some(remote) = self.known(&handle) {
+            return then(Ok(remote), handle);
         }
-        wait.allowed()?;
+        WORKERS.run(move || match self.connect(&handle, &site) {
+            Err(error) if error.reason == Reason::WouldBlock => {
+                let again = Instant::now() + RECONNECT_PAUSE;
+                if deadline.is_none_or(|deadline| again < deadline) {
+                    timers::at(again, move || self.with_remote(handle, site, deadline, then));
+                } else {
+                    let why = "the buffer's owner accepts no connections";
+                    then(Err(Reason::Timeout.because(why)), handle);
+                }
+            }
+            remote => then(remote, handle),
+        });
+    }
+
+    fn connect(&'static self, handle: &Handle, site: &Site) -> Result<Arc<Remote>> {
+        let owner = handle.body.owner;
         if self.dead.lock().contains(&owner) {
             return Err(endpoint::owner_down());
         }
         let _turn = self.connecting.lock();
-        if let Some(remote) = known() {
+        if let Some(remote) = self.known(handle) {
             return Ok(remote);
         }
         let same_network = self.network == Some(handle.body.network);
-        let socket = endpoint::connect(owner, same_network, site.socket_dir.as_deref(), deadline)?;
+        let socket = endpoint::connect(owner, same_network, site.socket_dir.as_deref())?;
         // Listed before it is watched, so that its end cannot come first.
         let remote = Remote::new(
             self,
@@ -95,6 +110,12 @@ impl Holder {
 
     pub fn remotes(&self) -> Vec<Arc<Remote>> {
         self.remotes.lock().values().cloned().collect()
+    }
+
+    /// Unmaps the blocks that are cached but not open, to make room for other mappings.
+    pub fn drop_idle_mappings(&self) {
+        self.remotes().iter().for_each(|remote| remote.drop_idle_mappings());
+        REAPER.flush();
     }
 
     pub(super) fn forget(&self, owner: OwnerId, died: bool) {

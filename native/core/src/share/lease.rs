@@ -1,7 +1,8 @@
 //! One opened handle. Dropping the lease tells the owner.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::Instant;
 
 use super::handle::Handle;
 use super::ledger::{LOCAL, LeaseId, Tag, Terms};
@@ -9,7 +10,7 @@ use super::owner::Owner;
 use super::protocol::{Answer, ToOwner};
 use super::remote::{Remote, nonsense};
 use crate::buffer::{Buffer, Grant, Origin, Reference, Scope};
-use crate::{Access, Layout, Reason, Result, Wait, unique_id};
+use crate::{Access, Layout, Promise, Reason, Result, Wait, unique_id};
 
 pub(crate) struct Lease {
     pub id: LeaseId,
@@ -18,8 +19,16 @@ pub(crate) struct Lease {
     confirmed: AtomicBool,
     /// Whether a remote owner waits to hear of that.
     awaited: bool,
-    /// Whether we must ask a remote owner before the next write.
-    suspended: AtomicBool,
+    suspension: Arc<Suspension>,
+}
+
+/// Forwarding for reading suspends a write lease until a remote owner has agreed to resume it.
+#[derive(Default)]
+struct Suspension {
+    /// How often we have forwarded for reading.
+    forwards: AtomicU64,
+    /// How many of those came before the last request to resume that succeeded.
+    resumed: AtomicU64,
 }
 
 enum Lender {
@@ -29,8 +38,8 @@ enum Lender {
 
 impl Lease {
     fn new(lender: Lender, id: LeaseId, awaited: bool) -> Self {
-        let (confirmed, suspended) = Default::default();
-        Self { id, lender, confirmed, awaited, suspended }
+        let (confirmed, suspension) = Default::default();
+        Self { id, lender, confirmed, awaited, suspension }
     }
 
     pub(super) fn remote(remote: Arc<Remote>, id: LeaseId, awaited: bool) -> Self {
@@ -84,8 +93,9 @@ impl Lease {
         buffer: &Arc<Buffer>,
         layout: Layout,
         terms: &Terms,
+        deadline: Option<Instant>,
         wait: Wait,
-    ) -> Result<Handle> {
+    ) -> Result<Promise<Handle>> {
         let remote = match &self.lender {
             Lender::Remote(remote) => remote,
             Lender::Local(owner) => {
@@ -93,42 +103,58 @@ impl Lease {
                 if terms.access == Access::Read {
                     owner.ledger(|ledger| ledger.suspend((LOCAL, self.id)));
                 }
-                return owner.issue(buffer, layout, terms, (LOCAL, Some(self.id)), None, wait);
+                return owner
+                    .issue(buffer, layout, terms, (LOCAL, Some(self.id)), None, wait)
+                    .map(Promise::ready);
             }
         };
-        wait.allowed()?;
+        // Later writes find the lease suspended, and their `Resume` follows our request.
         let _no_writes = buffer.order.exclude_writers(wait)?;
         buffer.order.finish(Scope::before(terms.access), wait)?;
         match terms.access {
-            Access::Read => self.suspended.store(true, SeqCst),
+            Access::Read => _ = self.suspension.forwards.fetch_add(1, SeqCst),
             Access::Write if !terms.moved => buffer.order.contend(),
             Access::Write => {}
         }
         let (lease, terms) = (self.id, terms.clone());
-        match remote.ask(|request| ToOwner::Forward { request, lease, layout, terms })? {
+        let answer =
+            remote.ask(|request| ToOwner::Forward { request, lease, layout, terms }, deadline);
+        Ok(answer.map(|answer| match answer? {
             Answer::Forwarded { handle } => Handle::parse(&handle),
             _ => Err(nonsense()),
-        }
+        }))
     }
 
-    /// Gets a remote owner's leave to write, if we have shared for reading since the last write.
-    pub fn resume(&self) -> Result<()> {
-        if let Some(remote) = self.connection().filter(|_| self.suspended.load(SeqCst)) {
-            remote.ask(|request| ToOwner::Resume { request, lease: self.id })?;
-            self.suspended.store(false, SeqCst);
-        }
-        Ok(())
+    /// Whether we have forwarded for reading, and a remote owner has not let us write since.
+    pub fn is_suspended(&self) -> bool {
+        self.suspension.resumed.load(SeqCst) < self.suspension.forwards.load(SeqCst)
+    }
+
+    /// Asks a remote owner for leave to write, if the lease is suspended.
+    pub fn resume(&self, buffer: &Buffer, deadline: Option<Instant>) -> Promise<()> {
+        let Some(remote) = self.connection().filter(|_| self.is_suspended()) else {
+            return Promise::ready(());
+        };
+        // No forward may come between the count and the request.
+        let _no_forwards = buffer.order.begin_write();
+        let (suspension, forwards) =
+            (self.suspension.clone(), self.suspension.forwards.load(SeqCst));
+        let answer = remote.ask(|request| ToOwner::Resume { request, lease: self.id }, deadline);
+        answer.map(move |answer| answer.map(|_| _ = suspension.resumed.fetch_max(forwards, SeqCst)))
     }
 
     /// Revokes the handles that were forwarded to a remote owner under a tag.
-    pub fn revoke_forwarded(&self, tag: Tag) -> Result<()> {
-        match self
-            .connection()
-            .map(|remote| remote.ask(|request| ToOwner::RevokeTag { request, tag }))
-        {
-            Some(Err(error)) if error.reason != Reason::OwnerDown => Err(error),
-            _ => Ok(()),
-        }
+    pub fn revoke_forwarded(&self, tag: Tag, deadline: Option<Instant>) -> Promise<()> {
+        let Some(remote) = self.connection() else { return Promise::ready(()) };
+        remote.ask(|request| ToOwner::RevokeTag { request, tag }, deadline).map(revoked)
+    }
+}
+
+/// The outcome of a revocation. A dead owner's handles have no opens left.
+pub(crate) fn revoked(answer: Result<Answer>) -> Result<()> {
+    match answer {
+        Err(error) if error.reason != Reason::OwnerDown => Err(error),
+        _ => Ok(()),
     }
 }
 

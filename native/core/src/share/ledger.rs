@@ -67,7 +67,8 @@ pub(crate) struct Ledger<T> {
     handles: BTreeMap<HandleId, Handle>,
     leases: BTreeMap<LeaseKey, Lease>,
     handles_by: BTreeSet<(Group, HandleId)>,
-    leases_by_buffer: BTreeSet<(BufferId, LeaseKey)>,
+    /// How many leases each holder has on each buffer, by the access that they were given.
+    leases_by_buffer: BTreeMap<(BufferId, PeerId, Access), u64>,
     deadlines: BTreeSet<(Duration, HandleId)>,
     counts: Counts,
 }
@@ -97,6 +98,8 @@ struct Claims<T> {
     readers: usize,
     writers: usize,
     suspended: usize,
+    /// How many of the above are handles.
+    handles: usize,
 }
 
 /// What a claim counts as.
@@ -154,7 +157,7 @@ impl<T> Ledger<T> {
             handles: BTreeMap::new(),
             leases: BTreeMap::new(),
             handles_by: BTreeSet::new(),
-            leases_by_buffer: BTreeSet::new(),
+            leases_by_buffer: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             counts: Counts::default(),
         }
@@ -190,9 +193,9 @@ impl<T> Ledger<T> {
             readers: 0,
             writers: 0,
             suspended: 0,
+            handles: 0,
         });
-        self.claim(buffer, Role::Active(access));
-        self.counts.handles += 1;
+        self.claim_for_handle(buffer, access);
         Ok(deadline)
     }
 
@@ -295,7 +298,7 @@ impl<T> Ledger<T> {
         let lease =
             Lease { buffer, handle: id, access, role, confirmed: false, undecided: true, receipt };
         self.leases.insert(key, lease);
-        self.leases_by_buffer.insert((buffer, key));
+        *self.leases_by_buffer.entry((buffer, key.0, access)).or_default() += 1;
         self.counts.leases += 1;
         self.counts.local_leases += usize::from(key.0 == LOCAL);
         self.counts.unconfirmed += 1;
@@ -310,9 +313,8 @@ impl<T> Ledger<T> {
         let last = handle.opens_left == Some(1);
         handle.opens_left = handle.opens_left.map(|left| left.saturating_sub(1));
         if last {
-            let (buffer, role) = (handle.buffer, Role::Active(handle.access));
-            self.counts.handles -= 1;
-            self.unclaim(buffer, role);
+            let (buffer, access) = (handle.buffer, handle.access);
+            self.unclaim_for_handle(buffer, access);
         }
     }
 
@@ -331,8 +333,7 @@ impl<T> Ledger<T> {
         {
             *left += 1;
             if *left == 1 {
-                self.counts.handles += 1;
-                self.claim(lease.buffer, lease.role);
+                self.claim_for_handle(lease.buffer, lease.access);
             }
         }
         self.release(key);
@@ -341,7 +342,12 @@ impl<T> Ledger<T> {
     pub fn release(&mut self, key: LeaseKey) {
         self.confirm(key);
         let Some(lease) = self.leases.remove(&key) else { return };
-        self.leases_by_buffer.remove(&(lease.buffer, key));
+        let holding = (lease.buffer, key.0, lease.access);
+        let count = self.leases_by_buffer.get_mut(&holding).expect("counted by `add_lease`");
+        *count -= 1;
+        if *count == 0 {
+            self.leases_by_buffer.remove(&holding);
+        }
         self.counts.leases -= 1;
         self.counts.local_leases -= usize::from(key.0 == LOCAL);
         self.unclaim(lease.buffer, lease.role);
@@ -364,8 +370,7 @@ impl<T> Ledger<T> {
             self.deadlines.remove(&(deadline, id));
         }
         if handle.opens_left != Some(0) {
-            self.counts.handles -= 1;
-            self.unclaim(handle.buffer, Role::Active(handle.access));
+            self.unclaim_for_handle(handle.buffer, handle.access);
         }
     }
 
@@ -432,10 +437,16 @@ impl<T> Ledger<T> {
         self.leases.range((peer, 0)..=(peer, LeaseId::MAX)).map(|(&key, _)| key)
     }
 
-    /// A buffer's leases, with the access that each was given.
-    pub fn leases_on(&self, buffer: BufferId) -> impl Iterator<Item = (LeaseKey, Access)> {
-        let all = (buffer, (0, 0))..=(buffer, (PeerId::MAX, LeaseId::MAX));
-        self.leases_by_buffer.range(all).map(|(_, key)| (*key, self.leases[key].access))
+    /// Who has a buffer open, with what access and how often: at most two entries for each peer.
+    pub fn holders_of(&self, buffer: BufferId) -> Vec<(PeerId, Access, u64)> {
+        let all = (buffer, LOCAL, Access::Read)..=(buffer, PeerId::MAX, Access::Write);
+        let holdings = self.leases_by_buffer.range(all);
+        holdings.map(|(&(_, peer, access), &count)| (peer, access, count)).collect()
+    }
+
+    /// How many of a buffer's handles have opens left.
+    pub fn open_handles(&self, buffer: BufferId) -> usize {
+        self.buffers.get(&buffer).map_or(0, |claims| claims.handles)
     }
 
     pub fn counts(&self) -> Counts {
@@ -451,6 +462,18 @@ impl<T> Ledger<T> {
         let (buffer, old) = (lease.buffer, std::mem::replace(&mut lease.role, role));
         self.claim(buffer, role);
         self.unclaim(buffer, old);
+    }
+
+    fn claim_for_handle(&mut self, buffer: BufferId, access: Access) {
+        self.counts.handles += 1;
+        self.buffers.get_mut(&buffer).expect("a claim has its buffer").handles += 1;
+        self.claim(buffer, Role::Active(access));
+    }
+
+    fn unclaim_for_handle(&mut self, buffer: BufferId, access: Access) {
+        self.counts.handles -= 1;
+        self.buffers.get_mut(&buffer).expect("a claim has its buffer").handles -= 1;
+        self.unclaim(buffer, Role::Active(access));
     }
 
     fn claim(&mut self, buffer: BufferId, role: Role) {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,8 @@ use serde::de::DeserializeOwned;
 
 use super::protocol::{MAX_PACKET, decode, encode};
 use super::reactor::{Reactor, Source};
-use crate::fork::Socket;
+use crate::fork::Descriptor;
+use crate::memory::host::system::spare_descriptor;
 use crate::sync::Mutex;
 use crate::{Result, unique_id};
 
@@ -27,13 +28,13 @@ pub(crate) const TURN: usize = 64;
 pub(crate) const BACKLOG: usize = 1 << 14;
 
 /// A peer that leaves a packet waiting this long is stopped, and not worth waiting for.
-const STALLED: Duration = Duration::from_millis(200);
+pub(crate) const STALLED: Duration = Duration::from_millis(200);
 
-type Packet = (Vec<u8>, Option<Arc<OwnedFd>>);
+type Packet = (Vec<u8>, Option<Arc<Descriptor>>);
 
 pub(crate) struct Link {
     pub token: u64,
-    socket: Socket,
+    socket: Descriptor,
     reactor: &'static Reactor,
     /// What did not fit into the socket, and since when.
     outbox: Mutex<VecDeque<(Packet, Instant)>>,
@@ -46,14 +47,14 @@ pub(crate) trait Receiver {
     type Message: DeserializeOwned;
 
     /// Returns false if the message breaks the protocol, which ends the link.
-    fn receive(self: &Arc<Self>, message: Self::Message, file: Option<OwnedFd>) -> bool;
+    fn receive(self: &Arc<Self>, message: Self::Message, file: Option<Descriptor>) -> bool;
 
     /// The other end has closed, or sent nonsense. Called once.
     fn end(self: &Arc<Self>);
 }
 
 impl Link {
-    pub fn new(socket: Socket) -> Result<Self> {
+    pub fn new(socket: Descriptor) -> Result<Self> {
         let (outbox, ended) = (Mutex::default(), Mutex::new(false));
         Ok(Self { token: unique_id(), socket, reactor: Reactor::get()?, outbox, ended })
     }
@@ -66,7 +67,7 @@ impl Link {
         self.send_with(message, None);
     }
 
-    pub fn send_with(&self, message: &impl Serialize, file: Option<Arc<OwnedFd>>) {
+    pub fn send_with(&self, message: &impl Serialize, file: Option<Arc<Descriptor>>) {
         let packet = (encode(message), file);
         let mut outbox = self.outbox.lock();
         if outbox.is_empty() {
@@ -146,7 +147,7 @@ impl Link {
     }
 
     /// The end of the stream and an oversized packet both read as empty, which never decodes.
-    fn read(&self, bytes: &mut [u8]) -> Result<(usize, Option<OwnedFd>), Errno> {
+    fn read(&self, bytes: &mut [u8]) -> Result<(usize, Option<Descriptor>), Errno> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
@@ -157,6 +158,8 @@ impl Link {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
+        // The last descriptors are the VM's. A missing one is reported as a shortage.
+        let file = file.and_then(|file| spare_descriptor(file.into(), "receiving").ok());
         Ok((if read.flags.contains(ReturnFlags::TRUNC) { 0 } else { read.bytes }, file))
     }
 }

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use super::handle::Handle;
 use super::protocol::ToOwner;
@@ -11,6 +12,9 @@ use crate::buffer::Buffer;
 use crate::memory::Region;
 use crate::memory::cache::BlockId;
 use crate::{Access, IpcHandle, Memory};
+
+/// How many mappings are looked at under one hold of the lock.
+const PAGE: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Mappings {
@@ -43,6 +47,17 @@ impl Mappings {
         self.receipts.entry(block).or_insert_with(new).clone()
     }
 
+    /// Drops the mappings that no lease uses, among the next few from block `first` on. Returns
+    /// the block to go on from.
+    pub fn drop_idle(&mut self, first: BlockId) -> Option<BlockId> {
+        let mut page = self.buffers.range((first, Access::Read)..);
+        let idle = page.by_ref().take(PAGE).filter(|(_, buffer)| Arc::strong_count(buffer) == 1);
+        let idle: Vec<_> = idle.map(|(&key, _)| key).collect();
+        let next = page.next().map(|(&(block, _), _)| block);
+        idle.iter().for_each(|key| _ = self.buffers.remove(key));
+        next
+    }
+
     /// Gives a block back, whether or not we ever mapped it.
     pub fn remove(&mut self, remote: &Arc<Remote>, block: BlockId) {
         let _receipt = self.receipt(remote, block);
@@ -71,6 +86,10 @@ impl Region for Receipted {
 
     fn opened_by(&self) -> Option<IpcHandle> {
         self.0.opened_by()
+    }
+
+    fn outside_users(&self) -> Option<&AtomicUsize> {
+        self.0.outside_users()
     }
 }
 

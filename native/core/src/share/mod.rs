@@ -25,7 +25,7 @@ pub use events::Event;
 pub use handle::Handle;
 pub(crate) use holder::Holder;
 pub use holder::{Collected, OwnerWatch};
-pub(crate) use lease::Lease;
+pub(crate) use lease::{Lease, revoked};
 pub(crate) use ledger::{Group, LOCAL};
 pub use ledger::{Limits, Tag, Terms};
 pub(crate) use owner::Owner;

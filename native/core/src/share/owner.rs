@@ -1,7 +1,6 @@
 //! The lending side of a process: its ledger, the handles that it issues, and their expiry.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -16,20 +15,20 @@ use super::endpoint::{self, Site};
 use super::events::{Event, Observer};
 use super::handle::{Body, Handle, OwnerId, Ticket};
 use super::ledger::{Group, LeaseId, LeaseKey, Ledger, Limits, Offer, PeerId, Terms};
-use super::peer::{Listener, Peer};
+use super::peer::{COLLECT_PATIENCE, Collection, Listener, Peer};
 use super::poll::Poller;
 use super::protocol::{Identity, VERSION};
 use super::returns::Receipt;
 use crate::buffer::{Buffer, BufferId, Scope};
+use crate::fork::Descriptor;
 use crate::memory::cuda;
 use crate::memory::host::shm::Words;
 use crate::sync::{Mutex, RwLock};
 use crate::threads::Alarm;
-use crate::{Access, Device, Error, Layout, Reason, Result, Wait, unique_id};
+use crate::{Access, Device, Error, Layout, Promise, Reason, Result, Wait, timers};
 
-/// How long an owner that is short of memory waits for its holders to collect.
-const COLLECT_PATIENCE: Duration = Duration::from_secs(1);
 const SPINS: usize = 1000;
+const COURTESY_YIELDS: usize = 100;
 
 pub(crate) struct Owner {
     pub id: OwnerId,
@@ -39,10 +38,12 @@ pub(crate) struct Owner {
     pub(super) peers: Mutex<BTreeMap<PeerId, Arc<Peer>>>,
     pub(super) poller: Poller,
     /// The file of the board, once there is one.
-    pub(super) board: OnceCell<Arc<OwnedFd>>,
+    pub(super) board: OnceCell<Arc<Descriptor>>,
     secrets: Secrets,
     next_handle: AtomicU64,
     books: Mutex<Books<Arc<Buffer>>>,
+    /// The threads that wait for `books`.
+    contenders: AtomicU64,
     /// What we listen as. `None` before the first share.
     site: RwLock<Option<Site>>,
     /// The socket directories that we listen in; `None` is the abstract name.
@@ -65,6 +66,7 @@ impl Owner {
             secrets,
             next_handle: AtomicU64::new(1),
             books: Mutex::new(Books::new(limits, secrets)),
+            contenders: AtomicU64::new(0),
             site: RwLock::default(),
             listening: Mutex::default(),
             epoch: Instant::now(),
@@ -104,8 +106,21 @@ impl Owner {
             std::hint::spin_loop();
             self.books.try_lock()
         };
-        let locked = self.books.try_lock().or_else(|| (0..SPINS).find_map(spin));
-        step(&mut locked.unwrap_or_else(|| self.books.lock()))
+        step(&mut self.books.try_lock().unwrap_or_else(|| {
+            self.contenders.fetch_add(1, Relaxed);
+            let locked = (0..SPINS).find_map(spin).unwrap_or_else(|| self.books.lock());
+            self.contenders.fetch_sub(1, Relaxed);
+            locked
+        }))
+    }
+
+    /// Like `books`, for one of many steps in a loop. The lock is not fair, so this first lets in
+    /// the threads that wait for it, which may be a BEAM's schedulers.
+    pub(super) fn books_in_turn<R>(&self, step: impl FnOnce(&mut Books<Arc<Buffer>>) -> R) -> R {
+        for _ in (0..COURTESY_YIELDS).take_while(|_| self.contenders.load(Relaxed) > 0) {
+            std::thread::yield_now();
+        }
+        self.books(step)
     }
 
     /// For a step that neither opens nor ends a handle.
@@ -195,7 +210,7 @@ impl Owner {
             outcome => return outcome,
         }
         crate::threads::COLLECTOR.flush();
-        self.books(Books::read_all);
+        self.read_all_rings();
         for peer in self.holders(buffer).into_iter().filter_map(|(id, _, _)| self.peer(id)) {
             peer.catch_up();
         }
@@ -223,17 +238,11 @@ impl Owner {
 
     /// Who has a buffer open, with what access and how often.
     pub fn holders(&self, buffer: BufferId) -> Vec<(PeerId, Access, u64)> {
-        let mut leases: Vec<_> = self.ledger(|ledger| {
-            ledger.leases_on(buffer).map(|((peer, _), access)| (peer, access)).collect()
-        });
-        leases.sort();
-        leases.chunk_by(PartialEq::eq).map(|run| (run[0].0, run[0].1, run.len() as u64)).collect()
+        self.ledger(|ledger| ledger.holders_of(buffer))
     }
 
     pub fn open_handles(&self, buffer: BufferId) -> usize {
-        self.ledger(|ledger| {
-            ledger.handles_in(Group::Buffer(buffer)).filter(|&id| ledger.has_opens_left(id)).count()
-        })
+        self.ledger(|ledger| ledger.open_handles(buffer))
     }
 
     /// Reads all that every peer has sent so far.
@@ -252,20 +261,33 @@ impl Owner {
     }
 
     pub fn revoke_all(&self, group: Group) {
-        while self.books(|books| {
+        while self.books_in_turn(|books| {
             let next = books.ledger.handles_in(group).next();
             next.map(|id| books.revoke(id)).is_some()
         }) {}
     }
 
-    /// Asks every peer that holds a lease to run its garbage collector, and waits a bounded time.
-    pub fn collect_holders(&self) {
-        let (round, deadline) = (unique_id(), Instant::now() + COLLECT_PATIENCE);
-        self.books(Books::read_all);
-        let mut holders = self.all_peers();
-        holders.retain(|peer| self.ledger(|ledger| ledger.leases_of(peer.id()).next().is_some()));
-        holders.iter().for_each(|peer| peer.ask_to_collect(round));
-        holders.iter().for_each(|peer| peer.await_collected(round, deadline));
+    /// Asks every peer that holds a lease to run its garbage collector. Resolves when those that
+    /// are not stalled have, or at `deadline`.
+    pub fn collect_holders(&self, deadline: Option<Instant>) -> Promise<()> {
+        self.read_all_rings();
+        let (resolver, promise) = Promise::pending();
+        let collection = Arc::new(Collection(Mutex::new(Some(resolver))));
+        for peer in self.all_peers() {
+            if self.ledger(|ledger| ledger.leases_of(peer.id()).next().is_some()) {
+                peer.ask_to_collect(&collection);
+            }
+        }
+        let (end, unfinished) = (Instant::now() + COLLECT_PATIENCE, Arc::downgrade(&collection));
+        timers::at(deadline.map_or(end, |deadline| end.min(deadline)), move || {
+            unfinished.upgrade().into_iter().for_each(|collection| collection.finish());
+        });
+        promise
+    }
+
+    /// Reads every holder's ring, a few entries for each hold of the lock.
+    fn read_all_rings(&self) {
+        self.all_peers().iter().for_each(|peer| peer.read_ring());
     }
 
     pub fn identity(&self) -> Identity {
@@ -305,7 +327,7 @@ impl Owner {
             if deadline > self.epoch.elapsed() {
                 return self.epoch.checked_add(deadline);
             }
-            if let Some(buffer) = self.books(|books| books.expire(id)) {
+            if let Some(buffer) = self.books_in_turn(|books| books.expire(id)) {
                 let (bytes, device, note) = (buffer.len, buffer.device, buffer.note.clone());
                 drop(buffer);
                 self.observer.tell(Event::Expired { bytes, device, note });

@@ -1,9 +1,9 @@
 //! An owner's end of its connections: accepting holders, answering them, and burying them.
 
-use std::collections::BTreeMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, SocketFlags, accept_with};
@@ -14,41 +14,45 @@ use super::handle::Ticket;
 use super::ledger::{Group, LeaseId, PeerId, Terms};
 use super::link::{BACKLOG, Link, Receiver, TURN};
 use super::owner::Owner;
+use super::poll::SIP;
 use super::protocol::{Answer, Identity, RequestId, ToHolder, ToOwner, VERSION, encode};
 use super::reactor::{Reactor, Source};
 use super::ring;
-use crate::fork::Socket;
+use crate::fork::Descriptor;
 use crate::memory::Export;
 use crate::memory::cache::{Block, BlockId};
 use crate::memory::host::shm::Words;
 use crate::memory::host::system::spare_descriptor;
-use crate::sync::{Condvar, Mutex};
+use crate::promise::Resolver;
+use crate::sync::Mutex;
 use crate::threads::WORKERS;
 use crate::{Access, Error, Layout, Reason, Result, Wait, unique_id};
 
 /// A peer that asks this much without reading the answers is not a GpuMat.
 const MAX_UNSENT: usize = 1 << 21;
+/// How long an owner that is short of memory waits for a holder to collect.
+pub(super) const COLLECT_PATIENCE: Duration = Duration::from_secs(1);
 const ACCEPTING: &str = "the buffer's owner was accepting this process";
 
 pub(super) struct Listener {
     owner: &'static Owner,
-    socket: Socket,
+    socket: Descriptor,
     /// Closed when descriptors run out, to make room for telling a peer so.
-    spare: Mutex<Option<Socket>>,
+    spare: Mutex<Option<Descriptor>>,
 }
 
 impl Listener {
-    pub fn start(owner: &'static Owner, socket: Socket) -> Result<()> {
+    pub fn start(owner: &'static Owner, socket: Descriptor) -> Result<()> {
         let spare = Mutex::new(socket.try_clone().ok());
         let listener = Arc::new(Self { owner, socket, spare });
         Reactor::get()?.watch(unique_id(), listener.socket.as_fd(), listener.clone())
     }
 
-    fn accept(&self) -> Result<Socket, Errno> {
-        Socket::new(|| accept_with(&self.socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK))
+    fn accept(&self) -> Result<Descriptor, Errno> {
+        Descriptor::new(|| accept_with(&self.socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK))
     }
 
-    fn admit(&self, socket: &Socket) -> Result<()> {
+    fn admit(&self, socket: &Descriptor) -> Result<()> {
         let limit = self.owner.limits.peers;
         if self.owner.peers.lock().len() >= limit {
             return Err(Reason::Limit.because(format!(
@@ -57,12 +61,7 @@ impl Listener {
         }
         let copy = socket.try_clone().map_err(|_| Error::descriptors(ACCEPTING))?;
         let link = Link::new(spare_descriptor(copy, ACCEPTING)?)?;
-        let peer = Arc::new(Peer {
-            owner: self.owner,
-            link,
-            state: Mutex::default(),
-            collected: Condvar::default(),
-        });
+        let peer = Arc::new(Peer { owner: self.owner, link, state: Mutex::default() });
         self.owner.peers.lock().insert(peer.id(), peer.clone());
         peer.link.start(peer.clone()).inspect_err(|_| peer.end())
     }
@@ -89,7 +88,7 @@ impl Source for Listener {
     }
 }
 
-fn turn_away(socket: &Socket, error: Error) {
+fn turn_away(socket: &Descriptor, error: Error) {
     let goodbye = encode(&ToHolder::Goodbye { refusal: error.into() });
     let _ = rustix::net::send(socket, &goodbye, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
 }
@@ -99,7 +98,6 @@ pub(super) struct Peer {
     owner: &'static Owner,
     link: Link,
     state: Mutex<State>,
-    collected: Condvar,
 }
 
 #[derive(Default)]
@@ -109,8 +107,25 @@ struct State {
     /// The blocks that the peer may have mapped. Holding them here keeps them from being freed.
     blocks: BTreeMap<BlockId, Arc<Block>>,
     has_ring: bool,
-    collected_round: u64,
-    ended: bool,
+    /// The requests to collect that have no answer yet, oldest first: each one's round, its time
+    /// and who waits for it.
+    collecting: VecDeque<(u64, Instant, Arc<Collection>)>,
+}
+
+/// One request to several holders to collect their garbage. The last to answer drops it.
+pub(super) struct Collection(pub Mutex<Option<Resolver<()>>>);
+
+impl Collection {
+    pub fn finish(&self) {
+        let resolver = self.0.lock().take();
+        resolver.into_iter().for_each(|resolver| resolver.resolve(Ok(())));
+    }
+}
+
+impl Drop for Collection {
+    fn drop(&mut self) {
+        self.finish();
+    }
 }
 
 impl Peer {
@@ -128,8 +143,10 @@ impl Peer {
         self.read_ring();
     }
 
-    fn read_ring(&self) {
-        self.owner.books(|books| books.read(self.id(), ring::ENTRIES));
+    /// Reads the entries that are in the ring now, a few for each hold of the lock.
+    pub fn read_ring(&self) {
+        let read = |_: &u64| self.owner.books_in_turn(|books| books.visit(self.id(), SIP)) < SIP;
+        (0..ring::ENTRIES / SIP).find(read);
     }
 
     /// Lets a peer that has shown a valid handle use the fast path. Without a descriptor to
@@ -151,19 +168,16 @@ impl Peer {
         }
     }
 
-    pub fn ask_to_collect(&self, round: u64) {
-        self.link.send(&ToHolder::Collect { round });
+    /// A peer that has left an earlier request unanswered for long is not asked again.
+    pub fn ask_to_collect(&self, collection: &Arc<Collection>) {
+        let (mut state, round) = (self.state.lock(), unique_id());
+        if state.collecting.front().is_none_or(|(_, since, _)| since.elapsed() < COLLECT_PATIENCE) {
+            state.collecting.push_back((round, Instant::now(), collection.clone()));
+            self.link.send(&ToHolder::Collect { round });
+        }
     }
 
-    pub fn await_collected(&self, round: u64, deadline: Instant) {
-        let mut state = self.state.lock();
-        while state.collected_round < round
-            && !state.ended
-            && self.collected.wait_until(&mut state, Some(deadline))
-        {}
-    }
-
-    fn reply(&self, request: RequestId, outcome: Result<Answer>, file: Option<Arc<OwnedFd>>) {
+    fn reply(&self, request: RequestId, outcome: Result<Answer>, file: Option<Arc<Descriptor>>) {
         self.link
             .send_with(&ToHolder::Reply { request, outcome: outcome.map_err(Into::into) }, file);
     }
@@ -249,7 +263,7 @@ impl Source for Peer {
 impl Receiver for Peer {
     type Message = ToOwner;
 
-    fn receive(self: &Arc<Self>, message: ToOwner, _file: Option<OwnedFd>) -> bool {
+    fn receive(self: &Arc<Self>, message: ToOwner, _file: Option<Descriptor>) -> bool {
         let (owner, peer) = (self.owner, self.id());
         let greeted = self.state.lock().identity.is_some();
         // The message may speak of a lease that was claimed before it was sent.
@@ -283,8 +297,10 @@ impl Receiver for Peer {
             ToOwner::Unmapped { block } => drop(self.state.lock().blocks.remove(&block)),
             ToOwner::Collected { round } => {
                 let mut state = self.state.lock();
-                state.collected_round = state.collected_round.max(round);
-                self.collected.notify_all();
+                let answered = state.collecting.partition_point(|asked| asked.0 <= round);
+                let answered: Vec<_> = state.collecting.drain(..answered).collect();
+                drop(state);
+                drop(answered);
             }
         }
         self.link.unsent() < MAX_UNSENT
@@ -292,11 +308,12 @@ impl Receiver for Peer {
 
     fn end(self: &Arc<Self>) {
         let (owner, peer) = (self.owner, self.id());
+        self.read_ring();
         owner.books(|books| books.close_ring(peer));
         let mut leases = 0;
         while let Some(key) = owner.ledger(|ledger| ledger.leases_of(peer).next()) {
             leases += 1;
-            owner.books(|books| {
+            owner.books_in_turn(|books| {
                 // The peer's last kernel may still be running.
                 if let Some(block) =
                     books.ledger.payload_of(key).ok().and_then(|buffer| buffer.block())
@@ -307,13 +324,12 @@ impl Receiver for Peer {
             });
         }
         owner.revoke_all(Group::Sponsored(peer));
-        let (blocks, identity) = {
+        let (held, identity) = {
             let mut state = self.state.lock();
-            state.ended = true;
-            (std::mem::take(&mut state.blocks), state.identity.clone())
+            let held = (std::mem::take(&mut state.blocks), std::mem::take(&mut state.collecting));
+            (held, state.identity.clone())
         };
-        drop(blocks);
-        self.collected.notify_all();
+        drop(held);
         owner.peers.lock().remove(&peer);
         if let Some(holder) = identity {
             owner.observer.tell(Event::HolderDown { holder, leases });

@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 use super::ledger::PeerId;
 use super::owner::Owner;
 use super::returns::Returns;
-use super::ring::{Bell, ENTRIES};
+use super::ring::Bell;
 use crate::threads::Alarm;
 
 const INTERVAL: Duration = Duration::from_millis(1);
 const EMPTY_POLLS_BEFORE_REST: u32 = 5;
 /// Entries for one hold of the lock, so that a `share` never waits long behind the poller.
-const SIP: u64 = 16;
+pub(super) const SIP: u64 = 16;
 /// Entries for one call that must not block.
 const GULP: u64 = 256;
 
@@ -52,7 +52,7 @@ impl Owner {
     pub(super) fn wake(&self, peer: PeerId) {
         self.books(|books| {
             books.activate(peer);
-            books.read(peer, ENTRIES);
+            books.read(peer, GULP);
             if Arc::strong_count(&self.poller.waiting) > 1 {
                 books.set_bells(Bell::OnRelease);
                 books.read_active(GULP);
@@ -64,7 +64,7 @@ impl Owner {
 
     /// Says when to poll next.
     pub(super) fn poll(&self) -> Option<Instant> {
-        while self.books(|books| books.read_active(SIP)) == SIP {}
+        while self.books_in_turn(|books| books.read_active(SIP)) == SIP {}
         // Others may have read the rings for us, so it is their traffic that counts.
         if self.books(|books| books.take_traffic()) {
             self.poller.empty_polls.store(0, Relaxed);

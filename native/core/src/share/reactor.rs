@@ -8,7 +8,7 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use crate::fork::{PerProcess, Socket};
+use crate::fork::{Descriptor, PerProcess};
 use crate::sync::Mutex;
 use crate::threads::{spawn, survive};
 use crate::{Error, Result};
@@ -21,7 +21,7 @@ pub(crate) trait Source: Send + Sync {
 }
 
 pub(crate) struct Reactor {
-    epoll: Socket,
+    epoll: Descriptor,
     sources: Mutex<BTreeMap<u64, Arc<dyn Source>>>,
 }
 
@@ -29,7 +29,7 @@ impl Reactor {
     pub fn get() -> Result<&'static Self> {
         static REACTOR: PerProcess<OnceCell<&'static Reactor>> = PerProcess::new();
         let start = || {
-            let epoll = Socket::new(|| epoll::create(CreateFlags::CLOEXEC)).map_err(failed)?;
+            let epoll = Descriptor::new(|| epoll::create(CreateFlags::CLOEXEC)).map_err(failed)?;
             let reactor: &Self = Box::leak(Box::new(Self { epoll, sources: Mutex::default() }));
             spawn("gpu_mat_sockets", || reactor.run()).map(|()| reactor)
         };

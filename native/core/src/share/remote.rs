@@ -3,9 +3,10 @@
 //! Every lease holds this, so the socket stays open for as long as we use the owner's memory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use super::board::{self, Board};
 use super::claim::Claims;
@@ -14,24 +15,27 @@ use super::events::Event;
 use super::handle::{Handle, OwnerId};
 use super::holder::{Collected, Holder, OwnerWatch};
 use super::lease::Lease;
-use super::ledger::LeaseId;
-use super::link::{BACKLOG, Link, Receiver, TURN};
+use super::ledger::{LeaseId, Tag};
+use super::link::{BACKLOG, Link, Receiver, STALLED, TURN};
 use super::mappings::{Mappings, mapped_access};
 use super::protocol::{Answer, Identity, RequestId, ToHolder, ToOwner, VERSION};
 use super::reactor::Source;
 use super::ring;
 use crate::buffer::{Buffer, Reference};
-use crate::fork::Socket;
+use crate::fork::Descriptor;
 use crate::memory::host::shm::Words;
 use crate::memory::{Export, cuda};
 use crate::sync::{Mutex, MutexGuard};
 use crate::threads::{Standby, WORKERS};
-use crate::{Error, Reason, Result, unique_id};
+use crate::{Error, Promise, Reason, Result, unique_id};
 
-/// The deadline of a request whose caller names none.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// The most requests that wait for one owner, counting those that timed out before it read them.
+const MAX_REQUESTS: usize = 1 << 20;
+/// The most opens that need a new mapping at once. Each brings a descriptor, which stays open
+/// until the block is mapped.
+const MAX_MAPPING: usize = 16;
 
-type Reply = Result<(Answer, Option<OwnedFd>)>;
+type Reply = Result<(Answer, Option<Descriptor>)>;
 type Callback<T> = Box<dyn FnOnce(T) + Send>;
 
 pub(crate) struct Remote {
@@ -41,12 +45,19 @@ pub(crate) struct Remote {
     link: Link,
     state: Mutex<State>,
     claims: Mutex<Claims>,
+    /// Whether a lease has ended since the idle mappings were last dropped.
+    may_have_idle_mappings: AtomicBool,
 }
 
 #[derive(Default)]
 struct State {
     pending: BTreeMap<RequestId, (Option<Instant>, Callback<Reply>)>,
     deadlines: BTreeSet<(Instant, RequestId)>,
+    /// The opens that count against `MAX_MAPPING`, and those that wait for their turn.
+    mapping: BTreeSet<RequestId>,
+    held_back: BTreeMap<RequestId, ToOwner>,
+    /// The tags under which we have forwarded handles that may still need revoking.
+    tags: BTreeSet<Tag>,
     mappings: Mappings,
     watches: BTreeMap<u64, Callback<()>>,
     /// Why the owner turned us away, if it did.
@@ -58,7 +69,7 @@ impl Remote {
     pub(super) fn new(
         holder: &'static Holder,
         first: &Handle,
-        socket: Socket,
+        socket: Descriptor,
         identity: Identity,
     ) -> Result<Arc<Self>> {
         let link = Link::new(socket)?;
@@ -70,6 +81,7 @@ impl Remote {
             link,
             state: Mutex::default(),
             claims: Mutex::default(),
+            may_have_idle_mappings: AtomicBool::new(false),
         }))
     }
 
@@ -84,9 +96,13 @@ impl Remote {
         self.link.send(message);
     }
 
-    /// Whether some of what we have sent is not in the socket yet, but soon will be.
-    pub fn is_catching_up(&self) -> bool {
-        self.link.is_catching_up()
+    /// Resolves when the owner can see all that we have sent, or has been found stalled.
+    pub fn flushed(&self) -> Promise<()> {
+        if !self.link.is_catching_up() {
+            return Promise::ready(());
+        }
+        self.ask(|request| ToOwner::Sync { request }, Some(Instant::now() + STALLED))
+            .map(|_| Ok(()))
     }
 
     /// Calls `done`, on one of the library's threads, with the reply, the timeout or the end.
@@ -97,25 +113,44 @@ impl Remote {
         done: impl FnOnce(Reply) + Send + 'static,
     ) {
         let mut state = self.state.lock();
-        if state.ended {
-            let error = state.failure();
+        let is_full = state.pending.len().max(self.link.unsent()) >= MAX_REQUESTS;
+        if state.ended || is_full {
+            let error = if state.ended { state.failure() } else { too_many_requests() };
             return WORKERS.run(|| done(Err(error)));
         }
         state.pending.insert(id, (deadline, Box::new(done)));
         state.deadlines.extend(deadline.map(|deadline| (deadline, id)));
         // Under the lock, so that what a timeout sends comes after it.
-        self.send(&message);
+        if matches!(message, ToOwner::Open { mapped: false, .. }) {
+            state.held_back.insert(id, message);
+            self.send_held_back(&mut state);
+        } else {
+            self.send(&message);
+        }
         drop(state);
         deadline.into_iter().for_each(|deadline| self.holder.alarm.ring_by(deadline));
     }
 
-    /// Sends a request and waits for its answer.
-    pub(super) fn ask(&self, message: impl FnOnce(RequestId) -> ToOwner) -> Result<Answer> {
-        let (id, (sender, reply)) = (unique_id(), mpsc::channel());
-        self.request((id, message(id)), Some(Instant::now() + PATIENCE), move |reply| {
-            _ = sender.send(reply)
+    fn send_held_back(&self, state: &mut State) {
+        while state.mapping.len() < MAX_MAPPING
+            && let Some((id, message)) = state.held_back.pop_first()
+        {
+            state.mapping.insert(id);
+            self.send(&message);
+        }
+    }
+
+    /// Sends a request. The promise has its answer, or `Timeout` at the deadline.
+    pub(super) fn ask(
+        &self,
+        message: impl FnOnce(RequestId) -> ToOwner,
+        deadline: Option<Instant>,
+    ) -> Promise<Answer> {
+        let (id, (resolver, promise)) = (unique_id(), Promise::pending());
+        self.request((id, message(id)), deadline, |reply| {
+            resolver.resolve(reply.map(|(answer, _)| answer))
         });
-        reply.recv().unwrap_or_else(|_| Err(owner_down())).map(|(answer, _)| answer)
+        promise
     }
 
     /// Opens a handle on the board, if its block is mapped and the board offers it. Never blocks.
@@ -128,6 +163,7 @@ impl Remote {
     }
 
     pub(super) fn release(&self, lease: LeaseId) {
+        self.may_have_idle_mappings.store(true, Relaxed);
         let mut claims = self.claims.lock();
         if claims.release(lease) {
             self.ring_bell(claims, true)
@@ -152,15 +188,19 @@ impl Remote {
         deadline: Option<Instant>,
         done: impl FnOnce(Result<Reference>) + Send + 'static,
     ) {
-        let (this, id, mapped) = (self.clone(), unique_id(), self.mapping(&handle).is_some());
+        // Held until the reply, so that the mapping cannot be dropped as idle meanwhile.
+        let (this, id, known) = (self.clone(), unique_id(), self.mapping(&handle));
+        let mapped = known.is_some();
         let request = (id, ToOwner::Open { lease: id, ticket: handle.ticket(), mapped });
         let standby = Arc::new(Standby::default());
         let mapper = standby.clone();
         self.request(request, deadline, move |reply| {
+            let turn = MappingTurn(this.clone(), id);
             let (answer, file) = match reply {
                 Ok(reply) => reply,
                 Err(error) => {
-                    if error.reason == Reason::Timeout {
+                    let was_sent = this.state.lock().held_back.remove(&id).is_none();
+                    if error.reason == Reason::Timeout && was_sent {
                         this.send(&ToOwner::Undo { lease: id });
                     }
                     return done(Err(error));
@@ -168,17 +208,18 @@ impl Remote {
             };
             // From here on, a failure drops the lease, and that gives the open back.
             let lease = Lease::remote(this.clone(), id, !mapped);
-            match this.mapping(&handle) {
+            match this.mapping(&handle).or(known) {
                 Some(buffer) => done(lease.into_reference(buffer, &handle)),
                 None => mapper.run(move || {
                     let buffer = this.map(&handle, answer, file);
-                    let opened =
-                        buffer.and_then(move |buffer| lease.into_reference(buffer, &handle));
-                    if opened.is_err() {
+                    drop(turn);
+                    match buffer.and_then(move |buffer| lease.into_reference(buffer, &handle)) {
+                        Ok(opened) => done(Ok(opened)),
                         // Whoever hears of the failure must find the open given back.
-                        let _ = this.ask(|request| ToOwner::Sync { request });
+                        Err(error) => this
+                            .ask(|request| ToOwner::Sync { request }, deadline)
+                            .then(|_| done(Err(error))),
                     }
-                    done(opened);
                 }),
             }
         });
@@ -189,13 +230,28 @@ impl Remote {
         }
     }
 
-    pub fn revoke(&self, handle: &Handle) -> Result<()> {
-        self.ask(|request| ToOwner::Revoke { request, ticket: handle.ticket() }).map(drop)
+    /// Ends the opens that a handle has left.
+    pub fn revoke(&self, handle: &Handle, deadline: Option<Instant>) -> Promise<Answer> {
+        self.ask(|request| ToOwner::Revoke { request, ticket: handle.ticket() }, deadline)
     }
 
-    /// Revokes what we forwarded under a tag, without waiting for the answer.
-    pub fn revoke_tag(&self, tag: u64) {
-        self.send(&ToOwner::RevokeTag { request: unique_id(), tag });
+    /// Notes that we are about to forward a handle under these tags.
+    pub fn note_tags(&self, tags: &[Tag]) {
+        self.state.lock().tags.extend(tags);
+    }
+
+    /// Revokes what we forwarded under a noted tag, without waiting for the answer.
+    pub fn revoke_tag(&self, tag: Tag) {
+        if self.state.lock().tags.remove(&tag) {
+            self.send(&ToOwner::RevokeTag { request: unique_id(), tag });
+        }
+    }
+
+    pub(super) fn drop_idle_mappings(&self) {
+        let mut next = self.may_have_idle_mappings.swap(false, Relaxed).then_some(0);
+        while let Some(first) = next {
+            next = self.state.lock().mappings.drop_idle(first);
+        }
     }
 
     fn mapping(&self, handle: &Handle) -> Option<Arc<Buffer>> {
@@ -206,7 +262,7 @@ impl Remote {
         self: &Arc<Self>,
         handle: &Handle,
         answer: Answer,
-        file: Option<OwnedFd>,
+        file: Option<Descriptor>,
     ) -> Result<Arc<Buffer>> {
         let Answer::Opened { block_len, ipc } = answer else { return Err(nonsense()) };
         let device = handle.device()?;
@@ -216,7 +272,15 @@ impl Remote {
             _ => return Err(Error::descriptors("receiving a buffer from its owner")),
         };
         let backend = device.backend()?;
-        let import = |export: &Export| backend.import(export, block_len, mapped_access(handle));
+        let import_once =
+            |export: &Export| backend.import(export, block_len, mapped_access(handle));
+        let import = |export: &Export| match import_once(export) {
+            Err(error) if error.reason == Reason::Limit => {
+                self.holder.drop_idle_mappings();
+                import_once(export)
+            }
+            region => region,
+        };
         let region = import(&export).or_else(|refusal| match &export {
             Export::Ipc(ipc) => {
                 import(&Export::Ipc(cuda::foreign::disown(ipc, &refusal).ok_or(refusal)?))
@@ -280,6 +344,18 @@ impl Remote {
     }
 }
 
+/// When dropped, lets the next open that needs a mapping go to the owner.
+struct MappingTurn(Arc<Remote>, RequestId);
+
+impl Drop for MappingTurn {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        if state.mapping.remove(&self.1) {
+            self.0.send_held_back(&mut state);
+        }
+    }
+}
+
 impl State {
     fn failure(&self) -> Error {
         self.goodbye.clone().unwrap_or_else(owner_down)
@@ -295,7 +371,7 @@ impl Source for Remote {
 impl Receiver for Remote {
     type Message = ToHolder;
 
-    fn receive(self: &Arc<Self>, message: ToHolder, file: Option<OwnedFd>) -> bool {
+    fn receive(self: &Arc<Self>, message: ToHolder, file: Option<Descriptor>) -> bool {
         let words = |count| Words::open(file.as_ref()?.as_fd(), count).ok();
         match message {
             ToHolder::Goodbye { refusal } => self.state.lock().goodbye = Some(refusal.into()),
@@ -330,6 +406,12 @@ impl Receiver for Remote {
             self.holder.observer.tell(Event::OwnerDown { name: self.owner_name.clone() });
         }
     }
+}
+
+fn too_many_requests() -> Error {
+    Reason::Limit.because(format!(
+        "{MAX_REQUESTS} requests are waiting for the buffer's owner, which is the limit: it may be stopped"
+    ))
 }
 
 pub(super) fn nonsense() -> Error {

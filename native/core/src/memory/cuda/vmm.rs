@@ -1,6 +1,6 @@
 //! `cuMemCreate` memory. It travels as a descriptor and lasts until its last mapping is gone.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType};
@@ -8,6 +8,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::Gpu;
 use super::driver::cu;
+use crate::fork::Descriptor;
 use crate::memory::host::system;
 use crate::memory::{Access, Export, Region};
 use crate::{Error, Reason, Result};
@@ -61,9 +62,9 @@ impl Mapping {
         Self::map(gpu, handle, len, Access::Write)
     }
 
-    pub fn import(gpu: &'static Gpu, file: &OwnedFd, len: u64, access: Access) -> Result<Self> {
+    pub fn import(gpu: &'static Gpu, file: &Descriptor, len: u64, access: Access) -> Result<Self> {
         let mut handle = 0;
-        let raw = file.as_raw_fd() as usize as *mut _;
+        let raw = file.as_fd().as_raw_fd() as usize as *mut _;
         // SAFETY: the driver takes the descriptor in place of a pointer, and validates it.
         unsafe { cu!(cuMemImportFromShareableHandle(&mut handle, raw, DESCRIPTOR))? };
         Self::map(gpu, handle, len, access)
@@ -103,7 +104,7 @@ impl Region for Mapping {
             OwnedFd::from_raw_fd(raw)
         };
         fcntl_setfd(&file, FdFlags::CLOEXEC).map_err(|errno| Error::os(DOING, errno))?;
-        Ok(Export::Descriptor(Arc::new(system::spare_descriptor(file, DOING)?)))
+        Ok(Export::Descriptor(Arc::new(system::spare_descriptor(file.into(), DOING)?)))
     }
 }
 

@@ -1,14 +1,17 @@
 //! The host back end: sealed `memfd`s, mapped shared.
 
 pub(crate) mod copy;
+pub(crate) mod map_budget;
 pub(crate) mod named;
 pub(crate) mod shm;
 pub(crate) mod system;
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use super::{Access, Backend, Device, DeviceInfo, Export, Fence, Memory, Queue, Region, Span};
+use crate::fork::Descriptor;
 use crate::sync::Mutex;
 use crate::{PerProcess, Reason, Result};
 
@@ -17,7 +20,7 @@ pub(crate) struct Host;
 /// The owner keeps the file, to pass it on. A holder needs only its mapping.
 struct Allocation {
     mapping: shm::Mapping,
-    file: Arc<OwnedFd>,
+    file: Arc<Descriptor>,
 }
 
 impl Region for Allocation {
@@ -27,6 +30,10 @@ impl Region for Allocation {
 
     fn export(&self) -> Result<Export> {
         Ok(Export::Descriptor(self.file.clone()))
+    }
+
+    fn outside_users(&self) -> Option<&AtomicUsize> {
+        self.mapping.outside_users()
     }
 }
 

@@ -1,20 +1,23 @@
 //! Anonymous shared memory that no process can shrink under another's mapping.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicU64;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::map_budget::{MapPermit, out_of_mappings};
 use super::system;
+use crate::fork::{Descriptor, PrivateRange};
 use crate::memory::Region;
 use crate::{Access, Error, Reason, Result};
 
 /// A zeroed file of `len` bytes whose size is sealed.
-pub(crate) fn create(name: &str, len: u64) -> Result<OwnedFd> {
+pub(crate) fn create(name: &str, len: u64) -> Result<Descriptor> {
     let failed = |errno| Error::os("making a host buffer", errno);
-    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
+    let file =
+        Descriptor::new(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING));
     let file = system::spare_descriptor(file.map_err(failed)?, "making a host buffer")?;
     fs::ftruncate(&file, len).map_err(failed)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
@@ -34,6 +37,9 @@ pub(crate) fn commit(file: BorrowedFd<'_>, len: u64) -> Result<()> {
 pub(crate) struct Mapping {
     address: u64,
     len: usize,
+    /// `None` only while it is dropped.
+    private: Option<PrivateRange>,
+    _permit: MapPermit,
 }
 
 impl Mapping {
@@ -53,15 +59,19 @@ impl Mapping {
             Access::Read => ProtFlags::READ,
             Access::Write => ProtFlags::READ | ProtFlags::WRITE,
         };
-        let len = len as usize;
+        let (len, _permit) = (len as usize, MapPermit::new()?);
         // SAFETY: the kernel picks the address, so nothing that exists is replaced.
         let mapped =
             unsafe { mm::mmap(std::ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0) };
         match mapped {
-            Ok(pointer) => Ok(Self { address: pointer as u64, len }),
-            Err(Errno::NOMEM) => Err(Reason::Limit.because(
-                "out of address space or of mappings: release some buffers or raise vm.max_map_count",
-            )),
+            Ok(pointer) => {
+                let address = pointer as u64;
+                // SAFETY: `drop` ends this before it unmaps, and a grant that gives the address
+                // out raises the count.
+                let private = Some(unsafe { PrivateRange::new(address, len) });
+                Ok(Self { address, len, private, _permit })
+            }
+            Err(Errno::NOMEM) => Err(out_of_mappings()),
             Err(errno) => Err(Error::os("mapping shared memory", errno)),
         }
     }
@@ -71,10 +81,15 @@ impl Region for Mapping {
     fn address(&self) -> u64 {
         self.address
     }
+
+    fn outside_users(&self) -> Option<&AtomicUsize> {
+        self.private.as_ref().map(|range| &*range.outside_users)
+    }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        self.private = None;
         // SAFETY: this is the range that was mapped, and its users keep `self` alive.
         let _ = unsafe { mm::munmap(self.address as *mut _, self.len) };
     }
@@ -85,7 +100,7 @@ pub(crate) struct Words(Mapping);
 
 impl Words {
     /// Zeroed words, and the file to pass on.
-    pub fn create(count: usize) -> Result<(Self, OwnedFd)> {
+    pub fn create(count: usize) -> Result<(Self, Descriptor)> {
         let file = create("gpu_mat_claims", count as u64 * 8)?;
         Ok((Self::open(file.as_fd(), count)?, file))
     }

@@ -1,0 +1,178 @@
+//! Results that arrive later, so that no thread has to wait for another process.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::sync::{Condvar, Mutex};
+use crate::threads::WORKERS;
+use crate::{Error, Result};
+
+/// The result of a call that may need a peer's answer. Dropping it abandons the call.
+#[must_use = "the call may not have finished"]
+pub struct Promise<T>(Inner<T>);
+
+enum Inner<T> {
+    /// Needs no allocation, since most calls finish at once.
+    Ready(Result<T>),
+    Pending(Arc<Shared<T>>),
+}
+
+/// The end of a promise that supplies its result. Dropping it, as a panic does, supplies an error.
+pub(crate) struct Resolver<T>(Option<Arc<Shared<T>>>);
+
+struct Shared<T> {
+    state: Mutex<State<T>>,
+    resolved: Condvar,
+}
+
+enum State<T> {
+    Waiting,
+    Resolved(Result<T>),
+    Callback(Box<dyn FnOnce(Result<T>) + Send>),
+}
+
+impl<T> From<Result<T>> for Promise<T> {
+    fn from(result: Result<T>) -> Self {
+        Self(Inner::Ready(result))
+    }
+}
+
+impl<T: Send + 'static> Promise<T> {
+    /// A promise that has its value already.
+    pub fn ready(value: T) -> Self {
+        Ok(value).into()
+    }
+
+    pub(crate) fn pending() -> (Resolver<T>, Self) {
+        let shared =
+            Arc::new(Shared { state: Mutex::new(State::Waiting), resolved: Condvar::default() });
+        (Resolver(Some(shared.clone())), Self(Inner::Pending(shared)))
+    }
+
+    /// The result if the call finished at once, and otherwise the promise.
+    pub fn now(self) -> Result<Result<T>, Self> {
+        match self.0 {
+            Inner::Ready(result) => Ok(result),
+            pending => Err(Self(pending)),
+        }
+    }
+
+    /// Calls `callback` with the result, on one of the library's threads. It must not block.
+    pub fn then(self, callback: impl FnOnce(Result<T>) + Send + 'static) {
+        let result = match self.0 {
+            Inner::Ready(result) => result,
+            Inner::Pending(shared) => {
+                let mut state = shared.state.lock();
+                match std::mem::replace(&mut *state, State::Waiting) {
+                    State::Resolved(result) => result,
+                    _ => return *state = State::Callback(Box::new(callback)),
+                }
+            }
+        };
+        WORKERS.run(move || callback(result));
+    }
+
+    /// A promise of what `change` makes of the result. `change` must not block.
+    pub fn map<U: Send + 'static>(
+        self,
+        change: impl FnOnce(Result<T>) -> Result<U> + Send + 'static,
+    ) -> Promise<U> {
+        match self.now() {
+            Ok(result) => change(result).into(),
+            Err(pending) => {
+                let (resolver, promise) = Promise::pending();
+                pending.then(|result| resolver.resolve(change(result)));
+                promise
+            }
+        }
+    }
+
+    /// Blocks until the result or the deadline, and in the second case gives the promise back.
+    /// For a user's own thread, never for one of the library's.
+    pub fn wait_until(self, deadline: Option<Instant>) -> Result<Result<T>, Self> {
+        let shared = match self.0 {
+            Inner::Ready(result) => return Ok(result),
+            Inner::Pending(shared) => shared,
+        };
+        let mut state = shared.state.lock();
+        while matches!(*state, State::Waiting) && shared.resolved.wait_until(&mut state, deadline) {
+        }
+        let taken = std::mem::replace(&mut *state, State::Waiting);
+        drop(state);
+        match taken {
+            State::Resolved(result) => Ok(result),
+            _ => Err(Self(Inner::Pending(shared))),
+        }
+    }
+
+    /// Like [`Self::wait_until`], with no deadline but the call's own.
+    pub fn wait(self) -> Result<T> {
+        self.wait_until(None).unwrap_or_else(|_| Err(Error::panicked()))
+    }
+}
+
+impl<T> Resolver<T> {
+    pub fn resolve(mut self, result: Result<T>) {
+        self.deliver(result);
+    }
+
+    /// Whether the promise was dropped, so that nobody would see the result.
+    pub fn is_abandoned(&self) -> bool {
+        self.0.as_ref().is_some_and(|shared| {
+            Arc::strong_count(shared) == 1 && matches!(*shared.state.lock(), State::Waiting)
+        })
+    }
+
+    fn deliver(&mut self, result: Result<T>) {
+        let Some(shared) = self.0.take() else { return };
+        let mut state = shared.state.lock();
+        match std::mem::replace(&mut *state, State::Waiting) {
+            State::Callback(callback) => {
+                drop(state);
+                callback(result);
+            }
+            _ => {
+                *state = State::Resolved(result);
+                shared.resolved.notify_all();
+            }
+        }
+    }
+}
+
+impl<T> Drop for Resolver<T> {
+    fn drop(&mut self) {
+        if self.0.is_some() {
+            self.deliver(Err(Error::panicked()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::Reason;
+
+    #[test]
+    fn a_panic_on_the_way_to_the_result_answers_the_caller() {
+        let (resolver, promise) = Promise::<u8>::pending();
+        let (sender, answer) = mpsc::channel();
+        promise.map(|_| -> Result<u8> { panic!("a bug") }).then(move |it| sender.send(it).unwrap());
+        WORKERS.run(|| resolver.resolve(Ok(1)));
+        assert_eq!(answer.recv().unwrap().unwrap_err().reason, Reason::System);
+    }
+
+    #[test]
+    fn a_promise_is_abandoned_only_if_nobody_can_get_its_result() {
+        let (resolver, promise) = Promise::<u8>::pending();
+        let promise = promise.wait_until(Some(Instant::now())).unwrap_err();
+        assert!(!resolver.is_abandoned());
+        drop(promise);
+        assert!(resolver.is_abandoned());
+
+        let (resolver, promise) = Promise::<u8>::pending();
+        promise.then(drop);
+        assert!(!resolver.is_abandoned());
+    }
+}
