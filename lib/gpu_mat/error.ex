@@ -16,7 +16,7 @@ defmodule GpuMat.Error do
   | `:invalid_handle` | The handle is damaged or edited |
   | `:invalid_image` | The bytes are not a JPEG that can be decoded |
   | `:invalid_pointer` | The address or IPC handle names no usable memory |
-  | `:limit` | Too many peers, handles, leases, descriptors or mappings; a ring that is too small; a picture that is too large |
+  | `:limit` | Too many peers, handles, leases, descriptors or mappings; a ring that is too small; a picture that is too large; a full queue |
   | `:no_cuda` | There is no driver, or no such GPU |
   | `:no_nx` | The application does not have Nx |
   | `:not_contiguous` | A bare pointer needs a dense mat |

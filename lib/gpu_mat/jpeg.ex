@@ -25,6 +25,7 @@ defmodule GpuMat.JPEG do
     Call,
     Config,
     CudaStream,
+    Data,
     Events,
     Layout,
     Mat,
@@ -133,7 +134,9 @@ defmodule GpuMat.JPEG do
 
     binary = Options.binary!(jpeg)
 
-    with {:ok, native, _device} <- Mat.located(into), do: {:ok, {binary, native}}
+    with {:ok, native, _device} <- Mat.located(into),
+         :ok <- Data.resume([native]),
+         do: {:ok, {binary, native}}
   end
 
   defp decode_chunk(inputs, nif) do
