@@ -1,4 +1,5 @@
-# Four nodes exchange mats while they are killed, stopped and disconnected.
+# Four nodes exchange, forward, revoke and decode mats while they are killed, stopped and
+# disconnected. A stall check piles up calls on a stopped node, and checks that other calls go on.
 #
 #     bin/chaos [--seed 1] [--hand-offs 1000000] [--kills 200] [--seconds N]
 Code.require_file("support/bench.exs", __DIR__)
@@ -17,8 +18,8 @@ run =
   )
 
 Bench.table([
-  ["Seed", "Seconds", "Hand-offs", "Kills", "Stops", "Disconnections"],
-  [run.seed, run.seconds, run.hand_offs, run.kills, run.stops, run.disconnections]
+  ["Seed", "Seconds", "Hand-offs", "Kills", "Stops", "Stall checks", "Disconnections"],
+  [run.seed, run.seconds, run.hand_offs, run.kills, run.stops, run.stalls, run.disconnections]
 ])
 
-IO.puts("No wrong byte, no hang and no leak.")
+IO.puts("No wrong byte, no hang, no stall and no leak.")

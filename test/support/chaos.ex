@@ -1,15 +1,17 @@
 defmodule GpuMat.Test.Chaos do
   @moduledoc false
   # Four nodes exchange mats while they are killed, stopped, disconnected and restarted. This
-  # node takes part too and is never killed, so whatever the others leak adds up here.
+  # node takes part too and is never killed, so whatever the others leak adds up here. During
+  # some of the stops, `Stall` checks that a node goes on while its calls wait for the stopped one.
   #
   # The seed fixes the faults and each worker's choices; the interleaving is the machine's.
 
   import ExUnit.Assertions
   alias GpuMat.Test.{Helpers, Peer}
-  alias GpuMat.Test.Chaos.Worker
+  alias GpuMat.Test.Chaos.{Stall, Worker}
 
   @hang 30_000
+  @stops_per_stall 8
   # The driver allocates in these, so any leaked buffer costs at least one. Its own tables vary by less.
   @driver_unit 2 * 1024 * 1024
 
@@ -20,14 +22,15 @@ defmodule GpuMat.Test.Chaos do
     {:ok, _} = :inet.gethostbyname(~c"localhost")
     names = for index <- 1..4, do: "chaos_#{System.pid()}_#{index}"
     nodes = [node() | for(name <- names, do: :"#{name}@127.0.0.1")]
-    state = %{peers: %{}, nodes: nodes, hand_offs: 0, kills: 0, stops: 0, disconnections: 0}
+    counts = %{hand_offs: 0, kills: 0, stops: 0, stalls: 0, disconnections: 0}
+    state = Map.merge(counts, %{peers: %{}, nodes: nodes})
     Worker.start_all(self(), nodes, opts[:seed])
     state = Enum.reduce(names, state, &start_peer/2) |> calm()
     baseline = measure(state)
 
     started = System.monotonic_time(:second)
     tell_all(state, :work)
-    state = storm(%{state | hand_offs: 0}, opts, started)
+    state = %{state | hand_offs: 0} |> strike(:stop) |> storm(opts, started)
 
     result =
       Map.put(
@@ -86,7 +89,7 @@ defmodule GpuMat.Test.Chaos do
   end
 
   defp strike(state, fault) do
-    [{name, victim}, {_, other} | _] = Enum.shuffle(state.peers)
+    [{name, victim}, {_, other}, {_, third} | _] = Enum.shuffle(state.peers)
 
     case fault do
       :kill ->
@@ -97,6 +100,10 @@ defmodule GpuMat.Test.Chaos do
         tap(start_peer(name, %{state | kills: state.kills + 1}), fn _ ->
           tell([victim.node], :work)
         end)
+
+      :stop when rem(state.stops, @stops_per_stall) == 0 ->
+        Stall.check(Enum.random([node(), third.node]), victim, other.node)
+        %{state | stops: state.stops + 1, stalls: state.stalls + 1}
 
       :stop ->
         Peer.pause(victim)

@@ -1,10 +1,11 @@
 defmodule GpuMat.Test.Chaos.Worker do
   @moduledoc false
-  # Makes, sends, opens, forwards, checks, holds and drops mats at random. Every element of a mat
-  # is the stamp that travels beside its handle, so any other value is a wrong byte.
+  # Makes, decodes, sends, opens, forwards, revokes, checks, holds and drops mats at random. Every
+  # 8 bytes of a mat are the stamp that travels beside its handle, so any other value is wrong.
 
   @per_node 2
   @sizes [1, 512, 512, 4_096, 4_096, 32_768]
+  @timeout 200
   # What a node may legitimately see while others are killed, stopped or cut off.
   @excusable [:expired, :owner_down, :timeout, :unreachable]
 
@@ -19,6 +20,10 @@ defmodule GpuMat.Test.Chaos.Worker do
 
   defp init(seed, state) do
     :rand.seed(:exsss, seed)
+    # The decoders keep their working memory, so they get it before the baseline is measured.
+    for {:ok, mat} <- GpuMat.JPEG.decode_batch(List.duplicate(jpeg(0), 4), mode: :gray),
+        do: GpuMat.release!(mat)
+
     idle(state)
   catch
     kind, reason ->
@@ -53,14 +58,7 @@ defmodule GpuMat.Test.Chaos.Worker do
   end
 
   defp produce(state) do
-    {stamp, count} = {:rand.uniform(2 ** 60), Enum.random(@sizes)}
-    opts = [memory: if(chance?(10), do: :vmm, else: :default)]
-
-    mat =
-      if chance?(2),
-        do: GpuMat.upload!(pattern(stamp, count), :u64, {count}, opts),
-        else: tap(GpuMat.new!(:u64, {count}, [zero: false] ++ opts), &GpuMat.fill!(&1, stamp))
-
+    {mat, stamp} = if chance?(16), do: decode(:rand.uniform(255)), else: make()
     move? = chance?(4)
 
     offer(
@@ -77,19 +75,61 @@ defmodule GpuMat.Test.Chaos.Worker do
     state
   end
 
+  defp make do
+    {stamp, count} = {:rand.uniform(2 ** 60), Enum.random(@sizes)}
+    opts = [memory: if(chance?(10), do: :vmm, else: :default)]
+
+    mat =
+      if chance?(2),
+        do: GpuMat.upload!(pattern(stamp, count), :u64, {count}, opts),
+        else: tap(GpuMat.new!(:u64, {count}, [zero: false] ++ opts), &GpuMat.fill!(&1, stamp))
+
+    {mat, stamp}
+  end
+
+  @doc "A checked mat from a JPEG of one grey level, which every decoder gives exactly, and its stamp."
+  def decode(level) do
+    mat = GpuMat.JPEG.decode!(jpeg(level), mode: :gray)
+    tap({mat, level * 0x0101_0101_0101_0101}, &verify!/1)
+  end
+
+  defp jpeg(level) do
+    picture = GpuMat.upload!(:binary.copy(<<level>>, 64 * 64), :u8, {64, 64}, device: :host)
+    tap(GpuMat.JPEG.encode!(picture, quality: 100), fn _ -> GpuMat.release!(picture) end)
+  end
+
   defp offer(mat, stamp, origin, state, opts) do
     dest = {Enum.random(names()), Enum.random(state.nodes -- [node()])}
 
-    case GpuMat.share(mat, [ttl: Enum.random([1, 100, 100, 500, 500, 500])] ++ opts) do
-      {:ok, handle} -> :erlang.send(dest, {:open, handle, stamp, origin}, [:nosuspend])
-      {:error, %{reason: reason}} when reason in @excusable -> :ok
+    opts = [ttl: Enum.random([1, 100, 100, 500, 500, 500]), timeout: @timeout] ++ opts
+
+    case GpuMat.share(mat, opts) do
+      {:ok, handle} ->
+        :erlang.send(dest, {:open, handle, stamp, origin}, [:nosuspend])
+        # This races with the receiver's open.
+        if chance?(16), do: revoke(handle)
+
+      {:error, %{reason: reason}} when reason in @excusable ->
+        :ok
+    end
+  end
+
+  defp revoke(handle) do
+    case GpuMat.revoke(handle, timeout: @timeout) do
+      :ok ->
+        with {:ok, mat} <- GpuMat.open(handle, timeout: @timeout, copy: :never),
+             do: raise("a revoked handle opened #{inspect(mat)}")
+
+      {:error, %{reason: reason}} when reason in @excusable ->
+        :ok
     end
   end
 
   defp handle({:open, handle, stamp, origin}, state) do
-    case GpuMat.open(handle, timeout: 200, copy: if(chance?(200), do: :always, else: :never)) do
+    case GpuMat.open(handle, timeout: @timeout, copy: if(chance?(200), do: :always, else: :never)) do
       {:ok, mat} ->
         verify!({mat, stamp})
+        if chance?(32), do: revoke(handle)
         if chance?(4), do: offer(mat, stamp, origin, state, []), else: answer(origin)
         state |> hold({mat, stamp}) |> count()
 
@@ -126,7 +166,8 @@ defmodule GpuMat.Test.Chaos.Worker do
 
   defp count(state), do: %{state | done: state.done + 1}
 
-  defp verify!({%{shape: {count}} = mat, stamp}) do
+  defp verify!({mat, stamp}) do
+    count = div(GpuMat.Layout.bytes(mat.type, mat.shape), 8)
     if GpuMat.download!(mat) != pattern(stamp, count), do: raise("wrong bytes in #{inspect(mat)}")
   end
 
