@@ -25,6 +25,6 @@ defmodule GpuMat.MixProject do
   end
 
   def application do
-    [mod: {GpuMat.Application, []}, extra_applications: [:logger]]
+    [mod: {GpuMat.Runtime.Application, []}, extra_applications: [:logger]]
   end
 end

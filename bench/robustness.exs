@@ -78,7 +78,7 @@ defmodule Robustness do
     %{handles: 260_000, leases: 1_000} = GpuMat.stats()
     full = ["260,000 handles and 1,000 peers", hand_off.(), local.()]
     GpuMat.revoke!(other)
-    GpuMat.LocalNode.stop(peer)
+    GpuMat.Runtime.LocalNode.stop(peer)
 
     IO.puts("")
 

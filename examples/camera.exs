@@ -4,7 +4,8 @@
 #
 # The detector takes every frame. The preview takes the newest whenever it is ready, and holds
 # up neither of the others. `LocalNode` is not public: it stands in for your own cluster.
-alias GpuMat.{Channel, LocalNode}
+alias GpuMat.Channel
+alias GpuMat.Runtime.LocalNode
 
 {:module, _, code, _} =
   defmodule Consumer do

@@ -30,22 +30,13 @@ defmodule GpuMat do
       which may be a view or borrowed memory. It is written and returned in place of a new one
   """
 
-  import GpuMat.Call, only: [unwrap!: 1]
+  import GpuMat.Native.Call, only: [unwrap!: 1]
 
-  alias GpuMat.{
-    Buffer,
-    Data,
-    Doctor,
-    Error,
-    Handle,
-    Open,
-    Pointer,
-    Preview,
-    Report,
-    Sample,
-    Share,
-    View
-  }
+  alias GpuMat.{Error, Handle, Preview}
+  alias GpuMat.Diagnostics.{Report, Sample}
+  alias GpuMat.Doctor.Checks
+  alias GpuMat.Memory.{Buffer, Data, Pointer, View}
+  alias GpuMat.Sharing.{Open, Share}
 
   @type type :: {:u | :s, 8 | 16 | 32 | 64} | {:f, 16 | 32 | 64} | {:bf, 16}
   @typedoc "A `t:type/0`, or its short name such as `:u8` or `:bf16`."
@@ -545,7 +536,7 @@ defmodule GpuMat do
       bin/my_app rpc 'GpuMat.doctor(:"camera@10.0.0.2")'
   """
   @spec doctor(node() | nil) :: status()
-  defdelegate doctor(node \\ nil), to: Doctor, as: :run
+  defdelegate doctor(node \\ nil), to: Checks, as: :run
 
   ## Raising twins
 

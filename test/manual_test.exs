@@ -114,7 +114,7 @@ defmodule GpuMat.ManualTest do
           GpuMat.share!(GpuMat.new!(:u8, {3}, label: :lost), ttl: 0)
           assert_receive :expired, 10_000
           # The other handlers have run when it answers.
-          :sys.get_state(GpuMat.Events)
+          :sys.get_state(GpuMat.Diagnostics.Events)
         end)
       end)
 

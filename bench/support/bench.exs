@@ -3,7 +3,7 @@ defmodule Bench do
   # What the benchmarks share. Times are in microseconds.
 
   @spec device() :: GpuMat.device()
-  def device, do: GpuMat.Config.device!([])
+  def device, do: GpuMat.Runtime.Config.device!([])
 
   @spec header(String.t()) :: :ok
   def header(title) do
@@ -22,9 +22,9 @@ defmodule Bench do
   end
 
   @doc "Starts a node that has the modules of these `defmodule` results."
-  @spec peer([tuple()], keyword()) :: GpuMat.LocalNode.t()
+  @spec peer([tuple()], keyword()) :: GpuMat.Runtime.LocalNode.t()
   def peer(modules, opts \\ []) do
-    peer = GpuMat.LocalNode.start!(opts)
+    peer = GpuMat.Runtime.LocalNode.start!(opts)
     load_telemetry(peer.node)
 
     for {:module, name, code, _} <- modules do

@@ -27,20 +27,12 @@ defmodule GpuMat.Channel do
   exchange gets at least 100 ms.
   """
 
-  alias GpuMat.{
-    Address,
-    Call,
-    CudaStream,
-    Deadline,
-    Distribution,
-    Error,
-    Mat,
-    Native,
-    Open,
-    Options
-  }
-
+  alias GpuMat.{CudaStream, Error, Native}
+  alias GpuMat.Args.Options
   alias GpuMat.Channel.{Frames, Inlet, Probe, Receiver, Server, Subscription}
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.{Address, Distribution, Open}
 
   @typedoc "The last element of a `{:gpu_mat_frame, ref, delivery}` message."
   @opaque delivery :: {binary(), pos_integer(), non_neg_integer(), term()}

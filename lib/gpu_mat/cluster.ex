@@ -11,7 +11,11 @@ defmodule GpuMat.Cluster do
   """
 
   import Kernel, except: [send: 2]
-  alias GpuMat.{Address, Call, Deadline, Distribution, Error, Open, Options, Share, Watcher}
+  alias GpuMat.Error
+  alias GpuMat.Args.Options
+  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.{Address, Distribution, Open, Share, Watcher}
 
   @doc """
   Shares `mat` and sends `{:gpu_mat, handle, meta}` to `dest`.

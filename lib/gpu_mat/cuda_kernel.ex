@@ -19,7 +19,11 @@ defmodule GpuMat.CudaKernel do
   restarted. The VM, host mats and other nodes go on. So try new kernels on a node of their own.
   """
 
-  alias GpuMat.{Call, Config, CudaStream, Data, Mat, Native, Options, Type, View}
+  alias GpuMat.{CudaStream, Native}
+  alias GpuMat.Args.{Options, Type}
+  alias GpuMat.Memory.{Data, View}
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Config
 
   @type t :: %__MODULE__{
           name: String.t(),

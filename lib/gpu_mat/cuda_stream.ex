@@ -16,7 +16,11 @@ defmodule GpuMat.CudaStream do
   A stream from `new/1` is destroyed when it is garbage collected and its work is done.
   """
 
-  alias GpuMat.{Call, Config, Native, Options, Pointer}
+  alias GpuMat.Native
+  alias GpuMat.Args.Options
+  alias GpuMat.Memory.Pointer
+  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Config
 
   @type t :: %__MODULE__{device: GpuMat.device(), ref: reference()}
 

@@ -22,7 +22,9 @@ defmodule GpuMat.Evision do
       <<1, 2, 3, 4, 5, 6>>
   """
 
-  alias GpuMat.{Buffer, Call, Layout, Mat, Options, Pointer}
+  alias GpuMat.Args.{Layout, Options}
+  alias GpuMat.Memory.{Buffer, Pointer}
+  alias GpuMat.Native.{Call, Mat}
 
   @typedoc "An `%Evision.IPCHandle.Local{}` or an `%Evision.IPCHandle.CUDA{}`."
   @type handle :: struct()

@@ -12,7 +12,9 @@ defmodule GpuMat.Handle do
       {:ok, <<1, 2, 3>>}
   """
 
-  alias GpuMat.{Call, Error, Native, Options}
+  alias GpuMat.{Error, Native}
+  alias GpuMat.Args.Options
+  alias GpuMat.Native.Call
 
   @type t :: %__MODULE__{
           type: GpuMat.type(),

@@ -14,21 +14,11 @@ defmodule GpuMat.Image do
                  mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225])
   """
 
-  alias GpuMat.{
-    Buffer,
-    Call,
-    CudaStream,
-    Data,
-    Error,
-    Mat,
-    Native,
-    Options,
-    Picture,
-    Placement,
-    Type
-  }
-
-  alias GpuMat.Image.{Fit, PNG}
+  alias GpuMat.{CudaStream, Error, Native}
+  alias GpuMat.Args.{Options, Placement, Type}
+  alias GpuMat.Image.{Fit, Picture, PNG}
+  alias GpuMat.Memory.{Buffer, Data}
+  alias GpuMat.Native.{Call, Mat}
 
   @typedoc """
   Where a picture went: its `x` is `x * scale_x + pad_x` in the output, and likewise `y`. A crop's

@@ -20,21 +20,13 @@ defmodule GpuMat.JPEG do
   its memory when its turn comes, and is dropped if its caller has exited by then.
   """
 
-  alias GpuMat.{
-    Buffer,
-    Call,
-    Config,
-    CudaStream,
-    Data,
-    Events,
-    Layout,
-    Mat,
-    Native,
-    Options,
-    Picture,
-    Placement,
-    Pressure
-  }
+  alias GpuMat.{CudaStream, Native}
+  alias GpuMat.Args.{Layout, Options, Placement}
+  alias GpuMat.Diagnostics.Events
+  alias GpuMat.Image.Picture
+  alias GpuMat.Memory.{Buffer, Data, Pressure}
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Config
 
   @type backend :: :hardware | :hybrid | :cpu
   @type info :: %{

@@ -16,7 +16,9 @@ defmodule GpuMat.Nx do
   float or sub-byte types and at most 8 axes, and Nx has no empty tensors.
   """
 
-  alias GpuMat.{Call, Layout, Mat, Options, Pointer, Type}
+  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Memory.Pointer
+  alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Nx.{Backend, Tensor}
 
   @typedoc "An `%Nx.Tensor{}`."

@@ -10,7 +10,10 @@ defmodule GpuMat.PointCloud do
       {{1, 1, 3}, <<10, 20, 30>>}
   """
 
-  alias GpuMat.{Call, CudaStream, Data, Mat, Native, Options, Placement}
+  alias GpuMat.{CudaStream, Native}
+  alias GpuMat.Args.{Options, Placement}
+  alias GpuMat.Memory.Data
+  alias GpuMat.Native.{Call, Mat}
 
   @doc """
   Moves each point by an affine matrix, in place. The matrix is a list of 3 or 4 rows of 4 numbers,

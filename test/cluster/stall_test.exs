@@ -106,7 +106,7 @@ defmodule GpuMat.StallTest do
 
     # `Native.open` is not tried again, so any open that found no descriptor would show.
     open = fn %{token: token} ->
-      elem(GpuMat.Call.await(&GpuMat.Native.open(&1, token, {nil, false}, {"", nil})), 0)
+      elem(GpuMat.Native.Call.await(&GpuMat.Native.open(&1, token, {nil, false}, {"", nil})), 0)
     end
 
     burst = fn -> Task.await_many(Enum.map(handles, &Task.async(fn -> open.(&1) end)), 30_000) end

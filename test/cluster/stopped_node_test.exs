@@ -2,7 +2,9 @@ defmodule GpuMat.StoppedNodeTest do
   # A node that is stopped, mostly behind a full link. A call that waits for it never returns, so
   # these tests need no clock.
   use GpuMat.Test.Case, peer: true
-  alias GpuMat.{Channel, Cluster, Deadline, Open, Transfer}
+  alias GpuMat.{Channel, Cluster, Transfer}
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.Open
 
   @moduletag timeout: 30_000
 

@@ -81,12 +81,12 @@ defmodule GpuMat.ChannelTest do
       frame = view.(tap(Channel.loan!(channel), &GpuMat.write!(&1, noise(24, seed))))
       expected = describe.(frame)
       Channel.publish!(channel, frame)
-      assert GpuMat.Buffer.using(elem(Channel.recv!(here), 0), describe) == expected
+      assert GpuMat.Memory.Buffer.using(elem(Channel.recv!(here), 0), describe) == expected
 
       run(b, fn ->
         [in_place, by_copy] = kept(:subscriptions)
 
-        assert GpuMat.Buffer.using(elem(Channel.recv!(in_place), 0), describe) == expected
+        assert GpuMat.Memory.Buffer.using(elem(Channel.recv!(in_place), 0), describe) == expected
         # What a subscriber on another machine does with its delivery.
         %{ref: ref} = by_copy
         assert_receive {:gpu_mat_frame, ^ref, {token, _, _, _}}, 10_000

@@ -1,5 +1,5 @@
 defmodule GpuMat.NxTest do
-  # Tensors, on real Nx. nx_pointer_test.exs has %Nx.Pointer{}.
+  # Tensors, on real Nx. nx/pointer_test.exs has %Nx.Pointer{}.
   use GpuMat.Test.Case
 
   import GpuMat.Nx,

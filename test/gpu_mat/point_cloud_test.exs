@@ -4,7 +4,7 @@ defmodule GpuMat.PointCloudTest do
 
   @matrix [[0, -1, 0, 10], [2, 0, 0, 20], [0, 0.5, 1, -30], [0.0, 0.0, 0.0, 1.0]]
 
-  defp f32(values), do: Enum.map_join(values, &GpuMat.Type.encode!(&1, {:f, 32}))
+  defp f32(values), do: Enum.map_join(values, &GpuMat.Args.Type.encode!(&1, {:f, 32}))
 
   # The colours are signalling NaNs, which any arithmetic would change.
   defp points(count, lanes, move) do

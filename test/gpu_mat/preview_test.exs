@@ -1,6 +1,7 @@
 defmodule GpuMat.PreviewTest do
   use GpuMat.Test.Case
-  alias GpuMat.{Image, Type}
+  alias GpuMat.Image
+  alias GpuMat.Args.Type
   alias GpuMat.Test.Python
 
   defp mat(values, type, shape),

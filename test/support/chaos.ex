@@ -18,7 +18,7 @@ defmodule GpuMat.Test.Chaos do
   @doc "Runs until `:hand_offs` and `:kills` are both reached, or `:seconds` have passed."
   def run(opts) do
     :rand.seed(:exsss, opts[:seed])
-    GpuMat.LocalNode.distribute!()
+    GpuMat.Runtime.LocalNode.distribute!()
     {:ok, _} = :inet.gethostbyname(~c"localhost")
     names = for index <- 1..4, do: "chaos_#{System.pid()}_#{index}"
     nodes = [node() | for(name <- names, do: :"#{name}@127.0.0.1")]
@@ -46,7 +46,7 @@ defmodule GpuMat.Test.Chaos do
 
     Map.merge(result, %{
       seed: opts[:seed],
-      device: GpuMat.Config.device!([]),
+      device: GpuMat.Runtime.Config.device!([]),
       baseline: baseline,
       final: final
     })
@@ -120,14 +120,14 @@ defmodule GpuMat.Test.Chaos do
     end
   end
 
-  defp listen(state, ms), do: listen_until(state, GpuMat.Deadline.new(ms))
+  defp listen(state, ms), do: listen_until(state, GpuMat.Runtime.Deadline.new(ms))
 
   defp listen_until(state, deadline) do
     receive do
       {:done, count} -> listen_until(%{state | hand_offs: state.hand_offs + count}, deadline)
       {:fault, node, what} -> flunk("on #{node}: #{what}")
     after
-      GpuMat.Deadline.left(deadline) -> state
+      GpuMat.Runtime.Deadline.left(deadline) -> state
     end
   end
 
@@ -137,13 +137,14 @@ defmodule GpuMat.Test.Chaos do
     state = listen(state, 100)
     tell_all(state, :work)
     target = state.hand_offs + 3_000
-    deadline = GpuMat.Deadline.new(2 * @hang)
+    deadline = GpuMat.Runtime.Deadline.new(2 * @hang)
 
     state =
       state
       |> Stream.iterate(&listen(&1, 50))
       |> Enum.find(
-        &(&1.hand_offs >= target or (GpuMat.Deadline.left(deadline) == 0 and flunk("no progress")))
+        &(&1.hand_offs >= target or
+            (GpuMat.Runtime.Deadline.left(deadline) == 0 and flunk("no progress")))
       )
 
     # Mats that were in the post during the first rest are let go by the second.
@@ -162,7 +163,7 @@ defmodule GpuMat.Test.Chaos do
   end
 
   defp measure(state) do
-    device = GpuMat.Config.device!([])
+    device = GpuMat.Runtime.Config.device!([])
 
     totals =
       state

@@ -3,9 +3,9 @@ defmodule GpuMat.Test.Peer do
   # A real second node that runs a test's closures. They all run in one process there, so its
   # dictionary can hold mats between calls: `keep/2` and `kept/1`.
 
-  alias GpuMat.LocalNode
+  alias GpuMat.Runtime.LocalNode
 
-  @doc "Takes the options of `GpuMat.LocalNode.start!/1`. The node ends with the test."
+  @doc "Takes the options of `GpuMat.Runtime.LocalNode.start!/1`. The node ends with the test."
   def start(opts \\ []) do
     peer = start_unsupervised(opts)
     ExUnit.Callbacks.on_exit(fn -> stop(peer) end)

@@ -1,8 +1,8 @@
-defmodule GpuMat.Layout do
+defmodule GpuMat.Args.Layout do
   @moduledoc false
   # Shapes, strides and pitches. The NIF checks the result against the memory.
 
-  alias GpuMat.{Options, Type}
+  alias GpuMat.Args.{Options, Type}
 
   @max_rank 8
   # What cudaMallocPitch uses.

@@ -1,4 +1,4 @@
-defmodule GpuMat.Options do
+defmodule GpuMat.Args.Options do
   @moduledoc false
   # Checks options, with errors that say what was expected and what came.
 

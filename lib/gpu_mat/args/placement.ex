@@ -1,8 +1,11 @@
-defmodule GpuMat.Placement do
+defmodule GpuMat.Args.Placement do
   @moduledoc false
   # The options that say where a result goes: into a new buffer, or into a mat that is given.
 
-  alias GpuMat.{Config, Layout, Mat, Native, Options, Type}
+  alias GpuMat.Native
+  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Native.Mat
+  alias GpuMat.Runtime.Config
 
   @placement [:device, :pitch, :memory, :label]
   @max_label_bytes 1024

@@ -1,9 +1,9 @@
-defmodule GpuMat.Type do
+defmodule GpuMat.Args.Type do
   @moduledoc false
   # Element types, and numbers as their bytes.
 
   import Bitwise
-  alias GpuMat.Options
+  alias GpuMat.Args.Options
 
   @types for(kind <- [:u, :s], bits <- [8, 16, 32, 64], do: {kind, bits}) ++
            [f: 16, f: 32, f: 64, bf: 16]

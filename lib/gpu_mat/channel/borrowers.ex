@@ -5,7 +5,7 @@ defmodule GpuMat.Channel.Borrowers do
   # A caller is known by the reference of its monitor. The server gets `{:borrower_down, ref, ...}`
   # if it exits and `{:overdue, ref}` at its deadline, and answers both with `remove/2`.
 
-  alias GpuMat.Deadline
+  alias GpuMat.Runtime.Deadline
 
   @type borrower :: {GenServer.from(), timeout()}
   @opaque t :: %{

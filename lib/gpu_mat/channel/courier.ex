@@ -10,9 +10,13 @@ defmodule GpuMat.Channel.Courier do
   #
   # Subscribers on other nodes may run other versions: keep the message working.
 
-  import GpuMat.Terms, only: [terms: 1]
-  alias GpuMat.{Call, Config, Deadline, Events, Native, Watcher}
+  import GpuMat.Native.Terms, only: [terms: 1]
+  alias GpuMat.Native
   alias GpuMat.Channel.Ring
+  alias GpuMat.Diagnostics.Events
+  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.{Config, Deadline}
+  alias GpuMat.Sharing.Watcher
 
   @pause_at_limit 10
 

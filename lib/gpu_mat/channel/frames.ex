@@ -3,7 +3,8 @@ defmodule GpuMat.Channel.Frames do
   # The Enumerable of `GpuMat.Channel.stream/2`. Its state is the subscription and the frame that
   # the consumer has, either of which may be nil.
 
-  alias GpuMat.{Channel, Deadline}
+  alias GpuMat.Channel
+  alias GpuMat.Runtime.Deadline
 
   @type config :: %{
           subscribe: (timeout() -> GpuMat.result(Channel.Subscription.t())),

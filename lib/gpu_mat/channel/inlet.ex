@@ -3,7 +3,8 @@ defmodule GpuMat.Channel.Inlet do
   # The subscriber's end of a subscription. It takes batches from the courier, hands the frames on
   # one by one, and exits with the channel's reason after the last.
 
-  alias GpuMat.{Deadline, Distribution}
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.Distribution
 
   @prune_at {__MODULE__, :prune_at}
 

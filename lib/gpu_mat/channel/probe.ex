@@ -9,10 +9,14 @@ defmodule GpuMat.Channel.Probe do
   #   3. if all are on loan too, an error that carries a revoked handle. Trying to open that still
   #      shows whether the subscriber reaches the owner and sees the device.
 
-  import GpuMat.Terms, only: [terms: 1]
+  import GpuMat.Native.Terms, only: [terms: 1]
 
-  alias GpuMat.{Buffer, Call, Config, Deadline, Distribution, Error, Handle}
-  alias GpuMat.{Mat, Native, Open, Placement, Share}
+  alias GpuMat.{Error, Handle, Native}
+  alias GpuMat.Args.Placement
+  alias GpuMat.Memory.Buffer
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.{Config, Deadline}
+  alias GpuMat.Sharing.{Distribution, Open, Share}
 
   @ttl 5_000
 

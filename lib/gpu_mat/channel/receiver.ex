@@ -5,8 +5,12 @@ defmodule GpuMat.Channel.Receiver do
   # A frame that `recv/2` could not open by its deadline is not lost. A process goes on opening it,
   # and the next `recv/2` waits for that process, which the subscriber's dictionary names.
 
-  alias GpuMat.{Buffer, Call, Deadline, Distribution, Error, Handle, Open, Share}
+  alias GpuMat.{Error, Handle}
   alias GpuMat.Channel.Subscription
+  alias GpuMat.Memory.Buffer
+  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.{Distribution, Open, Share}
 
   @type received :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
 
@@ -81,7 +85,7 @@ defmodule GpuMat.Channel.Receiver do
   defp ended(reason),
     do: Call.error(:owner_down, "the channel crashed: #{inspect(reason, limit: 4)}")
 
-  @doc "Takes the options of `GpuMat.Open.open_token/2`. A frame that fails is given up."
+  @doc "Takes the options of `GpuMat.Sharing.Open.open_token/2`. A frame that fails is given up."
   @spec open(tuple(), keyword()) :: received()
   def open({token, _, _, _} = delivery, opts), do: finish(Open.open_token(token, opts), delivery)
 

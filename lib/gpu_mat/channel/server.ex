@@ -11,8 +11,12 @@ defmodule GpuMat.Channel.Server do
   # Subscribers on other nodes may run other versions: keep the messages to and from them working.
 
   use GenServer
-  alias GpuMat.{Buffer, Call, Distribution, Layout, Mat, Native, Options, Type}
+  alias GpuMat.Native
+  alias GpuMat.Args.{Layout, Options, Type}
   alias GpuMat.Channel.{Borrowers, Courier, Probe, Ring}
+  alias GpuMat.Memory.Buffer
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Sharing.Distribution
 
   @max_capacity 4096
   @loan Ring.loan_id()

@@ -1,10 +1,12 @@
-defmodule GpuMat.Events do
+defmodule GpuMat.Diagnostics.Events do
   @moduledoc false
   # Emits the events that `GpuMat.Telemetry` lists. As a process, it relays those from the NIF.
 
   use GenServer
-  import GpuMat.Terms, only: [terms: 1]
-  alias GpuMat.{Layout, Native, Report}
+  import GpuMat.Native.Terms, only: [terms: 1]
+  alias GpuMat.Native
+  alias GpuMat.Args.Layout
+  alias GpuMat.Diagnostics.Report
 
   @spec start_link(term()) :: GenServer.on_start()
   def start_link(_arg), do: GenServer.start_link(__MODULE__, nil, name: __MODULE__)
@@ -33,7 +35,7 @@ defmodule GpuMat.Events do
         label: Report.label(label)
       })
 
-  @spec shared(Native.mat(), GpuMat.Terms.t()) :: :ok
+  @spec shared(Native.mat(), GpuMat.Native.Terms.t()) :: :ok
   def shared({_, {type, shape, _, _}}, terms(access: access, opens: opens, ttl: ttl, move: move?)) do
     emit(:share, %{bytes: Layout.bytes(type, shape)}, %{
       type: type,
@@ -62,7 +64,7 @@ defmodule GpuMat.Events do
   def opened(error, _into?), do: error
 
   @doc "`start` is the monotonic time at which the copy began."
-  @spec copied(GpuMat.Open.offer(), GpuMat.Error.t(), integer()) :: :ok
+  @spec copied(GpuMat.Sharing.Open.offer(), GpuMat.Error.t(), integer()) :: :ok
   def copied(offer, why, start) do
     emit(:copy_fallback, %{bytes: offer.bytes, duration: System.monotonic_time() - start}, %{
       node: Report.node_name(offer.owner),

@@ -26,5 +26,5 @@ defimpl Inspect, for: GpuMat do
 
   defp layout_fields(_edited), do: [:strides, :offset]
 
-  defp dense(mat), do: mat.type |> GpuMat.Layout.arrange!(mat.shape) |> elem(0)
+  defp dense(mat), do: mat.type |> GpuMat.Args.Layout.arrange!(mat.shape) |> elem(0)
 end

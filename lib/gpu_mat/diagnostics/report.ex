@@ -1,8 +1,10 @@
-defmodule GpuMat.Report do
+defmodule GpuMat.Diagnostics.Report do
   @moduledoc false
   # What the node holds: for users to list, and for errors to name.
 
-  alias GpuMat.{Call, Mat, Native, Options}
+  alias GpuMat.Native
+  alias GpuMat.Args.Options
+  alias GpuMat.Native.{Call, Mat}
 
   @named_in_errors 5
 

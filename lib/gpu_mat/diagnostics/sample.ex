@@ -1,8 +1,11 @@
-defmodule GpuMat.Sample do
+defmodule GpuMat.Diagnostics.Sample do
   @moduledoc false
   # Reads a bounded number of a mat's values, however large it is.
 
-  alias GpuMat.{Call, Data, Mat, Options, Preview, Type, View}
+  alias GpuMat.Preview
+  alias GpuMat.Args.{Options, Type}
+  alias GpuMat.Memory.{Data, View}
+  alias GpuMat.Native.{Call, Mat}
 
   @max_limit 10_000
   @range_side 128

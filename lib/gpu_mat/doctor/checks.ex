@@ -1,9 +1,10 @@
-defmodule GpuMat.Doctor do
+defmodule GpuMat.Doctor.Checks do
   @moduledoc false
   # Runs the checks of `GpuMat.doctor/1`, and prints what they find.
 
-  alias GpuMat.{Call, Options}
+  alias GpuMat.Args.Options
   alias GpuMat.Doctor.{HandOff, Machine, Remedy}
+  alias GpuMat.Native.Call
 
   @typedoc "`:note` is for what works, but not as well as it could. All but `:ok` say what to do."
   @type finding :: {:ok | :note | :fail, topic :: String.t(), String.t()}

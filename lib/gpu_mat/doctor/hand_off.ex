@@ -5,8 +5,10 @@ defmodule GpuMat.Doctor.HandOff do
   #
   # `to_node/1` is called across versions: keep it working.
 
-  alias GpuMat.{Buffer, Config, Deadline, Distribution, Doctor, LocalNode}
-  alias GpuMat.Doctor.Remedy
+  alias GpuMat.Doctor.{Checks, Remedy}
+  alias GpuMat.Memory.Buffer
+  alias GpuMat.Runtime.{Config, Deadline, LocalNode}
+  alias GpuMat.Sharing.Distribution
 
   @type call :: (module(), atom(), [term()] -> term())
 
@@ -18,7 +20,7 @@ defmodule GpuMat.Doctor.HandOff do
   @wrong "the other process saw wrong bytes, so sharing is broken on this platform. " <>
            "Try the other kind of :memory, or open with copy: :always"
 
-  @spec to_new_process() :: [Doctor.finding()]
+  @spec to_new_process() :: [Checks.finding()]
   def to_new_process do
     device = Config.device!([])
     kinds = if device == :host, do: [], else: [[device: device], [device: device, memory: :vmm]]
@@ -49,7 +51,7 @@ defmodule GpuMat.Doctor.HandOff do
   end
 
   @doc "The finding for one kind of memory."
-  @spec in_place(call(), keyword(), pos_integer()) :: Doctor.finding()
+  @spec in_place(call(), keyword(), pos_integer()) :: Checks.finding()
   def in_place(call, placement, os_pid) do
     what = describe(placement)
 
@@ -71,7 +73,7 @@ defmodule GpuMat.Doctor.HandOff do
   defp describe(device: gpu), do: "memory of #{inspect(gpu)}"
   defp describe(device: gpu, memory: :vmm), do: ":vmm memory of #{inspect(gpu)}"
 
-  @spec with_node(node()) :: [Doctor.finding()]
+  @spec with_node(node()) :: [Checks.finding()]
   def with_node(node) do
     has? = &(call(node, {:code, :ensure_loaded, [&1]}, @patience) == {:module, &1})
 
@@ -113,7 +115,7 @@ defmodule GpuMat.Doctor.HandOff do
     do:
       {:fail, "Node", "#{node} stopped answering: check that it runs, and its link to #{node()}"}
 
-  @spec to_node(node()) :: Doctor.finding()
+  @spec to_node(node()) :: Checks.finding()
   def to_node(node) do
     {call, placement} =
       {&call(node, {&1, &2, &3}, @patience + @ping_timeout), [device: Config.device!([])]}

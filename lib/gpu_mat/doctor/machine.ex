@@ -3,14 +3,16 @@ defmodule GpuMat.Doctor.Machine do
   # What this node has. Each part is put to work and its result compared, not just looked for.
   # Only the default device is used, since a context takes memory on its GPU for good.
 
-  alias GpuMat.{Call, Config, CudaKernel, Doctor, JPEG, Native}
-  alias GpuMat.Doctor.Remedy
+  alias GpuMat.{CudaKernel, JPEG, Native}
+  alias GpuMat.Doctor.{Checks, Remedy}
+  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Config
 
   @few_descriptors 4096
   @wrong "gave wrong bytes. Run another program on this GPU to see whether it is faulty, and update the driver"
 
   @doc "Also starts the application, which `bin/app eval` and the task do not."
-  @spec library() :: [Doctor.finding()]
+  @spec library() :: [Checks.finding()]
   def library do
     case Code.ensure_loaded(Native) do
       {:module, _} ->
@@ -25,7 +27,7 @@ defmodule GpuMat.Doctor.Machine do
     end
   end
 
-  @spec driver() :: [Doctor.finding()]
+  @spec driver() :: [Checks.finding()]
   def driver do
     case Call.run(&Native.driver/1) do
       {:ok, {version, gpus}} ->
@@ -45,7 +47,7 @@ defmodule GpuMat.Doctor.Machine do
     end
   end
 
-  @spec device() :: [Doctor.finding()]
+  @spec device() :: [Checks.finding()]
   def device do
     mat = GpuMat.upload!(<<1, 2, 3, 4>>, :u8, {2, 2})
 
@@ -56,7 +58,7 @@ defmodule GpuMat.Doctor.Machine do
     [verdict(right?, "Device", "#{name} is the default, and works")]
   end
 
-  @spec nvjpeg() :: [Doctor.finding()]
+  @spec nvjpeg() :: [Checks.finding()]
   def nvjpeg do
     optional("nvJPEG", "JPEGs are decoded on the CPU", fn ->
       grey = :binary.copy(<<128>>, 64 * 64 * 3)
@@ -75,7 +77,7 @@ defmodule GpuMat.Doctor.Machine do
     end)
   end
 
-  @spec nvrtc() :: [Doctor.finding()]
+  @spec nvrtc() :: [Checks.finding()]
   def nvrtc do
     optional("NVRTC", "GpuMat.CudaKernel cannot be used", fn ->
       with {:ok, kernel} <- CudaKernel.compile("__global__ void f(char *at) { *at = 7; }", "f") do
@@ -105,7 +107,7 @@ defmodule GpuMat.Doctor.Machine do
   defp verdict(true, topic, text), do: {:ok, topic, text}
   defp verdict(false, topic, _text), do: {:fail, topic, @wrong}
 
-  @spec descriptors() :: [Doctor.finding()]
+  @spec descriptors() :: [Checks.finding()]
   def descriptors do
     [_, limit] = Regex.run(~r/^Max open files +(\d+)/m, File.read!("/proc/self/limits"))
     {used, limit} = {length(File.ls!("/proc/self/fd")), String.to_integer(limit)}

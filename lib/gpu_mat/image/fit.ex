@@ -3,7 +3,7 @@ defmodule GpuMat.Image.Fit do
   # Where a picture goes in its frame. A letterbox is rounded as Ultralytics rounds it, and a crop
   # as torchvision's Resize and CenterCrop do: a model notices a shift of one pixel.
 
-  alias GpuMat.Options
+  alias GpuMat.Args.Options
 
   @type size :: {pos_integer(), pos_integer()}
   @type how :: :stretch | :letterbox | {:crop, number()}

@@ -1,8 +1,8 @@
-defmodule GpuMat.Picture do
+defmodule GpuMat.Image.Picture do
   @moduledoc false
   # What the image functions take for a picture, and for a batch of them.
 
-  alias GpuMat.Options
+  alias GpuMat.Args.Options
 
   @max_side 65_535
 

@@ -2,7 +2,12 @@ defmodule GpuMat.Image.PNG do
   @moduledoc false
   # A picture of any type and size as a small PNG, to be looked at. Only that leaves the device.
 
-  alias GpuMat.{Buffer, Call, Data, Image, Mat, Options, Picture, Sample}
+  alias GpuMat.Image
+  alias GpuMat.Args.Options
+  alias GpuMat.Diagnostics.Sample
+  alias GpuMat.Image.Picture
+  alias GpuMat.Memory.{Buffer, Data}
+  alias GpuMat.Native.{Call, Mat}
 
   @color_types %{1 => 0, 2 => 4, 3 => 2, 4 => 6}
 

@@ -1,20 +1,12 @@
-defmodule GpuMat.Buffer do
+defmodule GpuMat.Memory.Buffer do
   @moduledoc false
   # Making buffers, and releasing them.
 
-  alias GpuMat.{
-    Call,
-    CudaStream,
-    Data,
-    Events,
-    Layout,
-    Mat,
-    Native,
-    Options,
-    Placement,
-    Pressure,
-    Type
-  }
+  alias GpuMat.{CudaStream, Native}
+  alias GpuMat.Args.{Layout, Options, Placement, Type}
+  alias GpuMat.Diagnostics.Events
+  alias GpuMat.Memory.{Data, Pressure}
+  alias GpuMat.Native.{Call, Mat}
 
   @spec new(term(), term(), keyword()) :: Call.result(GpuMat.t())
   def new(type, shape, opts) do

@@ -1,4 +1,4 @@
-defmodule GpuMat.Collector do
+defmodule GpuMat.Memory.Collector do
   @moduledoc false
   # Garbage collects the processes that have had mats, when memory is short here or on a node
   # whose buffers we hold. All requests that are waiting share one sweep.
@@ -7,7 +7,9 @@ defmodule GpuMat.Collector do
   # time, and does not ask again a process that has yet to answer.
 
   use GenServer
-  alias GpuMat.{Deadline, Mark, Native}
+  alias GpuMat.Native
+  alias GpuMat.Native.Mark
+  alias GpuMat.Runtime.Deadline
 
   @patience 250
 

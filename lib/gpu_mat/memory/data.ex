@@ -1,8 +1,13 @@
-defmodule GpuMat.Data do
+defmodule GpuMat.Memory.Data do
   @moduledoc false
   # Reading and writing the bytes of a mat that exists.
 
-  alias GpuMat.{Call, CudaStream, Deadline, Mat, Native, Options, Pressure, Report, Type}
+  alias GpuMat.{CudaStream, Native}
+  alias GpuMat.Args.{Options, Type}
+  alias GpuMat.Diagnostics.Report
+  alias GpuMat.Memory.Pressure
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Deadline
 
   @resume_timeout 5_000
 

@@ -1,8 +1,12 @@
-defmodule GpuMat.Pointer do
+defmodule GpuMat.Memory.Pointer do
   @moduledoc false
   # Bare pointers, out and in.
 
-  alias GpuMat.{Buffer, Call, Config, CudaStream, Layout, Mat, Native, Options, Pressure, Type}
+  alias GpuMat.{CudaStream, Native}
+  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Memory.{Buffer, Pressure}
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Config
 
   @modes [:local, :cuda_ipc]
   @max_address 0xFFFF_FFFF_FFFF_FFFF

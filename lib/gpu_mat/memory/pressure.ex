@@ -1,4 +1,4 @@
-defmodule GpuMat.Pressure do
+defmodule GpuMat.Memory.Pressure do
   @moduledoc false
   # The garbage collector sees a mat as a few words, whatever memory is behind it. This module
   # makes up for that in two ways.
@@ -9,7 +9,11 @@ defmodule GpuMat.Pressure do
   # A call that runs out of memory or descriptors is tried again after collecting ever more
   # widely. The core decides how often and how long: see `Node::relieve`.
 
-  alias GpuMat.{Call, Collector, Config, Deadline, Mark, Native, Report}
+  alias GpuMat.Native
+  alias GpuMat.Diagnostics.Report
+  alias GpuMat.Memory.Collector
+  alias GpuMat.Native.{Call, Mark}
+  alias GpuMat.Runtime.{Config, Deadline}
 
   @shortages [:out_of_memory, :descriptors]
   @debt __MODULE__

@@ -1,8 +1,9 @@
-defmodule GpuMat.View do
+defmodule GpuMat.Memory.View do
   @moduledoc false
   # Views are arithmetic on the struct: they touch neither the NIF nor the memory.
 
-  alias GpuMat.{Layout, Mat, Options, Type}
+  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Native.Mat
 
   @spec slice(GpuMat.t(), term()) :: GpuMat.t()
   def slice(mat, indices) do

@@ -1,8 +1,10 @@
-defmodule GpuMat.Call do
+defmodule GpuMat.Native.Call do
   @moduledoc false
   # Calls the NIF, and turns its results into the library's.
 
-  alias GpuMat.{Config, Error, Mark, Native}
+  alias GpuMat.{Error, Native}
+  alias GpuMat.Native.Mark
+  alias GpuMat.Runtime.Config
 
   @type result(value) :: {:ok, value} | {:error, Error.t()}
 

@@ -1,4 +1,4 @@
-defmodule GpuMat.Mark do
+defmodule GpuMat.Native.Mark do
   @moduledoc false
   # Tells which processes may have a mat on their heap, so that a shortage collects only those.
   #

@@ -1,10 +1,12 @@
-defmodule GpuMat.Mat do
+defmodule GpuMat.Native.Mat do
   @moduledoc false
   # Between a `%GpuMat{}` and the NIF's terms. The struct's `device`, `access` and `origin` are
   # only ever written here: anyone can edit them, so the NIF goes by the resource alone.
 
-  import GpuMat.Layout, only: [is_axes: 1]
-  alias GpuMat.{Call, Layout, Mark, Native, Options, Type}
+  import GpuMat.Args.Layout, only: [is_axes: 1]
+  alias GpuMat.Native
+  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Native.{Call, Mark}
 
   @spec from_native(Native.made(), Native.layout()) :: GpuMat.t()
   def from_native({ref, device, access, origin}, {type, shape, strides, offset}) do

@@ -1,6 +1,6 @@
 defmodule GpuMat.Native do
   @moduledoc false
-  # The functions of native/nif. Those whose first argument is a tag go through `GpuMat.Call`.
+  # The functions of native/nif. Those whose first argument is a tag go through `GpuMat.Native.Call`.
 
   @compile {:autoload, false}
   @on_load :load
@@ -85,7 +85,7 @@ defmodule GpuMat.Native do
   def borrow(_tag, _pointer, _layout, _device_access_stream, _lifetime),
     do: :erlang.nif_error(:not_loaded)
 
-  @spec share(tag(), mat(), GpuMat.Terms.t(), place()) :: answer(binary())
+  @spec share(tag(), mat(), GpuMat.Native.Terms.t(), place()) :: answer(binary())
   def share(_tag, _mat, _terms, _place), do: :erlang.nif_error(:not_loaded)
 
   @spec describe_handle(binary()) :: result({layout(), GpuMat.access(), boolean(), String.t()})

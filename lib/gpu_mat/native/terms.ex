@@ -1,4 +1,4 @@
-defmodule GpuMat.Terms do
+defmodule GpuMat.Native.Terms do
   @moduledoc false
   # How a mat is shared, as the NIF takes it. Nil means no limit.
 

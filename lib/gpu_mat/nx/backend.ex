@@ -7,7 +7,9 @@ defmodule GpuMat.Nx.Backend do
   #     Nx 0.9    {:ok, %Nx.Pointer{}}    {:ok, tensor}
   #     later     %Nx.Pointer{}           tensor
 
-  alias GpuMat.{Call, Layout, Options, Pointer, Type}
+  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Memory.Pointer
+  alias GpuMat.Native.Call
   alias GpuMat.Nx.Exla
 
   @type t :: {module(), keyword()}

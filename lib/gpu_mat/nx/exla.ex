@@ -6,7 +6,7 @@ defmodule GpuMat.Nx.Exla do
   #
   # EXLA has pointers only on the clients that are named `:host` and `:cuda`.
 
-  alias GpuMat.Call
+  alias GpuMat.Native.Call
 
   @doc "The back end's options for a mat on `device`, and whether they share that memory."
   @spec place(keyword(), GpuMat.device()) :: {keyword(), boolean()}

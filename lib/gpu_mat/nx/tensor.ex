@@ -3,8 +3,11 @@ defmodule GpuMat.Nx.Tensor do
   # Between mats and tensors: in place if the back end allows, and otherwise by copy.
 
   import GpuMat.Nx.Backend, only: [nx: 2]
-  alias GpuMat.{Buffer, Call, Config, Data, Layout, Mat, Options, Pointer, Type, View}
+  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Memory.{Buffer, Data, Pointer, View}
+  alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Nx.Backend
+  alias GpuMat.Runtime.Config
 
   @typep tensor :: GpuMat.Nx.tensor()
 

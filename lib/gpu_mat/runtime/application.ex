@@ -1,4 +1,4 @@
-defmodule GpuMat.Application do
+defmodule GpuMat.Runtime.Application do
   @moduledoc false
   # Buffers, handles and leases live in the native library, so they survive this tree's stop.
   use Application
@@ -6,7 +6,8 @@ defmodule GpuMat.Application do
   @impl true
   @spec start(Application.start_type(), term()) :: Supervisor.on_start()
   def start(_type, _args) do
-    Supervisor.start_link([GpuMat.Collector, GpuMat.Events, GpuMat.Watcher],
+    Supervisor.start_link(
+      [GpuMat.Memory.Collector, GpuMat.Diagnostics.Events, GpuMat.Sharing.Watcher],
       strategy: :one_for_one,
       name: GpuMat.Supervisor
     )

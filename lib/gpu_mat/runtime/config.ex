@@ -1,9 +1,11 @@
-defmodule GpuMat.Config do
+defmodule GpuMat.Runtime.Config do
   @moduledoc false
   # The node's settings. They are read at each use, so a change takes effect at once.
 
   require Logger
-  alias GpuMat.{Call, Native, Options}
+  alias GpuMat.Native
+  alias GpuMat.Args.Options
+  alias GpuMat.Native.Call
 
   @devices ":host, :cuda, {:cuda, n} or :auto"
 

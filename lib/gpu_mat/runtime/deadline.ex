@@ -1,4 +1,4 @@
-defmodule GpuMat.Deadline do
+defmodule GpuMat.Runtime.Deadline do
   @moduledoc false
   # One timeout, spread over several waits.
 

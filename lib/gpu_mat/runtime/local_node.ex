@@ -1,4 +1,4 @@
-defmodule GpuMat.LocalNode do
+defmodule GpuMat.Runtime.LocalNode do
   @moduledoc false
   # Starts other nodes on this machine, for the doctor, the demo, the benchmarks and the tests.
   # They listen on loopback only, and are controlled over their standard input, so that a partition

@@ -1,8 +1,11 @@
-defmodule GpuMat.Address do
+defmodule GpuMat.Sharing.Address do
   @moduledoc false
   # Finds the process behind any name that `GenServer` accepts.
 
-  alias GpuMat.{Call, Deadline, Distribution, Options}
+  alias GpuMat.Args.Options
+  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.Distribution
 
   @default_timeout 5_000
 

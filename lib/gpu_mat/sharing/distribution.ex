@@ -1,4 +1,4 @@
-defmodule GpuMat.Distribution do
+defmodule GpuMat.Sharing.Distribution do
   @moduledoc false
   # Signals to other nodes that keep a deadline.
   #
@@ -8,7 +8,7 @@ defmodule GpuMat.Distribution do
   # `:nosuspend`, or leave the signal to a process that nothing else waits for.
 
   import Kernel, except: [send: 2]
-  alias GpuMat.Deadline
+  alias GpuMat.Runtime.Deadline
 
   # Nothing has this name, and a node drops what is sent to it.
   @nobody :"$gpu_mat_nobody"

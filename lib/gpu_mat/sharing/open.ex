@@ -1,25 +1,13 @@
-defmodule GpuMat.Open do
+defmodule GpuMat.Sharing.Open do
   @moduledoc false
   # The receiver's side of a handle: opening it in place, or choosing to copy.
 
-  alias GpuMat.{
-    Buffer,
-    Call,
-    Config,
-    CudaStream,
-    Data,
-    Deadline,
-    Error,
-    Events,
-    Handle,
-    Layout,
-    Mat,
-    Native,
-    Options,
-    Placement,
-    Pressure,
-    Transfer
-  }
+  alias GpuMat.{CudaStream, Error, Handle, Native, Transfer}
+  alias GpuMat.Args.{Layout, Options, Placement}
+  alias GpuMat.Diagnostics.Events
+  alias GpuMat.Memory.{Buffer, Data, Pressure}
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.{Config, Deadline}
 
   @typedoc "What a handle's token says."
   @type offer :: %{

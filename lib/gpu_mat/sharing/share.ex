@@ -1,26 +1,16 @@
-defmodule GpuMat.Share do
+defmodule GpuMat.Sharing.Share do
   @moduledoc false
   # The sender's side of a handle: making it, revoking it and waiting for it.
 
-  import GpuMat.Terms, only: [terms: 1, terms: 2]
+  import GpuMat.Native.Terms, only: [terms: 1, terms: 2]
 
-  alias GpuMat.{
-    Call,
-    Config,
-    CudaStream,
-    Deadline,
-    Events,
-    Handle,
-    Layout,
-    Mat,
-    Native,
-    Open,
-    Options,
-    Pressure,
-    Report,
-    Transfer,
-    Watcher
-  }
+  alias GpuMat.{CudaStream, Handle, Native, Transfer}
+  alias GpuMat.Args.{Layout, Options}
+  alias GpuMat.Diagnostics.{Events, Report}
+  alias GpuMat.Memory.Pressure
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.{Config, Deadline}
+  alias GpuMat.Sharing.{Open, Watcher}
 
   @default_ttl 300_000
   @drain_poll 2

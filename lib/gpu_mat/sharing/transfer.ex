@@ -15,7 +15,12 @@ defmodule GpuMat.Transfer do
   #
   # `serve/3`, `revoke/2` and these messages are called across versions: keep version 1 working.
 
-  alias GpuMat.{Buffer, Call, Deadline, Distribution, Mat, Native, Open, Report, Share}
+  alias GpuMat.Native
+  alias GpuMat.Diagnostics.Report
+  alias GpuMat.Memory.Buffer
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.{Distribution, Open, Share}
 
   @chunk 2 * 1024 * 1024
   @window 8

@@ -1,4 +1,4 @@
-defmodule GpuMat.Watcher do
+defmodule GpuMat.Sharing.Watcher do
   @moduledoc false
   # Revokes handles when a process exits.
   #
@@ -9,11 +9,13 @@ defmodule GpuMat.Watcher do
   # A lost link is not an exit: the monitor is set again when the node comes back.
   #
   # Every `share` with a watch may need this server, so it never signals another node and never
-  # waits for a revocation. A `GpuMat.Watcher.Relay` for each node sets the monitors there.
+  # waits for a revocation. A `GpuMat.Sharing.Watcher.Relay` for each node sets the monitors there.
 
   use GenServer
-  alias GpuMat.{Deadline, Distribution, Native}
-  alias GpuMat.Watcher.Relay
+  alias GpuMat.Native
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.Distribution
+  alias GpuMat.Sharing.Watcher.Relay
 
   @typedoc "`:exit` revokes on any exit. `:crash` spares a normal one. `:down` counts a lost link too."
   @type watch :: {pid(), :exit | :crash | :down}

@@ -10,7 +10,8 @@ defmodule Mix.Tasks.GpuMat.Demo do
   """
 
   use Mix.Task
-  alias GpuMat.{Cluster, LocalNode}
+  alias GpuMat.Cluster
+  alias GpuMat.Runtime.LocalNode
 
   @requirements ["app.config"]
   @rounds 200

@@ -1,6 +1,6 @@
-defmodule GpuMat.TypeTest do
+defmodule GpuMat.Args.TypeTest do
   use ExUnit.Case, async: true
-  alias GpuMat.Type
+  alias GpuMat.Args.Type
 
   test "floats are encoded as the VM encodes them" do
     :rand.seed(:exsss, 1)

@@ -1,4 +1,4 @@
-defmodule GpuMat.DoctorTest do
+defmodule GpuMat.Doctor.ChecksTest do
   use GpuMat.Test.Case
   import ExUnit.CaptureIO
   alias GpuMat.Doctor.HandOff

@@ -1,4 +1,4 @@
-defmodule GpuMat.BufferTest do
+defmodule GpuMat.Memory.BufferTest do
   use GpuMat.Test.Case
 
   describe "new" do
@@ -49,7 +49,9 @@ defmodule GpuMat.BufferTest do
         width <- [5, 16] do
       mat = GpuMat.new!(name, {3, width}, pitch: pitch)
       GpuMat.fill!(mat, 101)
-      assert GpuMat.download!(mat) == :binary.copy(GpuMat.Type.encode!(101, mat.type), 3 * width)
+
+      assert GpuMat.download!(mat) ==
+               :binary.copy(GpuMat.Args.Type.encode!(101, mat.type), 3 * width)
     end
   end
 
@@ -100,11 +102,15 @@ defmodule GpuMat.BufferTest do
       {mat, bytes} = noise_mat({5, width}, pitch: width + 2)
 
       {:ok, huge} =
-        GpuMat.Mat.to_native(%{mat | shape: {2 ** 40, 5, width}, strides: {0, width + 2, 1}})
+        GpuMat.Native.Mat.to_native(%{
+          mat
+          | shape: {2 ** 40, 5, width},
+            strides: {0, width + 2, 1}
+        })
 
       first = 2 ** 39 * 5 * width + 7
 
-      assert GpuMat.Call.run(&GpuMat.Native.download(&1, huge, {first, 1_000}, nil)) ==
+      assert GpuMat.Native.Call.run(&GpuMat.Native.download(&1, huge, {first, 1_000}, nil)) ==
                {:ok, binary_part(:binary.copy(bytes, 100), 7, 1_000)}
     end
   end

@@ -1,6 +1,6 @@
-defmodule GpuMat.ConvertTest do
+defmodule GpuMat.Memory.ConvertTest do
   use GpuMat.Test.Case
-  alias GpuMat.Type
+  alias GpuMat.Args.Type
 
   defp bytes(values, type), do: Enum.map_join(values, &Type.encode!(&1, type))
   defp mat(values, type), do: GpuMat.upload!(bytes(values, type), type, {length(values)})

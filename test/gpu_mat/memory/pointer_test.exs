@@ -1,4 +1,4 @@
-defmodule GpuMat.PointerTest do
+defmodule GpuMat.Memory.PointerTest do
   use GpuMat.Test.Case
 
   describe "to_pointer" do

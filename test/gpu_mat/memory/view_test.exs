@@ -1,4 +1,4 @@
-defmodule GpuMat.ViewTest do
+defmodule GpuMat.Memory.ViewTest do
   use GpuMat.Test.Case
 
   # The oracle is nested lists, on which views are plain list operations.

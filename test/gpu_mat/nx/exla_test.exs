@@ -1,4 +1,4 @@
-defmodule GpuMat.NxExlaTest do
+defmodule GpuMat.Nx.ExlaTest do
   # What is particular to EXLA, against the stand-in in test/support/exla_stand_in.exs.
   use GpuMat.Test.Case, peer: true
 

@@ -1,4 +1,4 @@
-defmodule GpuMat.NxPointerTest do
+defmodule GpuMat.Nx.PointerTest do
   use GpuMat.Test.Case, peer: true
 
   import GpuMat.Nx,

@@ -1,4 +1,4 @@
-defmodule GpuMat.ConfigTest do
+defmodule GpuMat.Runtime.ConfigTest do
   use GpuMat.Test.Case
 
   setup do
@@ -8,7 +8,7 @@ defmodule GpuMat.ConfigTest do
 
   test "a line that many processes want to log at once is logged once" do
     {key, line} = {make_ref(), "said #{System.unique_integer()}"}
-    log = fn _ -> GpuMat.Config.log_once(key, :error, line) end
+    log = fn _ -> GpuMat.Runtime.Config.log_once(key, :error, line) end
     all = fn -> Stream.run(Task.async_stream(1..200, log, max_concurrency: 200)) end
     assert [_, _] = String.split(ExUnit.CaptureLog.capture_log(all), line)
   end

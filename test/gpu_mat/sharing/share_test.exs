@@ -1,4 +1,4 @@
-defmodule GpuMat.ShareTest do
+defmodule GpuMat.Sharing.ShareTest do
   # Each promise is the same whether the holder is the owner's own node or another.
   use GpuMat.Test.Case, peer: true
 

@@ -7,7 +7,7 @@ defmodule GpuMat.Test.Chaos.Stall do
   # that waits for it hangs, and the limits only end that hang.
 
   import ExUnit.Assertions
-  alias GpuMat.Deadline
+  alias GpuMat.Runtime.Deadline
   alias GpuMat.Test.Chaos.Worker
   alias GpuMat.Test.{Helpers, Peer}
 

@@ -167,7 +167,7 @@ defmodule GpuMat.Test.Chaos.Worker do
   defp count(state), do: %{state | done: state.done + 1}
 
   defp verify!({mat, stamp}) do
-    count = div(GpuMat.Layout.bytes(mat.type, mat.shape), 8)
+    count = div(GpuMat.Args.Layout.bytes(mat.type, mat.shape), 8)
     if GpuMat.download!(mat) != pattern(stamp, count), do: raise("wrong bytes in #{inspect(mat)}")
   end
 

@@ -1,6 +1,6 @@
-defmodule GpuMat.Watcher.Relay do
+defmodule GpuMat.Sharing.Watcher.Relay do
   @moduledoc false
-  # Sets `GpuMat.Watcher`'s monitors on one other node, and is suspended in its place when that
+  # Sets `GpuMat.Sharing.Watcher`'s monitors on one other node, and is suspended in its place when that
   # link is full. Its mailbox has at most one request for each watch.
 
   @spec start_link() :: pid()
