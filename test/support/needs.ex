@@ -14,6 +14,8 @@ defmodule GpuMat.Test.Needs do
     nx_pointers: "Torchx after 0.13.1, or EXLA, on the code path",
     python: "python3 with gpu_mat and NumPy (bin/test sets that up)",
     torch: "python3 with gpu_mat and PyTorch",
+    released:
+      "the released version: git history and cargo for bin/test, or GPU_MAT_TEST_RELEASED",
     install: "minutes to build in (bin/test-install)",
     pillow: "python3 with Pillow and OpenCV (bin/test sets that up)",
     photos: "a folder of JPEGs in GPU_MAT_TEST_JPEGS",
@@ -70,6 +72,7 @@ defmodule GpuMat.Test.Needs do
   defp met?(:cupy, device), do: device != :host and succeeds?("python3 -c 'import cupy'")
   defp met?(:python, _device), do: succeeds?("python3 -c 'import gpu_mat, numpy'")
   defp met?(:torch, _device), do: succeeds?("python3 -c 'import gpu_mat, torch'")
+  defp met?(:released, _device), do: GpuMat.Test.Released.available?()
   defp met?(:install, _device), do: System.get_env("GPU_MAT_TEST_INSTALL") == "1"
   defp met?(:pillow, _device), do: succeeds?("python3 -c 'import PIL, cv2'")
   defp met?(:photos, _device), do: File.dir?(System.get_env("GPU_MAT_TEST_JPEGS", ""))

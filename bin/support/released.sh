@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Builds the released version from git history into .tools/released, for
+# test/cluster/released_test.exs. The folder holds its NIF, its Python package, and the source of
+# its Elixir modules, which the test compiles with whichever Elixir runs it. So the folder can be
+# copied to a machine without git or cargo, and named there in GPU_MAT_TEST_RELEASED.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+. bin/support/setup.sh
+
+commit=1ac959b0828881e630997aa0413b3373c1068721
+folder=$tools/released
+
+skip() {
+  echo "Not building the released version: $*."
+  exit 0
+}
+
+[ -z "${GPU_MAT_TEST_RELEASED:-}" ] || exit 0
+[ "$(cat "$folder/commit" 2>/dev/null)" != "$commit" ] || exit 0
+have cargo || skip "cargo is not on PATH"
+git cat-file -e "$commit^{commit}" 2>/dev/null || skip "git has no commit ${commit:0:7} here"
+
+echo "Building the released version (${commit:0:7}) into .tools/released"
+mkdir -p "$tools"
+work=$(mktemp -d "$tools/released.XXXXXX")
+trap 'rm -rf "$work"' EXIT
+git archive "$commit" | tar -x -C "$work"
+
+# A copy of this tree's build saves compiling the third-party crates again. The build folder itself
+# cannot be shared: cargo gives both versions of our own crates the same file names, and would take
+# one for the other. For the same reason it must forget them in the copy.
+built=$work/target/release
+mkdir -p "$built"
+for part in "${CARGO_TARGET_DIR:-target}"/release/{.fingerprint,build,deps}; do
+  [ ! -d "$part" ] || cp -a "$part" "$built"
+done
+rm -rf "$built"/{.fingerprint,build}/gpu_mat_* "$built"/deps/*gpu_mat_*
+
+# One at a time, as this tree builds them, so that the third-party crates get the same features.
+for package in gpu_mat_nif gpu_mat_python; do
+  cargo build --release --locked --quiet --package "$package" \
+    --manifest-path "$work/Cargo.toml" --target-dir "$work/target"
+done
+
+mkdir -p "$work"/result/{native,site}
+cp -r "$work"/{lib,mix.exs} "$built/libgpu_mat_nif.so" "$work/result"
+cp "$work/native/compiler.exs" "$work/result/native"
+cp -r "$work/native/python/gpu_mat" "$work/result/site"
+cp "$built/libgpu_mat_python.so" "$work/result/site/gpu_mat/_native.abi3.so"
+echo "$commit" >"$work/result/commit"
+rm -rf "$folder"
+mv "$work/result" "$folder"
