@@ -3,7 +3,7 @@ defmodule Bench do
   # What the benchmarks share. Times are in microseconds.
 
   @spec device() :: GpuMat.device()
-  def device, do: GpuMat.Runtime.Config.device!([])
+  def device, do: GpuMat.Args.Device.option!([])
 
   @spec header(String.t()) :: :ok
   def header(title) do

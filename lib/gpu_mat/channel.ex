@@ -29,10 +29,10 @@ defmodule GpuMat.Channel do
 
   alias GpuMat.{CudaStream, Error, Native}
   alias GpuMat.Args.Options
-  alias GpuMat.Channel.{Frames, Inlet, Probe, Receiver, Server, Subscription}
+  alias GpuMat.Channel.{Client, Frames, Receiver, Server, Subscriber, Subscription}
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Address, Distribution, Open}
+  alias GpuMat.Sharing.Address
 
   @typedoc "The last element of a `{:gpu_mat_frame, ref, delivery}` message."
   @opaque delivery :: {binary(), pos_integer(), non_neg_integer(), term()}
@@ -69,8 +69,8 @@ defmodule GpuMat.Channel do
   def loan(channel, timeout \\ @default_timeout) do
     deadline = timeout |> Options.cast!(:timeout, :timeout) |> Deadline.new()
     # The channel keeps the deadline, so that no frame is loaned to a caller who has left.
-    with {:ok, pid} <- here(channel, deadline),
-         do: call(pid, {:loan, timeout, deadline}, :infinity)
+    with {:ok, pid} <- Client.find_local(channel, deadline),
+         do: Client.call(pid, {:loan, timeout, deadline}, :infinity)
   end
 
   @doc """
@@ -93,7 +93,7 @@ defmodule GpuMat.Channel do
     stream = CudaStream.only_option!(opts)
 
     # The layout is checked first: a failure must leave the loan as it was.
-    with {:ok, pid} <- here(channel, Deadline.new(@default_timeout)),
+    with {:ok, pid} <- Client.find_local(channel, Deadline.new(@default_timeout)),
          {:ok, {ref, layout}, _device} <- Mat.located(frame),
          {:ok, sealed} <- Call.run(&Native.end_loan(&1, ref, pid, stream)) do
       GenServer.cast(pid, {:publish, sealed, layout, meta})
@@ -119,36 +119,7 @@ defmodule GpuMat.Channel do
   `handle_info/2` instead, and calls `open/3`.
   """
   @spec subscribe(GenServer.server(), keyword()) :: GpuMat.result(Subscription.t())
-  def subscribe(channel, opts \\ []) do
-    {mode, max_held, open} = subscription!(opts)
-    deadline = Address.deadline!(opts)
-
-    with {:ok, pid} <- Address.whereis(channel, deadline, Address.silence(opts)),
-         :ok <- probe(pid, open[:copy], deadline) do
-      {inlet, ref} = Inlet.start(pid, channel)
-
-      case call(pid, {:subscribe, inlet, ref, mode, max_held}, deadline) do
-        :ok -> {:ok, %Subscription{ref: ref, channel: pid, inlet: inlet, open: open}}
-        error -> tap(error, fn _ -> close(inlet, ref, deadline) end)
-      end
-    end
-  end
-
-  defp subscription!(opts) do
-    Options.check!(opts, [:mode, :max_held, :copy, :device, :timeout])
-
-    open =
-      [copy: Options.get!(opts, :copy, :never, {:in, [:never, :auto]})] ++
-        Keyword.take(opts, [:device])
-
-    Open.check!(open)
-
-    {Options.get!(opts, :mode, :every, {:in, [:every, :latest]}),
-     Options.get!(opts, :max_held, 1, :count), open}
-  end
-
-  defp probe(pid, copy, _deadline) when node(pid) == node() or copy == :auto, do: :ok
-  defp probe(pid, :never, deadline), do: Probe.check(call(pid, :probe, deadline), deadline)
+  defdelegate subscribe(channel, opts \\ []), to: Subscriber
 
   @doc """
   Ends a subscription, or all of the caller's to a channel, and empties the mailbox of its frames.
@@ -158,36 +129,7 @@ defmodule GpuMat.Channel do
   channel has not answered by then.
   """
   @spec unsubscribe(Subscription.t() | GenServer.server(), keyword()) :: :ok
-  def unsubscribe(subscription_or_channel, opts \\ []) do
-    deadline = opts |> Options.check!([:timeout]) |> Address.deadline!()
-    subscriptions = subscriptions(subscription_or_channel, deadline)
-
-    # One deadline for all, since each exchange would otherwise get a little more time.
-    deadline = Deadline.at_least(deadline)
-
-    Enum.each(subscriptions, fn {pid, inlet, ref} ->
-      Distribution.call(pid, {:unsubscribe, ref}, deadline)
-      close(inlet, ref, deadline)
-    end)
-  end
-
-  defp subscriptions(%Subscription{} = it, _deadline), do: [{it.channel, it.inlet, it.ref}]
-
-  defp subscriptions(channel, deadline) do
-    own = Inlet.started()
-
-    case Address.whereis(channel, deadline, :timeout) do
-      {:ok, pid} -> for {ref, {inlet, ^pid, _name}} <- own, do: {pid, inlet, ref}
-      {:error, _} -> for {ref, {inlet, pid, ^channel}} <- own, do: {pid, inlet, ref}
-    end
-  end
-
-  # The inlet's exit tells a channel that has not heard of this otherwise.
-  defp close(inlet, ref, deadline) do
-    Process.demonitor(ref)
-    Inlet.stop(inlet, ref, Deadline.at_least(deadline))
-    Receiver.flush(ref, deadline)
-  end
+  defdelegate unsubscribe(subscription_or_channel, opts \\ []), to: Subscriber
 
   @doc """
   The next frame and its `meta`.
@@ -253,19 +195,7 @@ defmodule GpuMat.Channel do
       [1, 2, 3]
   """
   @spec stream(GenServer.server(), keyword()) :: Enumerable.t()
-  def stream(channel, opts \\ []) do
-    Options.check!(opts, [:resubscribe, :timeout, :mode, :max_held, :copy, :device])
-    {own, opts} = Keyword.split(opts, [:resubscribe, :timeout])
-    subscription!(opts)
-
-    config = %{
-      subscribe: &subscribe(channel, [timeout: &1] ++ opts),
-      resubscribe?: Options.get!(own, :resubscribe, false, :boolean),
-      timeout: Options.get!(own, :timeout, :infinity, :timeout)
-    }
-
-    Frames.stream(config)
-  end
+  defdelegate stream(channel, opts \\ []), to: Frames
 
   @doc """
   A map of the channel's `capacity`, its `free` buffers, its number of `subscribers`, and the
@@ -280,7 +210,7 @@ defmodule GpuMat.Channel do
     deadline = opts |> Options.check!([:timeout]) |> Address.deadline!()
 
     with {:ok, pid} <- Address.whereis(channel, deadline, :timeout),
-         do: call(pid, :info, deadline)
+         do: Client.call(pid, :info, deadline)
   end
 
   @doc "Like `info/2`, but raises."
@@ -309,34 +239,4 @@ defmodule GpuMat.Channel do
   @spec open!(Subscription.t(), delivery(), keyword()) :: {GpuMat.t(), term()}
   def open!(subscription, delivery, opts \\ []),
     do: Call.unwrap!(open(subscription, delivery, opts))
-
-  defp here(channel, deadline) do
-    with {:ok, pid} <- Address.whereis(channel, deadline, :unreachable) do
-      cond do
-        node(pid) != node() ->
-          Call.error(
-            :wrong_node,
-            "frames are loaned and published on the channel's own node, #{node(pid)}"
-          )
-
-        # Not Process.alive?/1, which would wait for the channel to work through its mailbox.
-        Native.alive?(pid) ->
-          {:ok, pid}
-
-        true ->
-          not_running(channel)
-      end
-    end
-  end
-
-  defp not_running(channel),
-    do: Call.error(:unreachable, "the channel #{inspect(channel)} is not running")
-
-  defp call(pid, request, deadline) do
-    case Distribution.call(pid, request, Deadline.at_least(deadline)) do
-      {:ok, reply} -> reply
-      :unreachable -> not_running(pid)
-      :timeout -> Call.error(:timeout, "the channel on #{node(pid)} did not answer in time")
-    end
-  end
 end

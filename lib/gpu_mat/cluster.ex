@@ -15,7 +15,7 @@ defmodule GpuMat.Cluster do
   alias GpuMat.Args.Options
   alias GpuMat.Native.Call
   alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Address, Distribution, Open, Share, Watcher}
+  alias GpuMat.Sharing.{Address, Distribution, InPlace, Open, Share, Watcher}
 
   @doc """
   Shares `mat` and sends `{:gpu_mat, handle, meta}` to `dest`.
@@ -61,7 +61,7 @@ defmodule GpuMat.Cluster do
       {:error, %{error | handle: handle, meta: opts[:meta]}}
     else
       # A forwarded handle is revoked by its owner, who may be the one that is stopped.
-      Distribution.detach(Deadline.at_least(deadline), fn -> Share.revoke_here(handle.token) end)
+      Distribution.detach(Deadline.at_least(deadline), fn -> InPlace.revoke(handle.token) end)
       {:error, error}
     end
   end
@@ -85,7 +85,7 @@ defmodule GpuMat.Cluster do
   @spec recv(keyword()) :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
   def recv(opts \\ []) do
     Open.check!(opts)
-    timeout = Keyword.get(opts, :timeout, Open.default_timeout())
+    timeout = Keyword.get(opts, :timeout, Deadline.default_timeout())
     deadline = opts[:timeout] && Deadline.new(timeout)
 
     receive do

@@ -19,11 +19,11 @@ defmodule GpuMat.CudaKernel do
   restarted. The VM, host mats and other nodes go on. So try new kernels on a node of their own.
   """
 
+  import GpuMat.Native.MatStruct
   alias GpuMat.{CudaStream, Native}
-  alias GpuMat.Args.{Options, Type}
+  alias GpuMat.Args.{Device, Options, Type}
   alias GpuMat.Memory.{Data, View}
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Config
 
   @type t :: %__MODULE__{
           name: String.t(),
@@ -55,7 +55,7 @@ defmodule GpuMat.CudaKernel do
     options = opts |> Keyword.get(:options, []) |> List.wrap() |> Enum.map(&Options.binary!/1)
 
     {texts, device} =
-      {{Options.binary!(source), Options.binary!(name), options}, Config.device!(opts)}
+      {{Options.binary!(source), Options.binary!(name), options}, Device.option!(opts)}
 
     with {:ok, {ref, parameters}} <- Call.run(&Native.kernel_compile(&1, texts, device)),
          do: {:ok, %__MODULE__{name: name, device: device, parameters: parameters, ref: ref}}
@@ -119,10 +119,10 @@ defmodule GpuMat.CudaKernel do
   defp dimensions!(other, name),
     do: Options.malformed!("#{inspect(name)} to have 1 to 3 dimensions", other)
 
-  defp argument!(%GpuMat{access: access} = mat, parameter, strided?),
+  defp argument!(mat_struct(access: access) = mat, parameter, strided?),
     do: mat!(access, mat, parameter, strided?)
 
-  defp argument!({:read, %GpuMat{} = mat}, parameter, strided?),
+  defp argument!({:read, mat_struct() = mat}, parameter, strided?),
     do: mat!(:read, mat, parameter, strided?)
 
   defp argument!(binary, {_, bytes}, _strided?) when byte_size(binary) == bytes, do: {:ok, binary}

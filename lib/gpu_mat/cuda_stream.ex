@@ -17,10 +17,8 @@ defmodule GpuMat.CudaStream do
   """
 
   alias GpuMat.Native
-  alias GpuMat.Args.Options
-  alias GpuMat.Memory.Pointer
+  alias GpuMat.Args.{BarePointer, Device, Options}
   alias GpuMat.Native.Call
-  alias GpuMat.Runtime.Config
 
   @type t :: %__MODULE__{device: GpuMat.device(), ref: reference()}
 
@@ -30,7 +28,7 @@ defmodule GpuMat.CudaStream do
   @doc "A new stream, which does not wait for the legacy default stream. Takes `:device`."
   @spec new(keyword()) :: GpuMat.result(t())
   def new(opts \\ []) do
-    device = opts |> Options.check!([:device]) |> Config.device!()
+    device = opts |> Options.check!([:device]) |> Device.option!()
     make(&Native.stream_new(&1, device))
   end
 
@@ -51,9 +49,9 @@ defmodule GpuMat.CudaStream do
   """
   @spec from_pointer([byte()] | binary() | non_neg_integer(), keyword()) :: GpuMat.result(t())
   def from_pointer(pointer, opts \\ []) do
-    address = Pointer.pointer!(pointer, :local)
-    device = opts |> Options.check!([:device]) |> Pointer.device!()
-    device = device || if(address in 0..1, do: Config.device!([]))
+    address = BarePointer.parse!(pointer, :local)
+    device = opts |> Options.check!([:device]) |> Device.named!()
+    device = device || if(address in 0..1, do: Device.option!([]))
     make(&Native.stream_borrow(&1, address, device))
   end
 

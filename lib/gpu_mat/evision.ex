@@ -22,7 +22,7 @@ defmodule GpuMat.Evision do
       <<1, 2, 3, 4, 5, 6>>
   """
 
-  alias GpuMat.Args.{Layout, Options}
+  alias GpuMat.Args.{BarePointer, Layout, Options}
   alias GpuMat.Memory.{Buffer, Pointer}
   alias GpuMat.Native.{Call, Mat}
 
@@ -50,7 +50,7 @@ defmodule GpuMat.Evision do
   @spec to_pointer(GpuMat.t(), GpuMat.pointer_mode() | keyword(), keyword()) ::
           GpuMat.result(handle() | [byte()])
   def to_pointer(mat, mode \\ :local, opts \\ []) do
-    {mode, opts} = Pointer.mode!(mode, opts, @modes, [:copy, :format, :pin, :stream])
+    {mode, opts} = BarePointer.mode!(mode, opts, @modes, [:copy, :format, :pin, :stream])
     pid = Options.get!(opts, :pin, self(), :local_pid)
 
     outward(mat, mode, opts, fn dense, stream, describe ->
@@ -125,7 +125,7 @@ defmodule GpuMat.Evision do
   defp handle(bytes, mode, device, fields) do
     Map.merge(fields, %{
       __struct__: if(mode == :local, do: Evision.IPCHandle.Local, else: Evision.IPCHandle.CUDA),
-      handle: Pointer.pointer!(bytes, mode),
+      handle: BarePointer.parse!(bytes, mode),
       device_id: with({:cuda, ordinal} <- device, do: ordinal, else: (:host -> nil))
     })
   end

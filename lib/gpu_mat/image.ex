@@ -14,22 +14,15 @@ defmodule GpuMat.Image do
                  mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225])
   """
 
-  alias GpuMat.{CudaStream, Error, Native}
-  alias GpuMat.Args.{Options, Placement, Type}
-  alias GpuMat.Image.{Fit, Picture, PNG}
-  alias GpuMat.Memory.{Buffer, Data}
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Error
+  alias GpuMat.Image.{PNG, Preprocess}
+  alias GpuMat.Native.Call
 
   @typedoc """
   Where a picture went: its `x` is `x * scale_x + pad_x` in the output, and likewise `y`. A crop's
   padding is negative.
   """
   @type placement :: %{scale_x: float(), scale_y: float(), pad_x: integer(), pad_y: integer()}
-
-  @max_batch 1_024
-  @resizing [:fit, :crop_fraction, :filter, :pad]
-  @filters [:nearest, :linear, :pillow_bilinear, :pillow_bicubic]
-  @types [u: 8, f: 16, bf: 16, f: 32]
 
   @doc """
   A batch of one picture, a list of up to 1,024 of any sizes, or an `{n, height, width, channels}`
@@ -63,35 +56,7 @@ defmodule GpuMat.Image do
   """
   @spec preprocess(GpuMat.t() | [GpuMat.t()], keyword()) ::
           {:ok, GpuMat.t(), [placement()]} | {:error, Error.t()}
-  def preprocess(pictures, opts) do
-    Options.check!(
-      opts,
-      [:size, :channels, :scale, :mean, :std, :type, :layout] ++
-        @resizing ++ Placement.derived_options()
-    )
-
-    {pictures, {height, width} = size} = {pictures!(pictures), Picture.size!(opts[:size])}
-    {type, channels} = {type!(opts), channels!(pictures, opts[:channels])}
-    {n, c, fit} = {length(pictures), length(channels), Fit.options!(opts)}
-    fits = for %{shape: {h, w, _}} <- pictures, do: Fit.place({h, w}, size, fit)
-
-    {shape, axes} =
-      case Options.get!(opts, :layout, :nchw, {:in, [:nchw, :nhwc]}) do
-        :nchw -> {{n, c, height, width}, [0, 1, 2, 3]}
-        :nhwc -> {{n, height, width, c}, [0, 3, 1, 2]}
-      end
-
-    with {:ok, batch} <-
-           run(
-             pictures,
-             fits,
-             {type, shape},
-             &GpuMat.permute(&1, axes),
-             recipe!(channels, type, opts),
-             opts
-           ),
-         do: {:ok, batch, Enum.zip_with(pictures, fits, &Fit.placement/2)}
-  end
+  defdelegate preprocess(pictures, opts), to: Preprocess
 
   @doc """
   A picture of another `{height, width}`. Takes `:fit`, `:crop_fraction`, `:pad`, `:filter` and the
@@ -101,30 +66,7 @@ defmodule GpuMat.Image do
       <<10, 10, 20, 20>>
   """
   @spec resize(GpuMat.t(), {pos_integer(), pos_integer()}, keyword()) :: GpuMat.result(GpuMat.t())
-  def resize(mat, size, opts \\ []) do
-    Options.check!(opts, @resizing ++ Placement.derived_options())
-
-    {%{shape: {h, w, c}} = picture, {height, width}} =
-      {Picture.check!(mat, 1..4), Picture.size!(size)}
-
-    shape = mat.shape |> put_elem(0, height) |> put_elem(1, width)
-
-    as_batch = fn dst ->
-      %{strides: {row, column, channel}} = Picture.check!(dst, 1..4)
-      %{dst | shape: {1, c, height, width}, strides: {0, channel, row, column}}
-    end
-
-    recipe = recipe!(channels!([picture], nil), {:u, 8}, opts)
-
-    run(
-      [picture],
-      [Fit.place({h, w}, size, Fit.options!(opts))],
-      {:u8, shape},
-      as_batch,
-      recipe,
-      opts
-    )
-  end
+  defdelegate resize(mat, size, opts \\ []), to: Preprocess
 
   @doc """
   A PNG to look at, as with `Kino.Image.new(png, :png)` in Livebook. The picture may have any type.
@@ -146,83 +88,6 @@ defmodule GpuMat.Image do
   """
   @spec to_png(GpuMat.t(), keyword()) :: GpuMat.result(binary())
   defdelegate to_png(mat, opts \\ []), to: PNG, as: :encode
-
-  defp run(pictures, fits, output, as_nchw, recipe, opts) do
-    {natives, stream} = {Enum.map(pictures, &Mat.to_native/1), CudaStream.option!(opts)}
-
-    with nil <- List.keyfind(natives, :error, 0), {:ok, device} <- Mat.device(hd(pictures)) do
-      sources =
-        Enum.zip_with(natives, fits, fn {:ok, mat}, {resized, corner} ->
-          {mat, resized, corner}
-        end)
-
-      Buffer.produce(output, device, opts, fn dst ->
-        Data.change(as_nchw.(dst), &Native.preprocess(&1, sources, &2, recipe, stream))
-      end)
-    end
-  end
-
-  defp pictures!(%GpuMat{shape: {n, _, _, _}} = batch) when n in 1..@max_batch,
-    do: pictures!(Picture.unstack(batch))
-
-  defp pictures!(%GpuMat{shape: shape} = mat) when tuple_size(shape) != 4, do: pictures!([mat])
-
-  defp pictures!(list) when length(list) in 1..@max_batch,
-    do: Enum.map(list, &Picture.check!(&1, 1..4))
-
-  defp pictures!(other), do: Options.malformed!("1 to #{@max_batch} pictures", other)
-
-  defp type!(opts),
-    do:
-      opts |> Keyword.get(:type, :f32) |> Type.normalize!() |> Options.cast!({:in, @types}, :type)
-
-  defp channels!(pictures, wanted) do
-    counts = for %{shape: {_, _, count}} when count > 1 <- pictures, uniq: true, do: count
-    fewest = Enum.min(counts, fn -> 4 end)
-
-    case {wanted, counts} do
-      {nil, []} ->
-        [0]
-
-      {nil, [count]} ->
-        Enum.to_list(0..(count - 1))
-
-      {nil, _} ->
-        raise ArgumentError,
-              "the pictures have #{Enum.join(counts, " and ")} channels: choose with :channels"
-
-      _ when length(wanted) in 1..4 ->
-        Enum.map(wanted, &Options.cast!(&1, {:range, 0..(fewest - 1)}, :channels))
-
-      _ ->
-        Options.malformed!(":channels to be a list of 1 to 4 indices", wanted)
-    end
-  end
-
-  defp recipe!(channels, type, opts) do
-    each = &each!(Keyword.get(opts, &1, &2), &1, &3, length(channels))
-
-    {scale, mean, std} =
-      {each.(:scale, if(type == {:u, 8}, do: 1, else: 1 / 255), :float), each.(:mean, 0, :float),
-       each.(:std, 1, :float)}
-
-    if Enum.any?(std, &(abs(&1) < 1.0e-30)), do: Options.malformed!(":std not to be zero", std)
-    four = &Enum.take(&1 ++ [&2, &2, &2], 4)
-    over_std = &four.(Enum.zip_with(&1, std, fn value, std -> value / std end), 0.0)
-
-    {Options.get!(opts, :filter, :linear, {:in, @filters}), four.(channels, 0),
-     four.(each.(:pad, 114, {:range, 0..255}), 0), over_std.(scale),
-     over_std.(Enum.map(mean, &(-&1)))}
-  end
-
-  defp each!(values, name, kind, count) when length(values) == count,
-    do: Enum.map(values, &Options.cast!(&1, kind, name))
-
-  defp each!(value, name, kind, count) when is_number(value),
-    do: each!(List.duplicate(value, count), name, kind, count)
-
-  defp each!(other, name, _kind, count),
-    do: Options.malformed!("#{inspect(name)} to be a number or a list of #{count}", other)
 
   @doc "Like `preprocess/2`, but returns `{batch, placements}` or raises."
   @spec preprocess!(GpuMat.t() | [GpuMat.t()], keyword()) :: {GpuMat.t(), [placement()]}

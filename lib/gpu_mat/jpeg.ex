@@ -20,8 +20,9 @@ defmodule GpuMat.JPEG do
   its memory when its turn comes, and is dropped if its caller has exited by then.
   """
 
+  import GpuMat.Native.MatStruct
   alias GpuMat.{CudaStream, Native}
-  alias GpuMat.Args.{Layout, Options, Placement}
+  alias GpuMat.Args.{Device, Layout, Options, Placement}
   alias GpuMat.Diagnostics.Events
   alias GpuMat.Image.Picture
   alias GpuMat.Memory.{Buffer, Data, Pressure}
@@ -85,7 +86,7 @@ defmodule GpuMat.JPEG do
   defp targets!(nil, count), do: List.duplicate(nil, count)
   defp targets!(mats, count) when length(mats) == count, do: mats
 
-  defp targets!(%GpuMat{shape: {count, _, _, _}} = batch, count), do: Picture.unstack(batch)
+  defp targets!(mat_struct(shape: {count, _, _, _}) = batch, count), do: Picture.unstack(batch)
 
   defp targets!(other, count), do: Options.malformed!(":into to have #{count} pictures", other)
 
@@ -99,7 +100,7 @@ defmodule GpuMat.JPEG do
        Options.get!(opts, :orient, true, :boolean),
        Options.get!(opts, :max_pixels, @max_pixels, :count),
        Options.get!(opts, :backend, :auto, {:in, [:auto, :hardware, :hybrid, :cpu]}),
-       if(into?, do: :host, else: Config.device!(opts)), Placement.memory!(opts), label}
+       if(into?, do: :host, else: Device.option!(opts)), Placement.memory!(opts), label}
 
     stream = CudaStream.option!(opts)
     nif = &Native.jpeg_decode(&1, &2, how, stream)

@@ -16,7 +16,7 @@ defmodule GpuMat.Nx do
   float or sub-byte types and at most 8 axes, and Nx has no empty tensors.
   """
 
-  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Args.{BarePointer, Layout, Options, Type}
   alias GpuMat.Memory.Pointer
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Nx.{Backend, Tensor}
@@ -91,13 +91,13 @@ defmodule GpuMat.Nx do
   """
   @spec to_pointer(GpuMat.t(), :local | :ipc | keyword(), keyword()) :: GpuMat.result(pointer())
   def to_pointer(mat, mode \\ :local, opts \\ []) do
-    {mode, opts} = Pointer.mode!(mode, opts, [:local, :ipc], [:pin, :stream])
+    {mode, opts} = BarePointer.mode!(mode, opts, [:local, :ipc], [:pin, :stream])
     ours = if mode == :ipc, do: :cuda_ipc, else: :local
 
     with {:ok, device} <- Mat.device(mat),
          :ok <- Tensor.check_dense(mat),
          {:ok, local} <- Pointer.export(mat, :local, [pin: false] ++ opts),
-         :ok <- Tensor.check_aligned(Pointer.pointer!(local, :local), Backend.alignment()),
+         :ok <- Tensor.check_aligned(BarePointer.parse!(local, :local), Backend.alignment()),
          {:ok, bytes} <- Pointer.export(mat, ours, opts) do
       {:ok, Backend.pointer(bytes, Layout.bytes(Type.normalize!(mat.type), mat.shape), device)}
     end
@@ -144,12 +144,12 @@ defmodule GpuMat.Nx do
     end
   end
 
-  defp source!(%{kind: :local, address: address}), do: {Pointer.pointer!(address, :local), []}
+  defp source!(%{kind: :local, address: address}), do: {BarePointer.parse!(address, :local), []}
 
   # A name may be 64 bytes long too, but has no zero.
   defp source!(%{kind: :ipc, handle: handle, address: ordinal}) when is_binary(handle) do
     if String.contains?(handle, <<0>>),
-      do: {Pointer.pointer!(handle, :cuda_ipc), [device: {:cuda, ordinal || 0}]},
+      do: {BarePointer.parse!(handle, :cuda_ipc), [device: {:cuda, ordinal || 0}]},
       else: {{:named, handle}, []}
   end
 

@@ -2,9 +2,9 @@ defmodule GpuMat.StoppedNodeTest do
   # A node that is stopped, mostly behind a full link. A call that waits for it never returns, so
   # these tests need no clock.
   use GpuMat.Test.Case, peer: true
-  alias GpuMat.{Channel, Cluster, Transfer}
+  alias GpuMat.{Channel, Cluster}
   alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.Open
+  alias GpuMat.Sharing.{Offer, Remote}
 
   @moduletag timeout: 30_000
 
@@ -101,8 +101,8 @@ defmodule GpuMat.StoppedNodeTest do
       run(stopped, fn -> for _ <- 1..2, do: GpuMat.share!(GpuMat.upload!("ab", :u8, {2})) end)
 
     jam(stopped)
-    {:ok, offer} = Open.read(revoked)
-    assert reason(Transfer.revoke(offer, Deadline.new(20))) == :timeout
+    {:ok, offer} = Offer.read(revoked)
+    assert reason(Remote.revoke(offer, Deadline.new(20))) == :timeout
     assert reason(GpuMat.open(copied, copy: :always, timeout: 20)) == :timeout
     Peer.resume(stopped)
     assert read!(copied, copy: :always) == "ab"

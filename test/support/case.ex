@@ -25,7 +25,7 @@ defmodule GpuMat.Test.Case do
     # One test's leak is reported once, not by every test after it.
     if Helpers.stat(:live_buffers) == 0, do: on_exit(&assert_empty/0)
     GpuMat.trim()
-    [device: GpuMat.Runtime.Config.device!([])]
+    [device: GpuMat.Args.Device.option!([])]
   end
 
   defp assert_empty do

@@ -46,7 +46,7 @@ defmodule GpuMat.Test.Chaos do
 
     Map.merge(result, %{
       seed: opts[:seed],
-      device: GpuMat.Runtime.Config.device!([]),
+      device: GpuMat.Args.Device.option!([]),
       baseline: baseline,
       final: final
     })
@@ -163,7 +163,7 @@ defmodule GpuMat.Test.Chaos do
   end
 
   defp measure(state) do
-    device = GpuMat.Runtime.Config.device!([])
+    device = GpuMat.Args.Device.option!([])
 
     totals =
       state

@@ -39,7 +39,7 @@ defmodule GpuMat.Test.Helpers do
   def busy?(%{device: {:cuda, gpu}} = stream), do: not Foreign.idle(gpu, raw(stream))
 
   def raw(stream),
-    do: GpuMat.Memory.Pointer.pointer!(GpuMat.CudaStream.to_pointer!(stream), :local)
+    do: GpuMat.Args.BarePointer.parse!(GpuMat.CudaStream.to_pointer!(stream), :local)
 
   def stat(name), do: Map.fetch!(GpuMat.stats(), name)
 

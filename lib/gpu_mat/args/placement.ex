@@ -3,9 +3,8 @@ defmodule GpuMat.Args.Placement do
   # The options that say where a result goes: into a new buffer, or into a mat that is given.
 
   alias GpuMat.Native
-  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Args.{Device, Layout, Options, Type}
   alias GpuMat.Native.Mat
-  alias GpuMat.Runtime.Config
 
   @placement [:device, :pitch, :memory, :label]
   @max_label_bytes 1024
@@ -44,7 +43,7 @@ defmodule GpuMat.Args.Placement do
     {type, shape} = {Type.normalize!(type), Layout.shape!(shape)}
     {strides, bytes} = Layout.arrange!(type, shape, opts[:pitch])
 
-    {{type, shape, strides, 0}, bytes, Config.device!(opts), memory!(opts), access, zero?,
+    {{type, shape, strides, 0}, bytes, Device.option!(opts), memory!(opts), access, zero?,
      label!(opts[:label])}
   end
 

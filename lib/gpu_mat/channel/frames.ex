@@ -3,27 +3,33 @@ defmodule GpuMat.Channel.Frames do
   # The Enumerable of `GpuMat.Channel.stream/2`. Its state is the subscription and the frame that
   # the consumer has, either of which may be nil.
 
-  alias GpuMat.Channel
+  alias GpuMat.Args.Options
+  alias GpuMat.Channel.{Receiver, Subscriber}
+  alias GpuMat.Memory.Buffer
   alias GpuMat.Runtime.Deadline
-
-  @type config :: %{
-          subscribe: (timeout() -> GpuMat.result(Channel.Subscription.t())),
-          resubscribe?: boolean(),
-          timeout: timeout()
-        }
 
   @pause 50
   @leave_timeout 5_000
   # A frame's handle expires when the channel has dropped a subscriber whose link was lost.
   @gone [:closed, :owner_down, :unreachable, :expired]
 
-  @spec stream(config()) :: Enumerable.t()
-  def stream(config) do
+  @spec stream(GenServer.server(), keyword()) :: Enumerable.t()
+  def stream(channel, opts) do
+    Options.check!(opts, [:resubscribe, :timeout, :mode, :max_held, :copy, :device])
+    {own, opts} = Keyword.split(opts, [:resubscribe, :timeout])
+    Subscriber.options!(opts)
+
+    config = %{
+      subscribe: &Subscriber.subscribe(channel, [timeout: &1] ++ opts),
+      resubscribe?: Options.get!(own, :resubscribe, false, :boolean),
+      timeout: Options.get!(own, :timeout, :infinity, :timeout)
+    }
+
     Stream.resource(fn -> {nil, nil} end, &next(&1, config), &close(&1, config))
   end
 
   defp next({subscription, frame}, config) do
-    if frame, do: GpuMat.release(frame)
+    if frame, do: Buffer.release(frame)
     next(subscription, config, Deadline.new(config.timeout))
   end
 
@@ -35,12 +41,15 @@ defmodule GpuMat.Channel.Frames do
   end
 
   defp next(subscription, config, deadline) do
-    case Channel.recv(subscription, Deadline.left(deadline)) do
+    case Receiver.recv(subscription, Deadline.left(deadline)) do
       {:ok, frame, meta} ->
         {[{frame, meta}], {subscription, frame}}
 
       {:error, error} ->
-        Channel.unsubscribe(subscription, timeout: min(Deadline.left(deadline), @leave_timeout))
+        Subscriber.unsubscribe(subscription,
+          timeout: min(Deadline.left(deadline), @leave_timeout)
+        )
+
         retry(error, config, deadline)
     end
   end
@@ -56,9 +65,9 @@ defmodule GpuMat.Channel.Frames do
   end
 
   defp close({subscription, frame}, config) do
-    if frame, do: GpuMat.release(frame)
+    if frame, do: Buffer.release(frame)
 
     if subscription,
-      do: Channel.unsubscribe(subscription, timeout: min(config.timeout, @leave_timeout))
+      do: Subscriber.unsubscribe(subscription, timeout: min(config.timeout, @leave_timeout))
   end
 end

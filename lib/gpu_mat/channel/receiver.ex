@@ -10,7 +10,7 @@ defmodule GpuMat.Channel.Receiver do
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.Call
   alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Distribution, Open, Share}
+  alias GpuMat.Sharing.{Distribution, InPlace, Open, Share}
 
   @type received :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
 
@@ -113,7 +113,7 @@ defmodule GpuMat.Channel.Receiver do
     case unopened_tokens(ref, []) do
       [] -> :ok
       # A channel that is running does this too.
-      tokens -> Distribution.detach(deadline, fn -> Enum.each(tokens, &Share.revoke_here/1) end)
+      tokens -> Distribution.detach(deadline, fn -> Enum.each(tokens, &InPlace.revoke/1) end)
     end
   end
 

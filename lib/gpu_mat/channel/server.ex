@@ -16,7 +16,7 @@ defmodule GpuMat.Channel.Server do
   alias GpuMat.Channel.{Borrowers, Courier, Probe, Ring}
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Sharing.Distribution
+  alias GpuMat.Sharing.{Distribution, Share}
 
   @max_capacity 4096
   @loan Ring.loan_id()
@@ -76,8 +76,8 @@ defmodule GpuMat.Channel.Server do
   defp allocate(count, new, placement, slots) do
     # The first share of a block exports it, which is too slow to leave to the first frames.
     with {:ok, slot} <- new.(placement),
-         {:ok, handle} <- GpuMat.share(slot),
-         :ok <- GpuMat.revoke(handle) do
+         {:ok, handle} <- Share.share(slot, []),
+         :ok <- Share.revoke(handle) do
       allocate(count - 1, new, placement, [{slot, handle} | slots])
     end
   end

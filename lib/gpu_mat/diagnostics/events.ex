@@ -7,6 +7,7 @@ defmodule GpuMat.Diagnostics.Events do
   alias GpuMat.Native
   alias GpuMat.Args.Layout
   alias GpuMat.Diagnostics.Report
+  alias GpuMat.Sharing.Offer
 
   @spec start_link(term()) :: GenServer.on_start()
   def start_link(_arg), do: GenServer.start_link(__MODULE__, nil, name: __MODULE__)
@@ -64,7 +65,7 @@ defmodule GpuMat.Diagnostics.Events do
   def opened(error, _into?), do: error
 
   @doc "`start` is the monotonic time at which the copy began."
-  @spec copied(GpuMat.Sharing.Open.offer(), GpuMat.Error.t(), integer()) :: :ok
+  @spec copied(Offer.t(), GpuMat.Error.t(), integer()) :: :ok
   def copied(offer, why, start) do
     emit(:copy_fallback, %{bytes: offer.bytes, duration: System.monotonic_time() - start}, %{
       node: Report.node_name(offer.owner),

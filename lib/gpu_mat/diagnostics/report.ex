@@ -2,6 +2,7 @@ defmodule GpuMat.Diagnostics.Report do
   @moduledoc false
   # What the node holds: for users to list, and for errors to name.
 
+  import GpuMat.Native.MatStruct
   alias GpuMat.Native
   alias GpuMat.Args.Options
   alias GpuMat.Native.{Call, Mat}
@@ -71,7 +72,7 @@ defmodule GpuMat.Diagnostics.Report do
      %{error | message: "#{error.message}. Release some mats or revoke their handles. #{held}"}}
   end
 
-  def explain({:error, %{reason: :shared} = error}, %GpuMat{} = mat) do
+  def explain({:error, %{reason: :shared} = error}, mat_struct() = mat) do
     with {:ok, ref} <- Mat.ref(mat),
          {:ok, %{} = buffer} <- Call.run(&Native.buffer_of(&1, ref)) do
       {:error, %{error | message: "#{error.message}. It is the buffer #{origin(decode(buffer))}"}}

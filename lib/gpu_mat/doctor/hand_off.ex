@@ -5,13 +5,16 @@ defmodule GpuMat.Doctor.HandOff do
   #
   # `to_node/1` is called across versions: keep it working.
 
+  alias GpuMat.Args.Device
   alias GpuMat.Doctor.{Checks, Remedy}
-  alias GpuMat.Memory.Buffer
-  alias GpuMat.Runtime.{Config, Deadline, LocalNode}
-  alias GpuMat.Sharing.Distribution
+  alias GpuMat.Memory.{Buffer, Data, View}
+  alias GpuMat.Runtime.{Deadline, LocalNode}
+  alias GpuMat.Sharing.{Distribution, Share}
 
   @type call :: (module(), atom(), [term()] -> term())
 
+  # `GpuMat` in the other VM. It is a plain atom because this module never calls its own VM's.
+  @their_api :"Elixir.GpuMat"
   @bytes 256 * 1024
   # Some ways of sharing lose a view's offset.
   @offset 4096
@@ -22,7 +25,7 @@ defmodule GpuMat.Doctor.HandOff do
 
   @spec to_new_process() :: [Checks.finding()]
   def to_new_process do
-    device = Config.device!([])
+    device = Device.option!([])
     kinds = if device == :host, do: [], else: [[device: device], [device: device, memory: :vmm]]
 
     case new_process() do
@@ -118,7 +121,7 @@ defmodule GpuMat.Doctor.HandOff do
   @spec to_node(node()) :: Checks.finding()
   def to_node(node) do
     {call, placement} =
-      {&call(node, {&1, &2, &3}, @patience + @ping_timeout), [device: Config.device!([])]}
+      {&call(node, {&1, &2, &3}, @patience + @ping_timeout), [device: Device.option!([])]}
 
     {status, text} =
       case compare(call, placement, :never) do
@@ -146,8 +149,8 @@ defmodule GpuMat.Doctor.HandOff do
 
   # The second round goes through the mapping that the first has made, and so shows that it is live.
   defp compare(call, placement, copy) do
-    with {:ok, mat} <- GpuMat.new(:u8, {@offset + @bytes}, placement) do
-      Buffer.using(GpuMat.slice(mat, [@offset..-1//1]), fn view ->
+    with {:ok, mat} <- Buffer.new(:u8, {@offset + @bytes}, placement) do
+      Buffer.using(View.slice(mat, [@offset..-1//1]), fn view ->
         with :ok <- round(call, view, copy), do: round(call, view, copy)
       end)
     end
@@ -156,12 +159,12 @@ defmodule GpuMat.Doctor.HandOff do
   defp round(call, view, copy) do
     {bytes, opts} = {:rand.bytes(@bytes), [copy: copy, timeout: @patience]}
 
-    with :ok <- GpuMat.write(view, bytes), {:ok, handle} <- GpuMat.share(view, watch: self()) do
+    with :ok <- Data.write(view, bytes, []), {:ok, handle} <- Share.share(view, watch: self()) do
       seen =
         try do
-          call.(GpuMat, :with_open, [handle, opts, &GpuMat.download/1])
+          call.(@their_api, :with_open, [handle, opts, Function.capture(@their_api, :download, 1)])
         after
-          GpuMat.revoke(handle)
+          Share.revoke(handle)
         end
 
       with {:ok, downloaded} <- seen,

@@ -4,9 +4,10 @@ defmodule GpuMat.Doctor.Machine do
   # Only the default device is used, since a context takes memory on its GPU for good.
 
   alias GpuMat.{CudaKernel, JPEG, Native}
+  alias GpuMat.Args.Device
   alias GpuMat.Doctor.{Checks, Remedy}
+  alias GpuMat.Memory.{Buffer, Data, View}
   alias GpuMat.Native.Call
-  alias GpuMat.Runtime.Config
 
   @few_descriptors 4096
   @wrong "gave wrong bytes. Run another program on this GPU to see whether it is faulty, and update the driver"
@@ -49,11 +50,9 @@ defmodule GpuMat.Doctor.Machine do
 
   @spec device() :: [Checks.finding()]
   def device do
-    mat = GpuMat.upload!(<<1, 2, 3, 4>>, :u8, {2, 2})
-
-    right? =
-      mat |> GpuMat.permute([1, 0]) |> GpuMat.clone!() |> GpuMat.download!() == <<1, 3, 2, 4>>
-
+    mat = Call.unwrap!(Buffer.upload(<<1, 2, 3, 4>>, :u8, {2, 2}, []))
+    transposed = Call.unwrap!(Buffer.clone(View.permute(mat, [1, 0]), []))
+    right? = download!(transposed) == <<1, 3, 2, 4>>
     name = if mat.device == :host, do: "host shared memory", else: inspect(mat.device)
     [verdict(right?, "Device", "#{name} is the default, and works")]
   end
@@ -62,7 +61,7 @@ defmodule GpuMat.Doctor.Machine do
   def nvjpeg do
     optional("nvJPEG", "JPEGs are decoded on the CPU", fn ->
       grey = :binary.copy(<<128>>, 64 * 64 * 3)
-      jpeg = JPEG.encode!(GpuMat.upload!(grey, :u8, {64, 64, 3}, device: :host))
+      jpeg = JPEG.encode!(Call.unwrap!(Buffer.upload(grey, :u8, {64, 64, 3}, device: :host)))
 
       with {:ok, mat} <- JPEG.decode(jpeg, backend: :hybrid) do
         {mats, engines} =
@@ -71,8 +70,7 @@ defmodule GpuMat.Doctor.Machine do
             {:error, _} -> {[mat], "without"}
           end
 
-        {:ok, Enum.all?(mats, &(GpuMat.download!(&1) == grey)),
-         "decodes, #{engines} hardware engines"}
+        {:ok, Enum.all?(mats, &(download!(&1) == grey)), "decodes, #{engines} hardware engines"}
       end
     end)
   end
@@ -81,15 +79,15 @@ defmodule GpuMat.Doctor.Machine do
   def nvrtc do
     optional("NVRTC", "GpuMat.CudaKernel cannot be used", fn ->
       with {:ok, kernel} <- CudaKernel.compile("__global__ void f(char *at) { *at = 7; }", "f") do
-        mat = GpuMat.new!(:u8, {1})
+        mat = Call.unwrap!(Buffer.new(:u8, {1}, []))
         CudaKernel.launch!(kernel, [mat], grid: 1, block: 1)
-        {:ok, GpuMat.download!(mat) == <<7>>, "compiles a kernel that runs"}
+        {:ok, download!(mat) == <<7>>, "compiles a kernel that runs"}
       end
     end)
   end
 
   defp optional(topic, without, try) do
-    case Config.device!([]) == :host or try.() do
+    case Device.option!([]) == :host or try.() do
       true ->
         [{:ok, topic, "is not used on the host: #{without}"}]
 
@@ -103,6 +101,8 @@ defmodule GpuMat.Doctor.Machine do
         raise error
     end
   end
+
+  defp download!(mat), do: Call.unwrap!(Data.download(mat, []))
 
   defp verdict(true, topic, text), do: {:ok, topic, text}
   defp verdict(false, topic, _text), do: {:fail, topic, @wrong}

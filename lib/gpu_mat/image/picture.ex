@@ -2,7 +2,9 @@ defmodule GpuMat.Image.Picture do
   @moduledoc false
   # What the image functions take for a picture, and for a batch of them.
 
+  import GpuMat.Native.MatStruct
   alias GpuMat.Args.Options
+  alias GpuMat.Memory.View
 
   @max_side 65_535
 
@@ -10,11 +12,11 @@ defmodule GpuMat.Image.Picture do
   @spec check!(term(), Enumerable.t(), :u8 | :any) :: GpuMat.t()
   def check!(mat, channels, types \\ :u8)
 
-  def check!(%GpuMat{shape: {h, w}, strides: {row, column}} = mat, channels, types),
+  def check!(mat_struct(shape: {h, w}, strides: {row, column}) = mat, channels, types),
     do: check!(%{mat | shape: {h, w, 1}, strides: {row, column, 1}}, channels, types)
 
   def check!(mat, channels, types) do
-    with %GpuMat{shape: {h, w, c}} when h in 1..@max_side and w in 1..@max_side <- mat,
+    with mat_struct(shape: {h, w, c}) when h in 1..@max_side and w in 1..@max_side <- mat,
          true <- c in channels and (types == :any or mat.type == {:u, 8}) do
       mat
     else
@@ -36,6 +38,6 @@ defmodule GpuMat.Image.Picture do
 
   @doc "A view of each picture of an `{n, height, width, channels}` mat."
   @spec unstack(GpuMat.t()) :: [GpuMat.t()]
-  def unstack(%GpuMat{shape: {count, _, _, _}} = batch),
-    do: for(index <- 0..(count - 1)//1, do: GpuMat.slice(batch, [index]))
+  def unstack(mat_struct(shape: {count, _, _, _}) = batch),
+    do: for(index <- 0..(count - 1)//1, do: View.slice(batch, [index]))
 end

@@ -2,10 +2,9 @@ defmodule GpuMat.Image.PNG do
   @moduledoc false
   # A picture of any type and size as a small PNG, to be looked at. Only that leaves the device.
 
-  alias GpuMat.Image
   alias GpuMat.Args.Options
   alias GpuMat.Diagnostics.Sample
-  alias GpuMat.Image.Picture
+  alias GpuMat.Image.{Picture, Preprocess}
   alias GpuMat.Memory.{Buffer, Data}
   alias GpuMat.Native.{Call, Mat}
 
@@ -30,7 +29,7 @@ defmodule GpuMat.Image.PNG do
     ]
 
     shrink = fn levels ->
-      with {:ok, small, _placements} <- Image.preprocess(levels, resizing ++ stream),
+      with {:ok, small, _placements} <- Preprocess.preprocess(levels, resizing ++ stream),
            do: Buffer.using(small, &Data.download(&1, stream))
     end
 

@@ -3,17 +3,15 @@ defmodule GpuMat.Memory.Pointer do
   # Bare pointers, out and in.
 
   alias GpuMat.{CudaStream, Native}
-  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Args.{BarePointer, Device, Layout, Options, Type}
   alias GpuMat.Memory.{Buffer, Pressure}
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Config
 
   @modes [:local, :cuda_ipc]
-  @max_address 0xFFFF_FFFF_FFFF_FFFF
 
   @spec export(term(), term(), keyword()) :: Call.result([byte()])
   def export(mat, mode, opts) do
-    {mode, opts} = mode!(mode, opts, @modes, [:pin, :strided, :stream])
+    {mode, opts} = BarePointer.mode!(mode, opts, @modes, [:pin, :strided, :stream])
     pin = Options.get!(opts, :pin, self(), {:or, :local_pid, [false]})
     strided? = Options.get!(opts, :strided, false, :boolean)
 
@@ -23,16 +21,6 @@ defmodule GpuMat.Memory.Pointer do
       {:ok, :binary.bin_to_list(bytes)}
     end
   end
-
-  @doc "Checks the options of a call whose mode is an argument, or else is among them."
-  @spec mode!(term(), term(), [atom()], [atom()]) :: {atom(), keyword()}
-  def mode!(opts, [], modes, known) when is_list(opts) do
-    {mode, opts} = opts |> Options.check!([:mode | known]) |> Keyword.pop(:mode, :local)
-    mode!(Options.cast!(mode, {:in, modes}, :mode), opts, modes, known)
-  end
-
-  def mode!(mode, opts, modes, known),
-    do: {Options.cast!(mode, {:in, modes}, :mode), Options.check!(opts, known)}
 
   @doc "The pin also holds `stand_in`, whose pointer was given out instead of the mat's."
   @spec pin(GpuMat.t(), pid(), GpuMat.t() | nil) :: GpuMat.status()
@@ -82,7 +70,7 @@ defmodule GpuMat.Memory.Pointer do
   def wrap(pointer, type, shape, opts) do
     Options.check!(opts, [:mode, :strides, :step | described_options()])
     mode = Options.get!(opts, :mode, nil, {:in, @modes})
-    borrow(pointer!(pointer, mode), type, shape, opts)
+    borrow(BarePointer.parse!(pointer, mode), type, shape, opts)
   end
 
   @spec borrow(Native.foreign(), term(), term(), keyword()) :: Call.result(GpuMat.t())
@@ -94,7 +82,7 @@ defmodule GpuMat.Memory.Pointer do
     lifetime =
       {Keyword.get_values(opts, :keep_alive), Options.get!(opts, :notify, nil, :local_pid)}
 
-    {device, stream} = {device!(opts), CudaStream.option!(opts)}
+    {device, stream} = {Device.named!(opts), CudaStream.option!(opts)}
 
     with {:ok, made} <-
            Pressure.acquire(
@@ -111,10 +99,6 @@ defmodule GpuMat.Memory.Pointer do
     with {:ok, device} <- Call.run(&Native.locate(&1, address)), do: device, else: (_ -> nil)
   end
 
-  @doc "The device that `opts` name, or nil to ask the driver."
-  @spec device!(keyword()) :: GpuMat.device() | nil
-  def device!(opts), do: if(opts[:device] not in [nil, :auto], do: Config.device!(opts))
-
   defp strides!(type, shape, opts) do
     case {opts[:strides], opts[:step]} do
       {nil, step} -> type |> Layout.arrange!(shape, step, :step) |> elem(0)
@@ -128,29 +112,5 @@ defmodule GpuMat.Memory.Pointer do
       offset when is_integer(offset) and offset >= 0 -> offset
       other -> Options.malformed!(":offset to be a non-negative number of bytes", other)
     end
-  end
-
-  @doc "An address or 64 bytes, from any of the forms of a bare pointer."
-  @spec pointer!(term(), GpuMat.pointer_mode() | nil) :: non_neg_integer() | binary()
-  def pointer!(address, mode) when address in 0..@max_address and mode != :cuda_ipc, do: address
-  def pointer!(<<address::64-little>>, mode) when mode != :cuda_ipc, do: address
-  def pointer!(<<_::binary-64>> = handle, mode) when mode != :local, do: handle
-
-  def pointer!(list, mode) when length(list) in [8, 64] do
-    if Enum.all?(list, &(&1 in 0..255)),
-      do: pointer!(:binary.list_to_bin(list), mode),
-      else: malformed!(list, mode)
-  end
-
-  def pointer!(other, mode), do: malformed!(other, mode)
-
-  @spec malformed!(term(), atom()) :: no_return()
-  defp malformed!(pointer, mode) do
-    forms = [
-      local: "a :local pointer (8 bytes or an address)",
-      cuda_ipc: "a :cuda_ipc handle (64 bytes)"
-    ]
-
-    Options.malformed!(forms[mode] || Enum.join(Keyword.values(forms), " or "), pointer)
   end
 end

@@ -4,13 +4,14 @@ defmodule GpuMat.Native.Mat do
   # only ever written here: anyone can edit them, so the NIF goes by the resource alone.
 
   import GpuMat.Args.Layout, only: [is_axes: 1]
+  import GpuMat.Native.MatStruct
   alias GpuMat.Native
   alias GpuMat.Args.{Layout, Options, Type}
   alias GpuMat.Native.{Call, Mark}
 
   @spec from_native(Native.made(), Native.layout()) :: GpuMat.t()
   def from_native({ref, device, access, origin}, {type, shape, strides, offset}) do
-    %GpuMat{
+    mat_struct(
       type: type,
       shape: shape,
       strides: strides,
@@ -19,12 +20,13 @@ defmodule GpuMat.Native.Mat do
       access: access,
       origin: origin,
       ref: ref,
+      frame: nil,
       mark: Mark.new()
-    }
+    )
   end
 
   @spec to_native(term()) :: Call.result(Native.mat())
-  def to_native(%GpuMat{type: type, shape: shape, strides: strides, offset: offset} = mat)
+  def to_native(mat_struct(type: type, shape: shape, strides: strides, offset: offset) = mat)
       when is_axes(shape) and is_axes(strides) do
     with {:ok, ref} <- ref(mat), do: {:ok, {ref, {Type.normalize!(type), shape, strides, offset}}}
   end
@@ -32,9 +34,9 @@ defmodule GpuMat.Native.Mat do
   def to_native(other), do: not_a_mat!(other)
 
   @spec ref(term()) :: Call.result(reference())
-  def ref(%GpuMat{ref: ref}) when is_reference(ref) and node(ref) == node(), do: {:ok, ref}
+  def ref(mat_struct(ref: ref)) when is_reference(ref) and node(ref) == node(), do: {:ok, ref}
 
-  def ref(%GpuMat{ref: ref}) when is_reference(ref) do
+  def ref(mat_struct(ref: ref)) when is_reference(ref) do
     Call.error(
       :wrong_node,
       "this mat belongs to #{inspect(node(ref))} and cannot be used on #{inspect(node())}: " <>
@@ -58,7 +60,7 @@ defmodule GpuMat.Native.Mat do
 
   @doc "For code that computes with the fields."
   @spec well_formed!(term()) :: GpuMat.t()
-  def well_formed!(%GpuMat{offset: offset} = mat) when is_integer(offset) do
+  def well_formed!(mat_struct(offset: offset) = mat) when is_integer(offset) do
     Layout.strides!(mat.strides, Layout.shape!(mat.shape))
     if Type.normalize!(mat.type) == mat.type, do: mat, else: not_a_mat!(mat)
   end

@@ -7,8 +7,7 @@ defmodule GpuMat.Nx.Backend do
   #     Nx 0.9    {:ok, %Nx.Pointer{}}    {:ok, tensor}
   #     later     %Nx.Pointer{}           tensor
 
-  alias GpuMat.Args.{Layout, Options, Type}
-  alias GpuMat.Memory.Pointer
+  alias GpuMat.Args.{BarePointer, Layout, Options, Type}
   alias GpuMat.Native.Call
   alias GpuMat.Nx.Exla
 
@@ -47,7 +46,7 @@ defmodule GpuMat.Nx.Backend do
   def pointer(list, bytes, device) do
     pointer = %{__struct__: Nx.Pointer, kind: :local, address: nil, handle: nil, data_size: bytes}
 
-    case {byte_lists?(), Pointer.pointer!(list, nil), device} do
+    case {byte_lists?(), BarePointer.parse!(list, nil), device} do
       {true, _, _} -> list
       {_, <<_::binary>> = ipc, {:cuda, n}} -> %{pointer | kind: :ipc, handle: ipc, address: n}
       {_, address, _} -> %{pointer | address: address}
@@ -123,7 +122,7 @@ defmodule GpuMat.Nx.Backend do
 
     case attempt(:to_pointer, [tensor, [mode: :local]]) do
       %{kind: :local, address: address, data_size: ^bytes} -> address
-      list when is_list(list) -> Pointer.pointer!(list, :local)
+      list when is_list(list) -> BarePointer.parse!(list, :local)
       _ -> nil
     end
   end

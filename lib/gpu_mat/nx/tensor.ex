@@ -3,11 +3,10 @@ defmodule GpuMat.Nx.Tensor do
   # Between mats and tensors: in place if the back end allows, and otherwise by copy.
 
   import GpuMat.Nx.Backend, only: [nx: 2]
-  alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Args.{BarePointer, Device, Layout, Options, Type}
   alias GpuMat.Memory.{Buffer, Data, Pointer, View}
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Nx.Backend
-  alias GpuMat.Runtime.Config
 
   @typep tensor :: GpuMat.Nx.tensor()
 
@@ -19,7 +18,7 @@ defmodule GpuMat.Nx.Tensor do
     Options.check!(opts, [:copy, :device, :access, :into, :stream])
     mode = Options.get!(opts, :copy, :auto, {:in, [:auto, :never, :always]})
     access = Options.get!(opts, :access, :read, {:in, [:read, :write]})
-    wanted = if Keyword.has_key?(opts, :device), do: Config.device!(opts)
+    wanted = if Keyword.has_key?(opts, :device), do: Device.option!(opts)
     making = Keyword.take(opts, [:device, :into, :stream])
 
     if mode == :never and opts[:into],
@@ -117,7 +116,7 @@ defmodule GpuMat.Nx.Tensor do
     {bytes, stream} = {Layout.bytes(type, shape), Keyword.take(opts, [:stream])}
 
     call = fn list ->
-      start = Pointer.pointer!(list, :local)
+      start = BarePointer.parse!(list, :local)
 
       with :ok <- check_aligned(start, Backend.alignment(backend, type)),
            %{} = tensor <-

@@ -5,59 +5,6 @@ defmodule GpuMat.Runtime.Config do
   require Logger
   alias GpuMat.Native
   alias GpuMat.Args.Options
-  alias GpuMat.Native.Call
-
-  @devices ":host, :cuda, {:cuda, n} or :auto"
-
-  @doc "The device that `opts` name, or the default one."
-  @spec device!(keyword()) :: GpuMat.device()
-  def device!(opts) do
-    case List.keyfind(opts, :device, 0) do
-      nil -> default_device()
-      {_, device} -> resolve!(device, ":device")
-    end
-  end
-
-  defp default_device do
-    case :os.getenv(~c"GPU_MAT_DEVICE", ~c"") do
-      ~c"" -> resolve!(Application.get_env(:gpu_mat, :device, :auto), "config :gpu_mat, :device")
-      ~c"auto" -> auto()
-      ~c"host" -> :host
-      ~c"cuda" -> {:cuda, 0}
-      other -> numbered!(List.to_string(other))
-    end
-  end
-
-  defp numbered!(text) do
-    with "cuda:" <> digits <- text, {ordinal, ""} when ordinal >= 0 <- Integer.parse(digits) do
-      {:cuda, ordinal}
-    else
-      _ -> Options.malformed!("GPU_MAT_DEVICE to be auto, host, cuda or cuda:N", text)
-    end
-  end
-
-  defp resolve!(:host, _name), do: :host
-  defp resolve!(:cuda, _name), do: {:cuda, 0}
-  defp resolve!({:cuda, n} = device, _name) when is_integer(n) and n >= 0, do: device
-  defp resolve!(:auto, _name), do: auto()
-  defp resolve!(other, name), do: Options.malformed!("#{name} to be #{@devices}", other)
-
-  defp auto do
-    with nil <- :persistent_term.get({__MODULE__, :auto}, nil) do
-      device =
-        case Call.run(&Native.driver/1) do
-          {:ok, _gpus} ->
-            {:cuda, 0}
-
-          {:error, error} ->
-            log_once(:auto, :info, "GpuMat is using host shared memory, because #{error.message}")
-            :host
-        end
-
-      :persistent_term.put({__MODULE__, :auto}, device)
-      device
-    end
-  end
 
   @doc "Logs a line unless one with this key has been logged on this node."
   @spec log_once(term(), Logger.level(), String.t()) :: :ok

@@ -6,6 +6,10 @@ defmodule GpuMat.Runtime.Deadline do
 
   @least 100
 
+  @doc "The milliseconds that a call waits for another process, unless it is given a `:timeout`."
+  @spec default_timeout() :: pos_integer()
+  def default_timeout, do: 5_000
+
   @spec new(timeout()) :: t()
   def new(:infinity), do: :infinity
   def new(timeout), do: System.monotonic_time(:millisecond) + timeout

@@ -7,12 +7,10 @@ defmodule GpuMat.Sharing.Address do
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.Distribution
 
-  @default_timeout 5_000
-
   @doc "The deadline that the option `:timeout` sets for a call to another process."
   @spec deadline!(keyword()) :: Deadline.t()
   def deadline!(opts),
-    do: opts |> Options.get!(:timeout, @default_timeout, :timeout) |> Deadline.new()
+    do: opts |> Options.get!(:timeout, Deadline.default_timeout(), :timeout) |> Deadline.new()
 
   @doc "The reason for a node that does not answer a lookup: `:timeout` if the caller has set one."
   @spec silence(keyword()) :: :timeout | :unreachable

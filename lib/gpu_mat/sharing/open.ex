@@ -2,30 +2,17 @@ defmodule GpuMat.Sharing.Open do
   @moduledoc false
   # The receiver's side of a handle: opening it in place, or choosing to copy.
 
-  alias GpuMat.{CudaStream, Error, Handle, Native, Transfer}
-  alias GpuMat.Args.{Layout, Options, Placement}
+  alias GpuMat.{CudaStream, Error, Handle, Native}
+  alias GpuMat.Args.{Device, Options, Placement}
   alias GpuMat.Diagnostics.Events
-  alias GpuMat.Memory.{Buffer, Data, Pressure}
+  alias GpuMat.Memory.{Buffer, Data}
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Runtime.{Config, Deadline}
-
-  @typedoc "What a handle's token says."
-  @type offer :: %{
-          token: binary(),
-          layout: Native.layout(),
-          bytes: non_neg_integer(),
-          access: GpuMat.access(),
-          moved?: boolean(),
-          owner: String.t()
-        }
+  alias GpuMat.Sharing.{InPlace, Offer, Remote}
 
   @unmappable [:unreachable, :wrong_device]
-  @default_timeout 5_000
   # A copy's default deadline grows with its size, as if the link carried 10 MB a second.
   @copied_bytes_per_ms 10_000
-
-  @spec default_timeout() :: pos_integer()
-  def default_timeout, do: @default_timeout
 
   @doc "Checks `open`'s options, and gives the copy mode."
   @spec check!(keyword()) :: :auto | :never | :always
@@ -33,7 +20,7 @@ defmodule GpuMat.Sharing.Open do
     Options.check!(opts, [:copy, :device, :timeout, :into, :stream])
     CudaStream.option!(opts)
     Options.get!(opts, :timeout, nil, :timeout)
-    if Keyword.has_key?(opts, :device), do: Config.device!(opts)
+    if Keyword.has_key?(opts, :device), do: Device.option!(opts)
     Options.get!(opts, :copy, :auto, {:in, [:auto, :never, :always]})
   end
 
@@ -44,35 +31,24 @@ defmodule GpuMat.Sharing.Open do
     claimed =
       with %Handle{type: type, shape: shape, access: access} when mode != :always and not into? <-
              handle,
-           do: claim(handle.token, {type, shape, access}),
+           do: InPlace.claim(handle.token, {type, shape, access}),
            else: (_ -> nil)
 
-    Events.opened(claimed || open_slowly(handle, mode, opts), into?)
+    Events.opened(claimed || open_unclaimed(handle, mode, opts), into?)
   end
 
   @doc "Opens a handle's bytes, for a caller that has checked the options."
   @spec open_token(binary(), keyword()) :: Call.result(GpuMat.t())
   def open_token(token, opts) do
-    slowly = fn ->
-      with {:ok, offer} <- read_token(token), do: open(offer, opts[:copy], started(opts))
+    unclaimed = fn ->
+      with {:ok, offer} <- Offer.read_token(token), do: open(offer, opts[:copy], started(opts))
     end
 
-    Events.opened(claim(token, nil) || slowly.(), false)
+    Events.opened(InPlace.claim(token, nil) || unclaimed.(), false)
   end
 
-  # Opens in one step, if that needs no answer from the owner and the token says what is
-  # `expected`. Nil leaves the reason, if there is one, to the slow way.
-  defp claim(token, expected) do
-    Pressure.collect_if_due()
-
-    with {made, layout, bytes} <- Native.claim(token, expected) do
-      Pressure.acquired(bytes)
-      {:ok, Mat.from_native(made, layout)}
-    end
-  end
-
-  defp open_slowly(handle, mode, opts) do
-    with {:ok, %{layout: {type, shape, _, _}} = offer} <- read(handle) do
+  defp open_unclaimed(handle, mode, opts) do
+    with {:ok, %{layout: {type, shape, _, _}} = offer} <- Offer.read(handle) do
       opts = started(opts)
 
       if into = Placement.into!(opts, type, shape),
@@ -94,7 +70,7 @@ defmodule GpuMat.Sharing.Open do
     end
   end
 
-  defp open(offer, :never, opts), do: in_place(offer, timeout(opts, 0), false)
+  defp open(offer, :never, opts), do: InPlace.open(offer, timeout(opts, 0), false)
 
   defp open(offer, :auto, opts) do
     case open(offer, :never, opts) do
@@ -112,7 +88,7 @@ defmodule GpuMat.Sharing.Open do
          {:ok, device} <- device(offer, opts) do
       deadline = Deadline.new(timeout(opts, offer.bytes))
 
-      case Transfer.fetch(offer, device, deadline) do
+      case Remote.copy(offer, device, deadline) do
         # Distribution does not reach this node itself, nor an owner that is no node.
         {:error, %{reason: :unreachable}} ->
           with {:ok, copy} <-
@@ -133,7 +109,7 @@ defmodule GpuMat.Sharing.Open do
     start = System.monotonic_time()
 
     with :ok <- copyable(offer, why), {:ok, device} <- device(offer, opts) do
-      case Transfer.fetch(offer, device, Deadline.new(timeout(opts, offer.bytes))) do
+      case Remote.copy(offer, device, Deadline.new(timeout(opts, offer.bytes))) do
         {:error, %{reason: :unreachable} = error} ->
           {:error, %{error | message: "#{why.message}, and #{error.message}"}}
 
@@ -162,7 +138,7 @@ defmodule GpuMat.Sharing.Open do
 
   defp device(offer, opts) do
     if Keyword.has_key?(opts, :device),
-      do: {:ok, Config.device!(opts)},
+      do: {:ok, Device.option!(opts)},
       else: Call.run(&Native.nearest_device(&1, offer.token))
   end
 
@@ -170,64 +146,21 @@ defmodule GpuMat.Sharing.Open do
 
   # What is left of the call's timeout, whichever ways it has tried so far.
   defp timeout(opts, copied_bytes) do
-    case Keyword.get(opts, :timeout, @default_timeout + div(copied_bytes, @copied_bytes_per_ms)) do
+    default = Deadline.default_timeout() + div(copied_bytes, @copied_bytes_per_ms)
+
+    case Keyword.get(opts, :timeout, default) do
       :infinity -> :infinity
       timeout -> Deadline.left(opts[:started] + timeout)
     end
   end
 
   defp clone(offer, opts, timeout) do
-    with {:ok, mat} <- in_place(offer, timeout, true) do
+    with {:ok, mat} <- InPlace.open(offer, timeout, true) do
       Buffer.using(mat, fn mat ->
         with {:ok, copy} <- Buffer.clone(mat, opts, offer.access),
              {:ok, nil} <- Call.wrap(Native.confirm(mat.ref)),
              do: {:ok, copy}
       end)
-    end
-  end
-
-  @doc "Releasing a provisional mat gives the open back, until `GpuMat.Native.confirm/1`."
-  @spec in_place(offer(), timeout(), boolean()) :: Call.result(GpuMat.t())
-  def in_place(offer, timeout, provisional?) do
-    deadline = Deadline.new(timeout)
-    nif = &Native.open(&1, offer.token, {Deadline.ms(deadline), provisional?}, Config.place())
-
-    with {:ok, made} <- Pressure.acquire(offer.bytes, nif, deadline),
-         do: {:ok, Mat.from_native(made, offer.layout)}
-  end
-
-  @spec read(term()) :: Call.result(offer())
-  def read(%Handle{type: type, shape: shape, access: access, token: token}) do
-    case is_binary(token) && read_token(token) do
-      {:ok, %{layout: {^type, ^shape, _, _}, access: ^access}} = ok ->
-        ok
-
-      {:error, _} = error ->
-        error
-
-      _ ->
-        Call.error(
-          :invalid_handle,
-          "the handle's fields were edited: open it as it came, and take a view of the mat"
-        )
-    end
-  end
-
-  def read(other), do: Options.malformed!("a %GpuMat.Handle{}", other)
-
-  @spec read_token(binary()) :: Call.result(offer())
-  def read_token(token) do
-    with {:ok, {{type, shape, _, _} = layout, access, moved?, owner}} <-
-           Call.wrap(Native.describe_handle(token)) do
-      {:ok,
-       %{
-         token: token,
-         layout: layout,
-         bytes: Layout.bytes(type, shape),
-         access: access,
-         moved?: moved?,
-         owner: owner
-       }}
     end
   end
 

@@ -2,15 +2,16 @@ defmodule GpuMat.Sharing.Share do
   @moduledoc false
   # The sender's side of a handle: making it, revoking it and waiting for it.
 
+  import GpuMat.Native.MatStruct
   import GpuMat.Native.Terms, only: [terms: 1, terms: 2]
 
-  alias GpuMat.{CudaStream, Handle, Native, Transfer}
+  alias GpuMat.{CudaStream, Handle, Native}
   alias GpuMat.Args.{Layout, Options}
   alias GpuMat.Diagnostics.{Events, Report}
   alias GpuMat.Memory.Pressure
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Runtime.{Config, Deadline}
-  alias GpuMat.Sharing.{Open, Watcher}
+  alias GpuMat.Sharing.{InPlace, Offer, Remote, Watcher}
 
   @default_ttl 300_000
   @drain_poll 2
@@ -67,7 +68,7 @@ defmodule GpuMat.Sharing.Share do
   end
 
   defp deadline!(opts),
-    do: Deadline.new(Options.get!(opts, :timeout, Open.default_timeout(), :timeout))
+    do: Deadline.new(Options.get!(opts, :timeout, Deadline.default_timeout(), :timeout))
 
   @spec finite(value | :infinity) :: value | nil when value: var
   def finite(:infinity), do: nil
@@ -80,24 +81,19 @@ defmodule GpuMat.Sharing.Share do
   end
 
   defp revoke_until(%Handle{} = handle, deadline) do
-    with {:ok, offer} <- Open.read(handle),
-         {:error, %{reason: :unreachable}} = unreachable <- revoke_here(handle.token, deadline) do
-      Transfer.revoke(offer, deadline) || unreachable
+    with {:ok, offer} <- Offer.read(handle),
+         {:error, %{reason: :unreachable}} = unreachable <- InPlace.revoke(handle.token, deadline) do
+      Remote.revoke(offer, deadline) || unreachable
     end
   end
 
-  defp revoke_until(%GpuMat{} = mat, deadline) do
+  defp revoke_until(mat_struct() = mat, deadline) do
     with {:ok, ref} <- Mat.ref(mat),
          do: Call.done(Call.run(&Native.revoke_mat(&1, ref, Deadline.ms(deadline))))
   end
 
   defp revoke_until(other, _deadline),
     do: Options.malformed!("a %GpuMat.Handle{} or a %GpuMat{}", other)
-
-  @spec revoke_here(binary(), Deadline.t()) :: GpuMat.status()
-  def revoke_here(token, deadline \\ deadline!([])) do
-    Call.done(Call.run(&Native.revoke_handle(&1, token, Deadline.ms(deadline), Config.place())))
-  end
 
   @spec drain(timeout(), keyword()) :: GpuMat.status()
   def drain(timeout, opts) do

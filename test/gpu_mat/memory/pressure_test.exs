@@ -34,8 +34,8 @@ defmodule GpuMat.Memory.PressureTest do
   test "an owner at its limit waits for an open that is slow" do
     configure(:memory_limit, 8 * @mib)
     handle = GpuMat.share!(GpuMat.new!(:u8, {6 * @mib}), move: true)
-    {:ok, offer} = GpuMat.Sharing.Open.read(handle)
-    {:ok, under_way} = GpuMat.Sharing.Open.in_place(offer, 5_000, true)
+    {:ok, offer} = GpuMat.Sharing.Offer.read(handle)
+    {:ok, under_way} = GpuMat.Sharing.InPlace.open(offer, 5_000, true)
 
     spawn_link(fn ->
       Process.sleep(1_000)
