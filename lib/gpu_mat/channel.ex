@@ -68,7 +68,9 @@ defmodule GpuMat.Channel do
   @spec loan(GenServer.server(), timeout()) :: GpuMat.result(GpuMat.t())
   def loan(channel, timeout \\ @default_timeout) do
     deadline = timeout |> Options.cast!(:timeout, :timeout) |> Deadline.new()
-    # The channel keeps the deadline, so that no frame is loaned to a caller who has left.
+
+    # The channel enforces the deadline, and not the caller, so that no frame is loaned to a caller
+    # that has stopped waiting.
     with {:ok, pid} <- Client.find_local(channel, deadline),
          do: Client.call(pid, {:loan, timeout, deadline}, :infinity)
   end

@@ -135,7 +135,7 @@ defmodule GpuMat.CudaKernel do
   defp argument!(number, {?f, bytes}, _strided?) when is_number(number),
     do: {:ok, Type.encode!(number, {:f, bytes * 8})}
 
-  # PTX calls every integer unsigned.
+  # PTX declares signed parameters as unsigned too, so the value's sign chooses the encoding.
   defp argument!(integer, {kind, bytes}, _strided?) when is_integer(integer) and kind in [?u, ?s],
     do: {:ok, Type.encode!(integer, {if(integer < 0, do: :s, else: :u), bytes * 8})}
 

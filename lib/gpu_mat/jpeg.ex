@@ -41,7 +41,7 @@ defmodule GpuMat.JPEG do
 
   @decoding ~w(mode orient max_pixels backend into device pitch memory label stream)a
   @max_pixels 100_000_000
-  # What one call of the NIF copies on the scheduler.
+  # The most pictures in one call of the NIF, which reads its arguments on a normal scheduler.
   @chunk 512
   @colors Map.new([:gray, :ycbcr, :rgb, :cmyk, :ycck], &{"#{&1}", &1})
 
@@ -52,7 +52,7 @@ defmodule GpuMat.JPEG do
 
     * `:mode` - `:rgb` (default), `:bgr`, or `:gray`, which has one channel
     * `:orient` - `false` ignores the EXIF orientation
-    * `:max_pixels` - a header that claims more gives `:limit`; 100,000,000 by default
+    * `:max_pixels` - a header that declares more gives `:limit`; 100,000,000 by default
     * `:backend` - the only one to try; it gives `:unavailable` for what it refuses
     * `:into` - a mat to fill. A picture of another shape gives `:out_of_bounds`
     * `:device`, `:pitch`, `:memory`, `:label`, `:stream` - as for `GpuMat.new/3`. A pitch costs a

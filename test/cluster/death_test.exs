@@ -158,7 +158,7 @@ defmodule GpuMat.DeathTest do
 
       Peer.pause(a)
       assert reason(GpuMat.open(handle, timeout: 50)) == :timeout
-      # More releases than its ring and its socket hold.
+      # More releases than its claim log and its socket have room for.
       assert Enum.uniq(Enum.map(mats, &GpuMat.release/1)) == [:ok]
 
       Peer.resume(a)

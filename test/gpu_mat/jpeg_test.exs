@@ -175,7 +175,7 @@ defmodule GpuMat.JPEGTest do
            ]
   end
 
-  test "a header that claims too many pixels is refused before anything is allocated" do
+  test "a header that declares too many pixels is refused before anything is allocated" do
     [head, <<start::binary-3, _size::binary-4, tail::binary>>] =
       :binary.split(flat(1), <<0xFF, 0xC0>>)
 

@@ -25,7 +25,7 @@ defmodule GpuMat.Test.RawPeer do
     end
   end
 
-  # Skips the board and the ring.
+  # Skips the packets that bring the open table and the claim log.
   defp reply(socket),
     do: with({:ok, <<_::32>>} <- :socket.recv(socket, 0, 10_000), do: reply(socket))
 end

@@ -1,11 +1,12 @@
 defmodule GpuMat.Args.Layout do
   @moduledoc false
-  # Shapes, strides and pitches. The NIF checks the result against the memory.
+  # Checks shapes and strides, and computes the strides of a dense or pitched array. This is
+  # arithmetic only: the NIF checks every layout against the memory itself.
 
   alias GpuMat.Args.{Options, Type}
 
   @max_rank 8
-  # What cudaMallocPitch uses.
+  # `pitch: :aligned` rounds a row up to this many bytes, as cudaMallocPitch does.
   @row_alignment 512
 
   defguard is_axes(term) when is_tuple(term) and tuple_size(term) <= @max_rank
@@ -35,7 +36,7 @@ defmodule GpuMat.Args.Layout do
   defp sizes?(term),
     do: is_axes(term) and Enum.all?(Tuple.to_list(term), &(is_integer(&1) and &1 >= 0))
 
-  @doc "The size of a dense copy."
+  @doc "The bytes that the elements take, without any padding."
   @spec bytes(GpuMat.type(), GpuMat.shape()) :: non_neg_integer()
   def bytes(type, shape), do: Tuple.product(shape) * Type.size(type)
 

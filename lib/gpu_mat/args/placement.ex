@@ -1,6 +1,7 @@
 defmodule GpuMat.Args.Placement do
   @moduledoc false
-  # The options that say where a result goes: into a new buffer, or into a mat that is given.
+  # Checks the options that say where a result goes: into a new buffer (`:device`, `:pitch`,
+  # `:memory`, `:label`), or into a mat that the caller gives (`:into`).
 
   alias GpuMat.Native
   alias GpuMat.Args.{Device, Layout, Options, Type}
@@ -13,7 +14,7 @@ defmodule GpuMat.Args.Placement do
   @spec options() :: [atom()]
   def options, do: [:into, :stream | @placement]
 
-  @doc "The same for a mat that is computed on its source's device."
+  @doc "Like `options/0`, for a result that is always on its source's device."
   @spec derived_options() :: [atom()]
   def derived_options, do: options() -- [:device]
 
@@ -31,13 +32,14 @@ defmodule GpuMat.Args.Placement do
     end
   end
 
-  @doc "For a call that was given `:into`."
+  @doc "Raises if a call that was given `:into` also has an option for a new buffer."
   @spec refuse_new!(keyword()) :: nil
   def refuse_new!(opts) do
     if option = Enum.find(@placement, &Keyword.has_key?(opts, &1)),
       do: raise(ArgumentError, "#{inspect(option)} is for a new buffer, and cannot go with :into")
   end
 
+  @doc "Describes a new buffer, in the form that the NIF takes."
   @spec wanted!(term(), term(), keyword(), GpuMat.access(), boolean()) :: Native.wanted()
   def wanted!(type, shape, opts, access, zero?) do
     {type, shape} = {Type.normalize!(type), Layout.shape!(shape)}
@@ -50,6 +52,7 @@ defmodule GpuMat.Args.Placement do
   @spec memory!(keyword()) :: :default | :vmm
   def memory!(opts), do: Options.get!(opts, :memory, :default, {:in, [:default, :vmm]})
 
+  @doc "Encodes a label, which the NIF stores as bytes."
   @spec label!(term()) :: binary() | nil
   def label!(nil), do: nil
 

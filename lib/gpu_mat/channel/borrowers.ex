@@ -1,9 +1,10 @@
 defmodule GpuMat.Channel.Borrowers do
   @moduledoc false
-  # The callers of `loan` that wait, oldest first. Each is a live local process, which bounds them.
+  # The queue of callers that wait in `loan/2` for a free buffer, oldest first. It needs no limit of
+  # its own, since each entry is a live process on this node.
   #
-  # A caller is known by the reference of its monitor. The server gets `{:borrower_down, ref, ...}`
-  # if it exits and `{:overdue, ref}` at its deadline, and answers both with `remove/2`.
+  # A caller is identified by the reference of its monitor. The channel gets `{:borrower_down, ref,
+  # ...}` if the caller exits and `{:overdue, ref}` at its deadline, and calls `remove/2` for both.
 
   alias GpuMat.Runtime.Deadline
 

@@ -1,14 +1,16 @@
 defmodule GpuMat.Channel.Courier do
   @moduledoc false
-  # Shares frames with one subscriber and sends them to its `GpuMat.Channel.Inlet`. A process for
-  # each subscriber lets that run in parallel, and keeps a congested link from suspending the channel.
-  # For the same reason it is the courier that monitors the inlet.
+  # The process that issues a handle for each of one subscriber's frames, and sends them to that
+  # subscriber's `GpuMat.Channel.Inlet`. With one courier for each subscriber, that work runs in
+  # parallel, and a full link suspends only the courier and not the channel. For the same reason it
+  # is the courier that monitors the inlet.
   #
-  # A message between nodes costs more than a handle. So one message is under way at a time, and
-  # the frames that come meanwhile go together in the next. A frame waits only if it follows
-  # another within a round trip.
+  # A message between nodes costs more than issuing a handle, so frames are batched. One message is
+  # under way at a time, and the frames that come before its `:ack` go together in the next. A frame
+  # thus waits only if it follows another within a round trip.
   #
-  # Subscribers on other nodes may run other versions: keep the message working.
+  # Protocol: `{:frames, courier, deliveries}` and its `:ack` pass between nodes that may run
+  # different versions, and must keep working.
 
   import GpuMat.Native.Terms, only: [terms: 1]
   alias GpuMat.Native
@@ -27,7 +29,8 @@ defmodule GpuMat.Channel.Courier do
 
     spawn_link(fn ->
       tag = 2 ** 62 + System.unique_integer([:positive])
-      # Ends its frames if the subscriber is lost and the channel is not there to see it.
+      # The watch revokes the subscriber's unopened frames if it is lost after the channel has
+      # ended.
       watch = Watcher.watch({subscriber, :down})
       Process.monitor(inlet)
       loop(%{inlet: inlet, lost: lost, tag: tag, watch: watch, place: Config.place()}, :idle)
@@ -41,13 +44,14 @@ defmodule GpuMat.Channel.Courier do
   @spec deliver(pid(), frame(), Native.receipt()) :: term()
   def deliver(courier, frame, receipt), do: send(courier, {:deliver, frame, receipt})
 
-  @doc "Has it revoke the frames that were not opened, call `done`, and exit."
+  @doc "Tells the courier to revoke the frames that were not opened, call `done`, and exit."
   @spec cancel(pid(), (-> term())) :: term()
   def cancel(courier, done), do: send(courier, {:cancel, done})
 
   @doc """
-  Waits until each has sent all that it was given and exited. Kills the rest once none has for
-  `patience`. For a caller that traps exits and is ending: its other messages are dropped.
+  Waits until each courier has sent its remaining frames and exited. If `patience` ms pass without
+  an exit, it kills the rest. The caller must trap exits and be about to end, since this drops its
+  other messages.
   """
   @spec finish([pid()], timeout()) :: :ok
   def finish(couriers, patience) do
@@ -79,7 +83,8 @@ defmodule GpuMat.Channel.Courier do
   defp loop(state, batch) do
     receive do
       {:deliver, frame, receipt} ->
-        # A share that fails drops its receipt, which would free the slot before the next try.
+        # A share that fails drops its receipt, which would free the slot before the next try. So
+        # keep a second reference to the receipt until the share has succeeded.
         Native.hold_receipt(receipt)
         share(state, batch, frame, receipt)
 
@@ -110,6 +115,7 @@ defmodule GpuMat.Channel.Courier do
         Native.drop_receipt(receipt)
         loop(state, batch)
 
+      # The node has too many unopened handles. The frame waits until some have been opened.
       {:error, %{reason: :limit}} ->
         receive do
           :ack ->
@@ -133,7 +139,7 @@ defmodule GpuMat.Channel.Courier do
 
   defp report_lost(%{lost: {channel, message}}), do: send(channel, message)
 
-  # Returns the slot of this frame, and of those that wait behind it.
+  # Drops the receipts of this frame and of those still in the mailbox, which frees their slots.
   defp give_up(receipt) do
     Native.drop_receipt(receipt)
 

@@ -1,7 +1,7 @@
 defmodule GpuMat.Channel.Frames do
   @moduledoc false
   # The Enumerable of `GpuMat.Channel.stream/2`. Its state is the subscription and the frame that
-  # the consumer has, either of which may be nil.
+  # the consumer is using. Either may be nil.
 
   alias GpuMat.Args.Options
   alias GpuMat.Channel.{Receiver, Subscriber}

@@ -1,7 +1,8 @@
 defmodule GpuMat.Channel.Inlet do
   @moduledoc false
-  # The subscriber's end of a subscription. It takes batches from the courier, hands the frames on
-  # one by one, and exits with the channel's reason after the last.
+  # The process that receives a subscription's frames on the subscriber's node. It takes batches
+  # from the courier and passes the frames to the subscriber one by one. When the channel ends, it
+  # exits with the same reason, so the subscriber's `:DOWN` message follows the last frame.
 
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.Distribution
@@ -9,8 +10,8 @@ defmodule GpuMat.Channel.Inlet do
   @prune_at {__MODULE__, :prune_at}
 
   @doc """
-  Starts one for the caller, which monitors it. Its messages carry that monitor's reference. `name`
-  is how the caller has named the channel.
+  Starts and monitors an inlet for the caller. The monitor's reference identifies the subscription,
+  and tags its frames. `name` is the name by which the caller found the channel.
   """
   @spec start(pid(), GenServer.server()) :: {pid(), reference()}
   def start(channel, name) do
@@ -21,11 +22,14 @@ defmodule GpuMat.Channel.Inlet do
     {inlet, ref}
   end
 
-  @doc "The caller's inlets, so that it can leave a channel that does not answer."
+  @doc """
+  The inlets that the caller has started. With these it can unsubscribe without an answer from the
+  channel.
+  """
   @spec started() :: %{reference() => {inlet :: pid(), channel :: pid(), GenServer.server()}}
   def started, do: Process.get(__MODULE__, %{})
 
-  # Those whose channel has ended are dropped whenever the number has doubled.
+  # Inlets that have exited are forgotten whenever the map has doubled in size.
   defp remember(ref, inlet) do
     own = started()
 
@@ -40,7 +44,10 @@ defmodule GpuMat.Channel.Inlet do
     Process.put(__MODULE__, Map.put(own, ref, inlet))
   end
 
-  @doc "Returns once it has handed on what it had and exited, or was killed on a full link."
+  @doc """
+  Waits until the inlet has passed on its frames and exited. One that a full link has suspended is
+  killed at the deadline.
+  """
   @spec stop(pid(), reference(), Deadline.t()) :: :ok
   def stop(inlet, subscription, deadline) do
     Process.put(__MODULE__, Map.delete(started(), subscription))

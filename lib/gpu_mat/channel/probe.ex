@@ -1,13 +1,15 @@
 defmodule GpuMat.Channel.Probe do
   @moduledoc false
-  # Shows whether a subscriber on another node can map the ring, before any frame depends on it.
+  # Finds out whether a subscriber on another node can map the ring, so that `subscribe` can fail
+  # before any frame is sent.
   #
-  # The channel answers `:probe` with a handle to memory of the ring's kind:
+  # The subscriber calls `:probe`, and tries to open the handle in the answer. That handle is to the
+  # same kind of memory as the ring. The channel gives the first of these that it can:
   #
-  #   1. a new buffer of one byte, so that a subscriber that stops here keeps no slot;
-  #   2. if there is no room for that, an empty view of a slot that nobody is writing;
-  #   3. if all are on loan too, an error that carries a revoked handle. Trying to open that still
-  #      shows whether the subscriber reaches the owner and sees the device.
+  #   1. a new buffer of one byte, so that a subscriber that stalls here keeps no slot from use;
+  #   2. if there is no memory for that, an empty view of a slot that nobody is writing;
+  #   3. if all slots are on loan too, an error that carries a revoked handle. Opening that gives
+  #      `:expired` only if the subscriber reaches the owner and sees the device.
 
   import GpuMat.Native.Terms, only: [terms: 1]
 
@@ -20,7 +22,10 @@ defmodule GpuMat.Channel.Probe do
 
   @ttl 5_000
 
-  @doc "Allocates without collecting garbage, which cannot shrink a ring."
+  @doc """
+  Shares a new buffer. A shortage is not retried, since the channel can share a slot instead and
+  need not make the subscriber wait for garbage collections.
+  """
   @spec share_new(keyword()) :: Call.result(binary())
   def share_new(placement) do
     {layout, _, _, _, _, _, _} = wanted = Placement.wanted!(:u8, {1}, placement, :write, true)
@@ -32,14 +37,14 @@ defmodule GpuMat.Channel.Probe do
          do: {:ok, handle.token}
   end
 
-  @doc "The receipt comes back however this ends."
+  @doc "Shares an empty view of a slot. The receipt comes back even if this fails."
   @spec share_slot(Native.mat(), Native.receipt()) :: Call.result(binary())
   def share_slot({ref, _layout}, receipt) do
     empty = {ref, {{:u, 8}, {0}, {1}, 0}}
     Call.run(&Native.share(&1, empty, terms(ttl: @ttl, receipt: receipt), Config.place()))
   end
 
-  @doc "The subscriber's side: takes the channel's answer."
+  @doc "Runs in the subscriber, on the channel's answer to `:probe`."
   @spec check(Call.result(binary()), Deadline.t()) :: GpuMat.status()
   def check({:ok, token}, deadline) do
     with {:error, _} = error <- open(token, deadline) do

@@ -2,8 +2,9 @@ defmodule GpuMat.Channel.Receiver do
   @moduledoc false
   # Takes a subscription's frames from the subscriber's mailbox, and opens them.
   #
-  # A frame that `recv/2` could not open by its deadline is not lost. A process goes on opening it,
-  # and the next `recv/2` waits for that process, which the subscriber's dictionary names.
+  # A frame that `recv/2` could not open by its deadline is not lost. A separate process, the
+  # opener, goes on opening it. The subscriber notes the opener in its process dictionary, and its
+  # next `recv/2` waits for the opener's result.
 
   alias GpuMat.{Error, Handle}
   alias GpuMat.Channel.Subscription
@@ -28,7 +29,7 @@ defmodule GpuMat.Channel.Receiver do
         open_by(subscription, delivery, timeout, deadline)
 
       {:DOWN, ^ref, _, _, reason} = down ->
-        # Put back, so that the next call says the same.
+        # Put the message back, so that the next call gives the same error.
         send(self(), down)
         ended(reason)
     after
@@ -50,7 +51,7 @@ defmodule GpuMat.Channel.Receiver do
     end
   end
 
-  # Its process gives the result as its exit reason.
+  # The opener returns its result as its exit reason, which Dialyzer takes for a fault.
   @dialyzer {:nowarn_function, start_opener: 3}
   # The tag keeps the message from looking like the `:DOWN` that ends a subscription.
   defp start_opener(ref, delivery, opts) do
@@ -93,7 +94,7 @@ defmodule GpuMat.Channel.Receiver do
     do: {:ok, %{mat | frame: %{seq: seq, skipped: skipped}}, meta}
 
   defp finish({:error, error}, {token, _seq, _skipped, meta}) do
-    # Or it would count against :max_held for as long as the subscription lasts.
+    # Revoke the frame's handle, or it would count against :max_held until the subscription ends.
     with {:ok, handle} <- Handle.from_binary(token), do: spawn(Share, :revoke, [handle])
     {:error, %{error | meta: meta}}
   end
@@ -112,7 +113,7 @@ defmodule GpuMat.Channel.Receiver do
 
     case unopened_tokens(ref, []) do
       [] -> :ok
-      # A channel that is running does this too.
+      # A running channel revokes these itself, but one that has ended cannot.
       tokens -> Distribution.detach(deadline, fn -> Enum.each(tokens, &InPlace.revoke/1) end)
     end
   end

@@ -1,12 +1,14 @@
 defmodule GpuMat.Channel.Ring do
   @moduledoc false
-  # Which slot is free and who gets which frame: a channel's rules, with no process and no memory.
+  # Decides which slot of a channel's ring is free, and which subscriber gets which frame. This is a
+  # pure data structure: a slot is just the index of a buffer.
   #
-  # A slot is free when nothing holds it. Its holders are a loan, a frame that waits for a
-  # subscriber to have room, and a frame that a subscriber has been sent and has not let go of.
+  # A slot is free when it has no uses. Each of these is one use: a loan; a frame in a subscriber's
+  # backlog, where it waits for that subscriber to have room; and a frame that a subscriber has been
+  # sent and has not released.
   #
-  # No step walks over subscribers that it does not change, so that ten times the subscribers cost
-  # ten times as much.
+  # No operation visits a subscriber that it does not change, so the cost of a frame is linear in
+  # the number of subscribers.
 
   @type slot :: non_neg_integer()
   @type id :: pos_integer()
@@ -23,7 +25,7 @@ defmodule GpuMat.Channel.Ring do
   @type t :: %__MODULE__{
           capacity: pos_integer(),
           free: :queue.queue(slot()),
-          holds: %{slot() => pos_integer()},
+          uses: %{slot() => pos_integer()},
           subscribers: %{id() => subscriber()},
           seq: non_neg_integer(),
           newest: slot() | nil,
@@ -37,7 +39,7 @@ defmodule GpuMat.Channel.Ring do
   @enforce_keys [:capacity, :free]
   defstruct @enforce_keys ++
               [
-                holds: %{},
+                uses: %{},
                 subscribers: %{},
                 seq: 0,
                 newest: nil,
@@ -59,7 +61,7 @@ defmodule GpuMat.Channel.Ring do
   def new(capacity),
     do: %__MODULE__{capacity: capacity, free: :queue.from_list(Enum.to_list(0..(capacity - 1)))}
 
-  @doc "Fails with the capacity that it would take."
+  @doc "Adds a subscriber. If the ring is too small, the error has the capacity that it would need."
   @spec subscribe(t(), id(), mode(), pos_integer()) :: {:ok, t()} | {:error, pos_integer()}
   def subscribe(ring, id, mode, max_held) do
     subscriber = %{
@@ -89,7 +91,7 @@ defmodule GpuMat.Channel.Ring do
     end
   end
 
-  @doc "What it has been sent still holds its slots, until `returned/3`."
+  @doc "Removes a subscriber. The frames that it was sent keep their slots until `returned/3`."
   @spec unsubscribe(t(), id()) :: t()
   def unsubscribe(ring, id) do
     ring = set_backlog(ring, id, [])
@@ -101,37 +103,41 @@ defmodule GpuMat.Channel.Ring do
   def loan(ring) do
     case :queue.out(ring.free) do
       {{:value, slot}, free} ->
-        {slot, hold(%{ring | free: free, loans: Map.put(ring.loans, slot, true)}, slot, 1)}
+        {slot, add_uses(%{ring | free: free, loans: Map.put(ring.loans, slot, true)}, slot, 1)}
 
       {:empty, _} ->
         steal(ring)
     end
   end
 
-  # The newest frame gives way to the writer, if it only waits for :latest subscribers.
+  # With no slot free, the writer may take the newest frame's, if that frame's only uses are in the
+  # backlogs of :latest subscribers. They skip it.
   defp steal(%{newest: slot, waiting: %{latest: waiting}} = ring) do
-    if ring.holds[slot] == map_size(waiting),
+    if ring.uses[slot] == map_size(waiting),
       do: waiting |> Map.keys() |> Enum.reduce(ring, &set_backlog(&2, &1, [])) |> loan(),
       else: :full
   end
 
-  @doc "Holds a slot that is not on loan, until `returned/3` with an id that is nobody's."
-  @spec hold_readable(t()) :: {slot(), t()} | nil
-  def hold_readable(ring) do
-    published = ring.holds |> Map.keys() |> Enum.find(&(not is_map_key(ring.loans, &1)))
+  @doc """
+  Adds a use to a slot that is not on loan, for a probe. End the use by calling `returned/3` with an
+  id that belongs to no subscriber.
+  """
+  @spec take_readable(t()) :: {slot(), t()} | nil
+  def take_readable(ring) do
+    published = ring.uses |> Map.keys() |> Enum.find(&(not is_map_key(ring.loans, &1)))
 
     case {published, :queue.out_r(ring.free)} do
-      {nil, {{:value, slot}, free}} -> {slot, hold(%{ring | free: free}, slot, 1)}
+      {nil, {{:value, slot}, free}} -> {slot, add_uses(%{ring | free: free}, slot, 1)}
       {nil, {:empty, _}} -> nil
-      {slot, _} -> {slot, hold(ring, slot, 1)}
+      {slot, _} -> {slot, add_uses(ring, slot, 1)}
     end
   end
 
-  @doc "The slot's loan is returned separately."
+  @doc "Adds a frame to each subscriber's backlog. The slot's loan goes on until `returned/3`."
   @spec publish(t(), slot(), term()) :: t()
   def publish(ring, slot, content) do
     frame = {ring.seq + 1, slot, content}
-    ring = hold(%{ring | seq: ring.seq + 1, newest: slot}, slot, map_size(ring.subscribers))
+    ring = add_uses(%{ring | seq: ring.seq + 1, newest: slot}, slot, map_size(ring.subscribers))
 
     Enum.reduce(ring.subscribers, ring, fn
       {id, %{mode: :latest}}, ring ->
@@ -142,7 +148,10 @@ defmodule GpuMat.Channel.Ring do
     end)
   end
 
-  @doc "The frames to send now, with how many each skips. `:all` ignores `max_held`."
+  @doc """
+  Takes the frames to send now, each with the number that its subscriber skipped just before it.
+  `:all` ignores `max_held`.
+  """
   @spec deliveries(t(), :due | :all) :: {[{id(), frame(), non_neg_integer()}], t()}
   def deliveries(ring, which \\ :due) do
     ids = if which == :all, do: Map.keys(ring.subscribers), else: Map.keys(ring.due)
@@ -173,15 +182,15 @@ defmodule GpuMat.Channel.Ring do
 
   @doc "A loan or a frame has ended. Its subscriber may have left."
   @spec returned(t(), non_neg_integer(), slot()) :: t()
-  def returned(ring, 0, slot), do: let_go(%{ring | loans: Map.delete(ring.loans, slot)}, slot)
+  def returned(ring, 0, slot), do: end_use(%{ring | loans: Map.delete(ring.loans, slot)}, slot)
 
   def returned(ring, id, slot) do
     case ring.subscribers do
       %{^id => subscriber} ->
-        ring |> put(id, %{subscriber | held: subscriber.held - 1}) |> let_go(slot)
+        ring |> put(id, %{subscriber | held: subscriber.held - 1}) |> end_use(slot)
 
       %{} ->
-        let_go(ring, slot)
+        end_use(ring, slot)
     end
   end
 
@@ -204,7 +213,7 @@ defmodule GpuMat.Channel.Ring do
   end
 
   defp drop_backlog(ring, subscriber),
-    do: :queue.fold(fn {_, slot, _}, ring -> let_go(ring, slot) end, ring, subscriber.backlog)
+    do: :queue.fold(fn {_, slot, _}, ring -> end_use(ring, slot) end, ring, subscriber.backlog)
 
   defp put(ring, id, %{mode: mode} = subscriber) do
     waiting? = not :queue.is_empty(subscriber.backlog)
@@ -221,13 +230,13 @@ defmodule GpuMat.Channel.Ring do
   defp member(set, id, true), do: Map.put(set, id, true)
   defp member(set, id, false), do: Map.delete(set, id)
 
-  defp hold(ring, slot, count),
-    do: %{ring | holds: Map.update(ring.holds, slot, count, &(&1 + count))}
+  defp add_uses(ring, slot, count),
+    do: %{ring | uses: Map.update(ring.uses, slot, count, &(&1 + count))}
 
-  defp let_go(%{holds: holds} = ring, slot) do
-    case holds do
-      %{^slot => 1} -> %{ring | holds: Map.delete(holds, slot), free: :queue.in(slot, ring.free)}
-      %{^slot => count} -> %{ring | holds: %{holds | slot => count - 1}}
+  defp end_use(%{uses: uses} = ring, slot) do
+    case uses do
+      %{^slot => 1} -> %{ring | uses: Map.delete(uses, slot), free: :queue.in(slot, ring.free)}
+      %{^slot => count} -> %{ring | uses: %{uses | slot => count - 1}}
     end
   end
 end

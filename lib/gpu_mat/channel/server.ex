@@ -1,14 +1,18 @@
 defmodule GpuMat.Channel.Server do
   @moduledoc false
-  # The process of a channel. `GpuMat.Channel.Ring` decides; this lends, and couriers send.
+  # The process of a channel. It owns the ring's buffers and lends them to writers.
+  # `GpuMat.Channel.Ring` decides who gets which frame, and couriers send the frames.
   #
-  # Subscribers do not report releases. Each loan and each delivery carries a receipt, whose
-  # number the NIF returns when the last handle and lease under it have ended, however they end.
-  # The server takes those numbers whenever it runs, and asks to be woken only while it is stuck.
+  # Subscribers send no message when they release a frame. Instead each loan and each delivery
+  # carries a *receipt*, a number that encodes the slot and its user. The NIF gives the receipt back
+  # when the last handle and lease under it have ended, however they end. The server collects
+  # returned receipts whenever it runs, and asks to be woken for them only while a borrower or a
+  # frame is waiting.
   #
-  # It signals no other node itself, since a full link would suspend it.
+  # The server never signals another node itself, since a full link would suspend it.
   #
-  # Subscribers on other nodes may run other versions: keep the messages to and from them working.
+  # Protocol: subscribers may run other versions, so the calls `:info`, `:probe`, `:subscribe`,
+  # `:subscriptions` and `:unsubscribe`, and their replies, must keep working.
 
   use GenServer
   alias GpuMat.Native
@@ -32,7 +36,8 @@ defmodule GpuMat.Channel.Server do
 
     {type, shape} = {Type.normalize!(opts[:type]), Layout.shape!(opts[:shape])}
     new = &Buffer.new(type, shape, &1)
-    # Hibernating drops this process's copy of a loan that its borrower has dropped.
+    # A loan that its borrower has dropped lasts while this process has a copy on its heap.
+    # Hibernating collects that copy.
     GenServer.start_link(
       __MODULE__,
       {capacity, new, placement},
@@ -191,7 +196,7 @@ defmodule GpuMat.Channel.Server do
   def handle_info({:probe_ring, from, error}, %{probe: {_, revoked}} = state) do
     state = advance(state)
 
-    case Ring.hold_readable(state.ring) do
+    case Ring.take_readable(state.ring) do
       {slot, ring} ->
         token = Probe.share_slot(elem(state.slots, slot), receipt(state, @probe, slot))
         reply(from, token, %{state | ring: ring})
@@ -205,7 +210,7 @@ defmodule GpuMat.Channel.Server do
 
   @impl true
   def terminate(_reason, state) do
-    # What was published is not lost: handles keep their buffers.
+    # Send every frame that still waits. Their handles keep the buffers after the channel has ended.
     deliver(state, :all)
     Courier.finish(for({_, it} <- state.subscribers, do: it.courier), @finish_patience)
     for {ref, _} <- Tuple.to_list(state.slots), do: Call.run(&Native.release(&1, ref, nil))
@@ -229,7 +234,8 @@ defmodule GpuMat.Channel.Server do
     })
   end
 
-  # Does all that can be done now. If something is left waiting, the next return wakes us.
+  # Takes back the returned receipts, sends the frames that are due, and lends the free slots. If a
+  # borrower or a frame is left waiting, the NIF sends `:returned` with the next receipt.
   defp advance(state), do: advance(state, Native.take_returns(state.returns, false))
 
   defp advance(state, returned) do

@@ -1,6 +1,8 @@
 defmodule GpuMat.Diagnostics.Events do
   @moduledoc false
-  # Emits the events that `GpuMat.Telemetry` lists. As a process, it relays those from the NIF.
+  # Emits the events that `GpuMat.Telemetry` lists. Callers emit their own through the functions
+  # here. Events that arise inside the NIF, such as an expiry, are sent to this server, which emits
+  # them.
 
   use GenServer
   import GpuMat.Native.Terms, only: [terms: 1]
@@ -12,7 +14,8 @@ defmodule GpuMat.Diagnostics.Events do
   @spec start_link(term()) :: GenServer.on_start()
   def start_link(_arg), do: GenServer.start_link(__MODULE__, nil, name: __MODULE__)
 
-  # Evaluates nothing unless :telemetry is loaded, which attaching a handler sees to.
+  # A macro, so that the arguments are not built unless :telemetry is loaded. Attaching a handler
+  # loads it.
   defmacrop emit(name, measurements, metadata) do
     quote do
       if function_exported?(:telemetry, :execute, 3),
@@ -48,7 +51,10 @@ defmodule GpuMat.Diagnostics.Events do
     })
   end
 
-  @doc "Passes the result of an open on. `into?` says that the mat was given, and has got a copy."
+  @doc """
+  Emits `:open` if the open succeeded, and returns its result. `into?` is true if the bytes were
+  copied into a mat that the caller gave.
+  """
   @spec opened(result, boolean()) :: result when result: GpuMat.result(GpuMat.t())
   def opened({:ok, %{type: type, shape: shape} = mat} = ok, into?) do
     emit(:open, %{bytes: Layout.bytes(type, shape)}, %{

@@ -1,6 +1,7 @@
 defmodule GpuMat.Diagnostics.Report do
   @moduledoc false
-  # What the node holds: for users to list, and for errors to name.
+  # Reports this node's devices, counters and buffers. It also adds to `:out_of_memory` and
+  # `:shared` errors who is using the memory.
 
   import GpuMat.Native.MatStruct
   alias GpuMat.Native
@@ -56,7 +57,7 @@ defmodule GpuMat.Diagnostics.Report do
   def explain({:error, %{reason: :out_of_memory} = error}, nil) do
     groups =
       buffers([])
-      |> Enum.group_by(&(origin(&1) <> claims(&1)), & &1.bytes)
+      |> Enum.group_by(&(origin(&1) <> describe_holds(&1)), & &1.bytes)
       |> Enum.sort_by(fn {_, sizes} -> -Enum.sum(sizes) end)
       |> Enum.take(@named_in_errors)
       |> Enum.map(fn {what, sizes} ->
@@ -97,7 +98,7 @@ defmodule GpuMat.Diagnostics.Report do
     )
   end
 
-  defp claims(buffer) do
+  defp describe_holds(buffer) do
     Enum.map_join(buffer.holders, &", open on #{&1.node} (OS pid #{&1.os_pid})") <>
       if(buffer.handles > 0, do: ", with unopened handles", else: "")
   end

@@ -1,6 +1,7 @@
 defmodule GpuMat.Diagnostics.Sample do
   @moduledoc false
-  # Reads a bounded number of a mat's values, however large it is.
+  # Downloads a bounded number of a mat's values, however large the mat is: for `GpuMat.preview/2`,
+  # and to choose the black and white levels of a PNG.
 
   alias GpuMat.Preview
   alias GpuMat.Args.{Options, Type}
@@ -26,7 +27,8 @@ defmodule GpuMat.Diagnostics.Sample do
     error in GpuMat.Error -> {:error, error}
   end
 
-  # How many to show of each axis. The inner axes are served first. An empty list counts as a value.
+  # How many indices of each axis to show. The inner axes get their share of `limit` first. An axis
+  # of size 0 counts as 1, since its empty list is printed too.
   defp counts(sizes, edge, limit) do
     if Enum.reduce(sizes, 1, &(max(&1, 1) * &2)) <= limit do
       sizes
@@ -62,6 +64,7 @@ defmodule GpuMat.Diagnostics.Sample do
         do: shorten(value, mat.type)
       )
 
+  # The float with the fewest digits that still encodes to the same element.
   defp shorten(value, type) when is_float(value) and type != {:f, 64} do
     bits = Type.encode!(value, type)
     rounded = &elem(Float.parse(:erlang.float_to_binary(value, scientific: &1)), 0)

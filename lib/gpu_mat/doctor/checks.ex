@@ -25,7 +25,7 @@ defmodule GpuMat.Doctor.Checks do
         if(node, do: [Node: fn -> HandOff.with_node(node) end], else: [])
     ]
 
-    # After a failure, each check of the next stage would only say the same.
+    # A failure skips the later stages, whose checks would all fail for the same reason.
     findings =
       Enum.reduce(stages, [], fn checks, found ->
         if List.keymember?(found, :fail, 0), do: found, else: found ++ examine(checks)
@@ -47,7 +47,7 @@ defmodule GpuMat.Doctor.Checks do
         do: tap(finding, &print/1)
       )
 
-  # In a process of its own, since what is broken may crash or hang.
+  # Each check runs in a process of its own, since what is broken may crash or hang.
   defp isolated(topic, check) do
     caller = self()
     {pid, ref} = spawn_monitor(fn -> send(caller, {self(), attempt(topic, check)}) end)

@@ -1,9 +1,11 @@
 defmodule GpuMat.Doctor.HandOff do
   @moduledoc false
-  # Real hand-offs with their bytes compared, since on some platforms a mapping succeeds and shows
-  # something else. The other side is asked only for public functions, so it may be any version.
+  # Checks sharing by handing a buffer to another VM and comparing the bytes that it reads. On some
+  # platforms a mapping succeeds and yet shows other bytes. The other VM is asked only for public
+  # functions, so it may run any version.
   #
-  # `to_node/1` is called across versions: keep it working.
+  # Protocol: the doctor of another node, which may be a released version, calls `to_node/1` by this
+  # module's name. Keep the name, the argument and the result.
 
   alias GpuMat.Args.Device
   alias GpuMat.Doctor.{Checks, Remedy}
@@ -65,7 +67,7 @@ defmodule GpuMat.Doctor.HandOff do
       :wrong ->
         {:fail, "Hand-off", "#{what}: #{@wrong}"}
 
-      # Only channels ask for it unbidden, and they do without.
+      # A lack of :vmm memory is only a note: channels are its one default user, and they fall back.
       {:error, error} ->
         status = if placement[:memory] && error.reason == :not_exportable, do: :note, else: :fail
         {status, "Hand-off", "#{what}: #{Remedy.explain(error)}"}
@@ -147,7 +149,8 @@ defmodule GpuMat.Doctor.HandOff do
   defp failed(:wrong), do: {:fail, @wrong}
   defp failed({:error, error}), do: {:fail, Remedy.explain(error)}
 
-  # The second round goes through the mapping that the first has made, and so shows that it is live.
+  # Compares twice, with new bytes. The second open reuses the first one's mapping, so it shows that
+  # the mapping follows the owner's writes.
   defp compare(call, placement, copy) do
     with {:ok, mat} <- Buffer.new(:u8, {@offset + @bytes}, placement) do
       Buffer.using(View.slice(mat, [@offset..-1//1]), fn view ->

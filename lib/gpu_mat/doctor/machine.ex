@@ -1,7 +1,8 @@
 defmodule GpuMat.Doctor.Machine do
   @moduledoc false
-  # What this node has. Each part is put to work and its result compared, not just looked for.
-  # Only the default device is used, since a context takes memory on its GPU for good.
+  # Checks the native library, the driver, the default device, nvJPEG, NVRTC and the descriptor
+  # limit. Each part is put to work and its result compared. Only the default device is used, since
+  # a CUDA context takes memory on its GPU until the node stops.
 
   alias GpuMat.{CudaKernel, JPEG, Native}
   alias GpuMat.Args.Device
@@ -42,7 +43,7 @@ defmodule GpuMat.Doctor.Machine do
           | found
         ]
 
-      # Whether that matters is for the next check to say.
+      # A missing driver fails only if the default device needs it, which `device/0` checks.
       {:error, error} ->
         [{:note, "Driver", Remedy.explain(error)}]
     end

@@ -1,7 +1,8 @@
 defmodule GpuMat.Image.Fit do
   @moduledoc false
-  # Where a picture goes in its frame. A letterbox is rounded as Ultralytics rounds it, and a crop
-  # as torchvision's Resize and CenterCrop do: a model notices a shift of one pixel.
+  # Computes a picture's size and position in the output, for each value of the option `:fit`.
+  # A letterbox is rounded as Ultralytics rounds it, and a crop as torchvision's Resize and
+  # CenterCrop do, because a model notices a shift of one pixel.
 
   alias GpuMat.Args.Options
 
@@ -38,7 +39,7 @@ defmodule GpuMat.Image.Fit do
   end
 
   def place({h, w}, {height, width}, {:crop, fraction}) do
-    # So that 224 / 256 gives 256, whatever its last bit.
+    # The small addend keeps a rounding error from turning 224 / 0.875 into 255.
     [high, wide] = for side <- [height, width], do: floor(side / fraction + 1.0e-6)
 
     [rows, columns] =

@@ -1,6 +1,7 @@
 defmodule GpuMat.Image.Picture do
   @moduledoc false
-  # What the image functions take for a picture, and for a batch of them.
+  # Checks that a mat is a picture that the image functions can take, and splits a batch into
+  # pictures.
 
   import GpuMat.Native.MatStruct
   alias GpuMat.Args.Options
@@ -8,7 +9,7 @@ defmodule GpuMat.Image.Picture do
 
   @max_side 65_535
 
-  @doc "The mat as `{height, width, channels}`."
+  @doc "Returns the mat as `{height, width, channels}`. A mat of two axes gets one channel."
   @spec check!(term(), Enumerable.t(), :u8 | :any) :: GpuMat.t()
   def check!(mat, channels, types \\ :u8)
 

@@ -1,6 +1,7 @@
 defmodule GpuMat.Image.PNG do
   @moduledoc false
-  # A picture of any type and size as a small PNG, to be looked at. Only that leaves the device.
+  # Encodes a picture of any type and size as a small PNG for a person to look at. The picture is
+  # scaled down on its device, and only the result is downloaded.
 
   alias GpuMat.Args.Options
   alias GpuMat.Diagnostics.Sample
@@ -55,7 +56,8 @@ defmodule GpuMat.Image.PNG do
          do: Buffer.using(levels, fun)
   end
 
-  # Halves, since the difference of two doubles may overflow.
+  # The scale and shift that map the range to 0..255. The bounds are halved before they are
+  # subtracted, since the difference of two doubles may overflow.
   defp factors({low, high}) do
     half = high / 2 - low / 2
     scale = if half > 1.0e-300, do: 127.5 / half, else: 255 / max(abs(low), 1)

@@ -1,6 +1,6 @@
 defmodule GpuMat.Memory.Buffer do
   @moduledoc false
-  # Making buffers, and releasing them.
+  # Allocates buffers (empty, uploaded, cloned or converted) and releases mats.
 
   alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.{Layout, Options, Placement, Type}
@@ -71,7 +71,10 @@ defmodule GpuMat.Memory.Buffer do
     end
   end
 
-  @doc "Has `fill` write a result into `:into`, or else into a new mat, which a failure releases."
+  @doc """
+  Calls `fill` to write a result into the mat of the option `:into`, or else into a new mat. If
+  `fill` fails or raises, the new mat is released.
+  """
   @spec produce({term(), term()}, GpuMat.device(), keyword(), (GpuMat.t() -> GpuMat.status())) ::
           Call.result(GpuMat.t())
   def produce({type, shape}, device, opts, fill) do
@@ -139,7 +142,10 @@ defmodule GpuMat.Memory.Buffer do
     release(mat)
   end
 
-  @doc "Releases on the `:stream` of `opts` or, if that is for another device, without it."
+  @doc """
+  Releases on the `:stream` of `opts`. If that fails, as for a stream of another device, it releases
+  without the stream.
+  """
   @spec release_anyway(GpuMat.t(), keyword()) :: GpuMat.status()
   def release_anyway(mat, opts) do
     with {:error, _} <- release(mat, Keyword.take(opts, [:stream])), do: release(mat)

@@ -54,8 +54,8 @@ defmodule GpuMat.Memory.Collector do
     {:noreply, %{state | answers: [answer | state.answers]}}
   end
 
-  # Returns the processes that have not answered yet, as the keys of a map. A MapSet would need
-  # `:sets`, which cannot be loaded if the shortage is of descriptors.
+  # Returns the processes that have not answered yet, as the keys of a map. A MapSet would need the
+  # module `:sets`, which cannot be loaded when the node has run out of descriptors.
   defp sweep(late) do
     asked =
       for pid <- Process.list(),

@@ -1,6 +1,6 @@
 defmodule GpuMat.Memory.Data do
   @moduledoc false
-  # Reading and writing the bytes of a mat that exists.
+  # Reads and writes the elements of an existing mat.
 
   alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.{Options, Type}
@@ -40,7 +40,7 @@ defmodule GpuMat.Memory.Data do
     with {:ok, src} <- Mat.to_native(src), do: change(dst, &Native.copy(&1, src, &2, stream))
   end
 
-  @doc "Runs a call that writes to a mat, which it is given after its tag."
+  @doc "Runs a NIF that writes to `mat`. The function `nif` gets the call's tag and the native mat."
   @spec change(term(), (reference(), Native.mat() -> Native.answer(nil))) ::
           GpuMat.status()
   def change(mat, nif) do
@@ -50,8 +50,8 @@ defmodule GpuMat.Memory.Data do
   end
 
   @doc """
-  Comes before any call that writes to these mats. For one that was opened and then forwarded for
-  reading, it asks the owner whether the readers have gone.
+  Call this before writing to these mats. A holder that shares its writable mat for reading gives
+  up writing until those readers have gone. For such a mat, this asks the owner whether they have.
   """
   @spec resume([Native.mat()]) :: GpuMat.status()
   def resume(mats) do
@@ -68,7 +68,7 @@ defmodule GpuMat.Memory.Data do
     with {:ok, ref} <- Mat.ref(mat), do: Call.done(Call.run(&Native.synchronize(&1, ref, stream)))
   end
 
-  @doc "Whether a write would be let through now."
+  @doc "Returns the error that a write would get now, if any, by writing no elements."
   @spec check_writable(GpuMat.t()) :: GpuMat.status()
   def check_writable(mat), do: write(%{mat | shape: {0}, strides: {0}}, "", [])
 end

@@ -1,6 +1,7 @@
 defmodule GpuMat.Memory.Pointer do
   @moduledoc false
-  # Bare pointers, out and in.
+  # Exports a mat's memory as a bare pointer, and wraps a bare pointer as a mat. A bare pointer
+  # keeps nothing alive, so an export *pins* the memory on behalf of a process.
 
   alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.{BarePointer, Device, Layout, Options, Type}
@@ -22,7 +23,10 @@ defmodule GpuMat.Memory.Pointer do
     end
   end
 
-  @doc "The pin also holds `stand_in`, whose pointer was given out instead of the mat's."
+  @doc """
+  Pins `mat` for `pid`. If the pointer that was given out is to a copy of the mat, pass that copy as
+  `stand_in`, and the pin keeps it too.
+  """
   @spec pin(GpuMat.t(), pid(), GpuMat.t() | nil) :: GpuMat.status()
   def pin(mat, pid, stand_in),
     do: Call.done(Call.wrap(Native.pin(mat.ref, pid, stand_in && stand_in.ref)))
@@ -35,7 +39,8 @@ defmodule GpuMat.Memory.Pointer do
          do: {:ok, <<address::64-little>>}
   end
 
-  # The pin is on a reference of its own, so neither `unpin` nor `release` of `mat` can end it.
+  # This pins a second reference to the buffer, so that `fun`'s pointer stays valid even if `mat` is
+  # unpinned or released meanwhile.
   @spec with_pointer(term(), term(), keyword(), ([byte()] -> result)) :: Call.result(result)
         when result: var
   def with_pointer(mat, mode, opts, fun) do
@@ -46,7 +51,7 @@ defmodule GpuMat.Memory.Pointer do
     with {:ok, {_, layout} = native} <- Mat.to_native(mat),
          {:ok, made} <- Call.wrap(Native.duplicate(native)) do
       pinned = Mat.from_native(made, layout)
-      # Its release is counted, and must not cancel the debt of another mat.
+      # Releasing `pinned` subtracts its size from the process's debt, so add that size first.
       Pressure.acquired(Layout.bytes(pinned.type, pinned.shape))
 
       try do
@@ -62,7 +67,7 @@ defmodule GpuMat.Memory.Pointer do
     with {:ok, ref} <- Mat.ref(mat), do: Native.unpin(ref, Options.cast!(pid, :local_pid, :pid))
   end
 
-  @doc "The options of `wrap/4` for a pointer that says its own mode and layout."
+  @doc "The options of `wrap/4` that apply to a pointer which carries its own mode and layout."
   @spec described_options() :: [atom()]
   def described_options, do: [:offset, :device, :access, :keep_alive, :notify, :stream]
 

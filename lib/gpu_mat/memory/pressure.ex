@@ -1,13 +1,15 @@
 defmodule GpuMat.Memory.Pressure do
   @moduledoc false
-  # The garbage collector sees a mat as a few words, whatever memory is behind it. This module
-  # makes up for that in two ways.
+  # Makes garbage collection respond to the memory behind mats. The VM sees a mat as a few words,
+  # however large its buffer, so it would not collect in time. This module helps in two ways.
   #
-  # Each process counts the bytes that it has acquired and not released since it last collected,
-  # and collects when they pass a threshold.
+  # First, each process counts its *debt*: the bytes that it has acquired and not released since it
+  # last collected. It collects when the debt passes a threshold.
   #
-  # A call that runs out of memory or descriptors is tried again after collecting ever more
-  # widely. The core decides how often and how long: see `Node::relieve`.
+  # Second, a call that runs out of memory or descriptors is tried again in rounds. The first round
+  # collects the caller, and later ones every process that has had a mat. The core decides whether
+  # to go on and how long to wait (`GpuMat.Native.relieve/5`). No other Elixir code retries after a
+  # shortage.
 
   alias GpuMat.Native
   alias GpuMat.Diagnostics.Report
@@ -18,7 +20,7 @@ defmodule GpuMat.Memory.Pressure do
   @shortages [:out_of_memory, :descriptors]
   @debt __MODULE__
   @threshold 128 * 1024 * 1024
-  # A small buffer still takes a descriptor or a mapping.
+  # The least that a mat adds to the debt, since even a small one takes a descriptor or a mapping.
   @least_cost 1024 * 1024
   # A collection costs in proportion to the heap, so a large heap may run up more debt first.
   @debt_per_heap_word 512
@@ -38,13 +40,14 @@ defmodule GpuMat.Memory.Pressure do
     :ok
   end
 
+  @doc "Adds a new mat's size to the calling process's debt."
   @spec acquired(non_neg_integer()) :: :ok
   def acquired(bytes) do
     Process.put(@debt, Process.get(@debt, 0) + max(bytes, @least_cost))
     Mark.mark_self()
   end
 
-  @doc "Takes the size that `acquire/2` was given, or nil if the mat was released already."
+  @doc "Subtracts a released mat's size from the debt. The size is nil if it was released already."
   @spec released(non_neg_integer() | nil) :: :ok
   def released(nil), do: :ok
 
@@ -65,7 +68,7 @@ defmodule GpuMat.Memory.Pressure do
     Process.delete(@debt)
   end
 
-  @doc "Runs a call that may allocate. It is not tried again after the deadline."
+  @doc "Runs a call that may allocate, and retries it after a shortage, but not past the deadline."
   @spec run(nif(value), Deadline.t()) :: Call.result(value) when value: var
   def run(nif, deadline \\ :infinity) do
     Config.apply_memory_limit()

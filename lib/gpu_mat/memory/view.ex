@@ -1,6 +1,7 @@
 defmodule GpuMat.Memory.View do
   @moduledoc false
-  # Views are arithmetic on the struct: they touch neither the NIF nor the memory.
+  # Slices, permutes, reshapes and bitcasts. A view only changes the layout fields of the struct, so
+  # nothing here calls the NIF or touches memory.
 
   alias GpuMat.Args.{Layout, Options, Type}
   alias GpuMat.Native.Mat
@@ -93,7 +94,8 @@ defmodule GpuMat.Memory.View do
     end
   end
 
-  # Joins an axis to the one outside it if there is no gap between them. Innermost first.
+  # Joins an axis to the one outside it if there is no gap between them. The result is a list of
+  # *runs*, stretches of evenly spaced elements, with the innermost first.
   defp merge({size, stride}, [{outer, outer_stride} | runs]) when outer_stride == size * stride,
     do: [{outer * size, stride} | runs]
 

@@ -1,6 +1,10 @@
 defmodule GpuMat.Native.Call do
   @moduledoc false
-  # Calls the NIF, and turns its results into the library's.
+  # Calls the NIF, and turns its errors into `GpuMat.Error`s and `ArgumentError`s.
+  #
+  # A NIF that may take long is given a fresh reference, its tag. It either returns its result, or
+  # returns `:pending` and later sends `{tag, result}` to the caller. No scheduler is blocked
+  # meanwhile.
 
   alias GpuMat.{Error, Native}
   alias GpuMat.Native.Mark
@@ -20,7 +24,8 @@ defmodule GpuMat.Native.Call do
     end
   end
 
-  # A scheduler with nothing to do falls asleep, and waking it can take longer than the call did.
+  # A scheduler with nothing to do falls asleep, and waking it can take longer than the call did. So
+  # while the node is idle, the caller polls its mailbox for a short time before it blocks.
   defp poll(tag, until) do
     receive do
       {^tag, result} -> result

@@ -20,7 +20,7 @@ defmodule GpuMat.Native.Mark do
     :ok
   end
 
-  @doc "May be true of a process that has never had a mat, which costs it one collection."
+  @doc "Whether the process may have a mat. A false positive costs it one needless collection."
   @spec carried_by?(pid()) :: boolean()
   def carried_by?(pid) do
     case Process.info(pid, :binary) do

@@ -1,7 +1,9 @@
 defmodule GpuMat.Native.Mat do
   @moduledoc false
-  # Between a `%GpuMat{}` and the NIF's terms. The struct's `device`, `access` and `origin` are
-  # only ever written here: anyone can edit them, so the NIF goes by the resource alone.
+  # Converts between a `%GpuMat{}` and the `{resource, layout}` that the NIF takes.
+  #
+  # The struct's `device`, `access` and `origin` are there for users to read. Anyone can edit them,
+  # so they are never passed to the NIF, which goes by the resource alone.
 
   import GpuMat.Args.Layout, only: [is_axes: 1]
   import GpuMat.Native.MatStruct
@@ -46,7 +48,7 @@ defmodule GpuMat.Native.Mat do
 
   def ref(other), do: not_a_mat!(other)
 
-  @doc "Where a live mat really is."
+  @doc "The device of a mat that has not been released, according to the NIF and not the struct."
   @spec device(term()) :: Call.result(GpuMat.device())
   def device(mat), do: with({:ok, _native, device} <- located(mat), do: {:ok, device})
 
@@ -58,7 +60,7 @@ defmodule GpuMat.Native.Mat do
          do: {:ok, native, device}
   end
 
-  @doc "For code that computes with the fields."
+  @doc "Raises unless the type and layout fields are valid. Call it before computing with them."
   @spec well_formed!(term()) :: GpuMat.t()
   def well_formed!(mat_struct(offset: offset) = mat) when is_integer(offset) do
     Layout.strides!(mat.strides, Layout.shape!(mat.shape))

@@ -1,6 +1,10 @@
 defmodule GpuMat.Native do
   @moduledoc false
-  # The functions of native/nif. Those whose first argument is a tag go through `GpuMat.Native.Call`.
+  # The stubs of the functions in native/nif. The library registers itself under this module's name,
+  # and the doctor of other nodes looks for it, so the name must not change.
+  #
+  # A function whose first argument is a tag may answer later, by a message with that tag. Call
+  # those through `GpuMat.Native.Call`.
 
   @compile {:autoload, false}
   @on_load :load

@@ -1,6 +1,8 @@
 defmodule GpuMat.Native.Terms do
   @moduledoc false
-  # How a mat is shared, as the NIF takes it. Nil means no limit.
+  # The terms on which a handle is issued, as the record that `GpuMat.Native.share/4` takes. For
+  # `opens`, `ttl` and `timeout`, nil means no limit. `tags` are numbers by which many handles can
+  # be revoked at once.
 
   require Record
   alias GpuMat.Native

@@ -1,6 +1,7 @@
 defmodule GpuMat.Nx.Tensor do
   @moduledoc false
-  # Between mats and tensors: in place if the back end allows, and otherwise by copy.
+  # Converts between mats and Nx tensors. They share memory if the back end allows it; otherwise the
+  # data is copied.
 
   import GpuMat.Nx.Backend, only: [nx: 2]
   alias GpuMat.Args.{BarePointer, Device, Layout, Options, Type}
@@ -86,7 +87,8 @@ defmodule GpuMat.Nx.Tensor do
           end
 
         {:ok, target} ->
-          # The back end's stream is not ours to know, so its writing of zeroes needs a full wait.
+          # The back end may still be writing the zeroes, on a stream that we do not know. So wait
+          # for the whole GPU before copying.
           copy = &with(:ok <- Data.synchronize(&1, []), do: Data.copy(mat, &1, stream))
           with :ok <- Buffer.using(target, copy), do: {:ok, named(blank, opts)}
 
@@ -160,7 +162,8 @@ defmodule GpuMat.Nx.Tensor do
     )
   end
 
-  # Replaces the tensors that are views of the range by copies, and lets copies of it finish.
+  # Makes `fun`'s result independent of the mat's memory, whose addresses are `range`. A tensor in
+  # that memory is replaced by a copy, and a transfer to another device is waited for.
   defp detach(
          %{__struct__: Nx.Tensor, data: %{__struct__: module}} = it,
          {module, _} = backend,

@@ -1,6 +1,7 @@
 defmodule GpuMat.Runtime.Application do
   @moduledoc false
-  # Buffers, handles and leases live in the native library, so they survive this tree's stop.
+  # Starts the node's three servers. Buffers, handles and leases live in the native library, so
+  # stopping these frees nothing.
   use Application
 
   @impl true

@@ -1,6 +1,7 @@
 defmodule GpuMat.Runtime.Config do
   @moduledoc false
-  # The node's settings. They are read at each use, so a change takes effect at once.
+  # Reads the node's settings from the application's environment. They are read at each use, so a
+  # change takes effect at once. `GpuMat.Args.Device` reads the default device.
 
   require Logger
   alias GpuMat.Native
@@ -13,6 +14,7 @@ defmodule GpuMat.Runtime.Config do
     :ok
   end
 
+  @doc "Passes the current `:memory_limit` to the NIF. Call it before allocating."
   @spec apply_memory_limit() :: :ok
   def apply_memory_limit do
     case Application.get_env(:gpu_mat, :memory_limit) do
@@ -46,7 +48,7 @@ defmodule GpuMat.Runtime.Config do
     end
   end
 
-  @doc "How this node presents itself to its peers."
+  @doc "This node's name and socket directory, which the NIF needs to reach other processes."
   @spec place() :: Native.place()
   def place do
     case Application.get_env(:gpu_mat, :socket_dir) do

@@ -1,6 +1,6 @@
 defmodule GpuMat.Runtime.Deadline do
   @moduledoc false
-  # One timeout, spread over several waits.
+  # Turns a timeout into a point in time, so that the several waits of one call share it.
 
   @type t :: integer() | :infinity
 
@@ -23,11 +23,11 @@ defmodule GpuMat.Runtime.Deadline do
   def at_least(:infinity), do: :infinity
   def at_least(deadline), do: max(deadline, new(@least))
 
-  @doc "`left/1` of `at_least/1`."
+  @doc "The time left until `at_least/1`."
   @spec left_at_least(t()) :: timeout()
   def left_at_least(deadline), do: max(left(deadline), @least)
 
-  @doc "What is left, as the NIF takes it: nil for no limit."
+  @doc "The time left, in the form that the NIF takes: nil means no limit."
   @spec ms(t()) :: non_neg_integer() | nil
   def ms(:infinity), do: nil
   def ms(deadline), do: left(deadline)

@@ -62,7 +62,7 @@ defmodule GpuMat.Runtime.LocalNode do
   @doc "Starts a VM with GpuMat running and no distribution. It works in a release too."
   @spec start_alone!() :: t()
   def start_alone! do
-    # These may hold this node's name.
+    # These variables may contain this node's name, which the new VM must not take.
     env = for name <- ~w(ERL_AFLAGS ERL_FLAGS ERL_ZFLAGS), do: {name, ""}
     boot!(%{}, env: env, args: ~w(+S 2) ++ release_boot())
   end

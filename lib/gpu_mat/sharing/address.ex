@@ -1,6 +1,6 @@
 defmodule GpuMat.Sharing.Address do
   @moduledoc false
-  # Finds the process behind any name that `GenServer` accepts.
+  # Finds the process behind any name that `GenServer` accepts, within a deadline.
 
   alias GpuMat.Args.Options
   alias GpuMat.Native.Call
@@ -12,11 +12,16 @@ defmodule GpuMat.Sharing.Address do
   def deadline!(opts),
     do: opts |> Options.get!(:timeout, Deadline.default_timeout(), :timeout) |> Deadline.new()
 
-  @doc "The reason for a node that does not answer a lookup: `:timeout` if the caller has set one."
+  @doc """
+  The error reason for a node that does not answer a lookup: `:timeout` if the caller gave a
+  `:timeout`, and otherwise `:unreachable`.
+  """
   @spec silence(keyword()) :: :timeout | :unreachable
   def silence(opts), do: if(Keyword.has_key?(opts, :timeout), do: :timeout, else: :unreachable)
 
-  @doc "Gives an error with the reason `silence` if the name's node has not answered by the deadline."
+  @doc """
+  The pid of a name. If the name's node does not answer in time, the error's reason is `silence`.
+  """
   @spec whereis(term(), Deadline.t(), atom()) :: Call.result(pid())
   def whereis(pid, _deadline, _silence) when is_pid(pid), do: {:ok, pid}
 

@@ -1,6 +1,6 @@
 defmodule GpuMat.Sharing.Distribution do
   @moduledoc false
-  # Signals to other nodes that keep a deadline.
+  # Sends, calls and replies to other nodes without waiting past a deadline.
   #
   # Once a link's buffer is full, as behind a stopped node, the VM suspends every process that
   # sends, monitors, demonitors, spawns or replies over it. No timeout applies meanwhile, not even
@@ -10,10 +10,11 @@ defmodule GpuMat.Sharing.Distribution do
   import Kernel, except: [send: 2]
   alias GpuMat.Runtime.Deadline
 
-  # Nothing has this name, and a node drops what is sent to it.
+  # No process has this name, so a message to it is dropped. Sending one tests whether a link is
+  # full.
   @nobody :"$gpu_mat_nobody"
 
-  # Its process gives the result as its exit reason.
+  # The process returns its result as its exit reason, which Dialyzer takes for a fault.
   @dialyzer {:nowarn_function, within: 2}
   @doc "Runs `fun` in a process of its own, which is killed at the deadline."
   @spec within(Deadline.t(), (-> value)) :: {:ok, value} | :timeout when value: var
@@ -104,7 +105,10 @@ defmodule GpuMat.Sharing.Distribution do
     :ok
   end
 
-  @doc "Sends without waiting, perhaps out of order. For answers, which the peer's requests bound."
+  @doc """
+  Sends without waiting, perhaps out of order. On a full link each message takes a process, so use
+  it only for answers, whose number the peer's requests limit.
+  """
   @spec post(pid(), term()) :: :ok
   def post(pid, message) do
     with :nosuspend <- :erlang.send(pid, message, [:nosuspend]),
@@ -118,7 +122,8 @@ defmodule GpuMat.Sharing.Distribution do
   def send(pid, message, deadline) do
     with :nosuspend <- :erlang.send(pid, message, [:nosuspend]),
          :ok <- await_room(node(pid), deadline) do
-      # A bulk sender may have filled the link again, and would win every further round too.
+      # A process that sends in bulk may have filled the link again already, and could do so after
+      # every wait. So queue the message from a process that can be suspended.
       with :nosuspend <- :erlang.send(pid, message, [:nosuspend]),
            do: detach(Deadline.at_least(deadline), fn -> Kernel.send(pid, message) end)
     end

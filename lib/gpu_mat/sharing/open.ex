@@ -1,6 +1,12 @@
 defmodule GpuMat.Sharing.Open do
   @moduledoc false
-  # The receiver's side of a handle: opening it in place, or choosing to copy.
+  # Opens a handle, by the first of three ways that works:
+  #
+  #   1. a claim in shared memory, which needs no answer from the owner;
+  #   2. a request to the owner, after which the memory is mapped;
+  #   3. a copy over distribution, if the memory cannot be mapped and the options allow it.
+  #
+  # It also monitors the owners of opened mats.
 
   alias GpuMat.{CudaStream, Error, Handle, Native}
   alias GpuMat.Args.{Device, Options, Placement}
@@ -89,7 +95,8 @@ defmodule GpuMat.Sharing.Open do
       deadline = Deadline.new(timeout(opts, offer.bytes))
 
       case Remote.copy(offer, device, deadline) do
-        # Distribution does not reach this node itself, nor an owner that is no node.
+        # Distribution cannot copy from this node itself, nor from an owner that is not a node, such
+        # as a Python process. Open in place instead, and clone.
         {:error, %{reason: :unreachable}} ->
           with {:ok, copy} <-
                  clone(
@@ -144,7 +151,8 @@ defmodule GpuMat.Sharing.Open do
 
   defp started(opts), do: [{:started, System.monotonic_time(:millisecond)} | opts]
 
-  # What is left of the call's timeout, whichever ways it has tried so far.
+  # What is left of the call's timeout. It counts from the start of the call, across all the ways of
+  # opening that were tried.
   defp timeout(opts, copied_bytes) do
     default = Deadline.default_timeout() + div(copied_bytes, @copied_bytes_per_ms)
 
@@ -154,6 +162,7 @@ defmodule GpuMat.Sharing.Open do
     end
   end
 
+  # The open is provisional, so that a clone that fails does not use it up.
   defp clone(offer, opts, timeout) do
     with {:ok, mat} <- InPlace.open(offer, timeout, true) do
       Buffer.using(mat, fn mat ->

@@ -1,6 +1,6 @@
 defmodule GpuMat.Sharing.Share do
   @moduledoc false
-  # The sender's side of a handle: making it, revoking it and waiting for it.
+  # Issues handles, revokes them, and waits until they have been opened (`drain/2`).
 
   import GpuMat.Native.MatStruct
   import GpuMat.Native.Terms, only: [terms: 1, terms: 2]
@@ -70,9 +70,8 @@ defmodule GpuMat.Sharing.Share do
   defp deadline!(opts),
     do: Deadline.new(Options.get!(opts, :timeout, Deadline.default_timeout(), :timeout))
 
-  @spec finite(value | :infinity) :: value | nil when value: var
-  def finite(:infinity), do: nil
-  def finite(value), do: value
+  defp finite(:infinity), do: nil
+  defp finite(value), do: value
 
   @spec revoke(term(), keyword()) :: GpuMat.status()
   def revoke(handle_or_mat, opts \\ []) do

@@ -1,15 +1,17 @@
 defmodule GpuMat.Sharing.Watcher do
   @moduledoc false
-  # Revokes handles when a process exits.
+  # Revokes handles when a process that they watch exits.
   #
-  # There is one monitor for each watched process, however many handles name it. Its handles
-  # carry a tag, and the exit revokes by that tag. The tags are kept in the NIF, where callers
-  # read them without a message and where they survive a restart of this server.
+  # There is one monitor for each watched process, however many handles watch it. Those handles
+  # carry a number, its *tag*, and the process's exit revokes all handles with that tag. The tags
+  # are kept in the NIF, where callers read them without a message and where they survive a restart
+  # of this server.
   #
   # A lost link is not an exit: the monitor is set again when the node comes back.
   #
-  # Every `share` with a watch may need this server, so it never signals another node and never
-  # waits for a revocation. A `GpuMat.Sharing.Watcher.Relay` for each node sets the monitors there.
+  # Every `share` with a watch may need this server, so it must never block. It does not wait for a
+  # revocation, and it does not signal other nodes, since a full link would suspend it. A
+  # `GpuMat.Sharing.Watcher.Relay` for each node sets the monitors there.
 
   use GenServer
   alias GpuMat.Native
@@ -36,7 +38,10 @@ defmodule GpuMat.Sharing.Watcher do
     result
   end
 
-  @doc "For many handles with one watch: each carries the tag, and is followed by `tagged/1`."
+  @doc """
+  Starts a watch that many handles will share. Give each handle the entry's tag, and call `tagged/1`
+  after issuing it.
+  """
   @spec watch(watch()) :: entry()
   def watch(watch) do
     key = :erlang.term_to_binary(watch)
@@ -56,8 +61,9 @@ defmodule GpuMat.Sharing.Watcher do
       )
 
   @doc """
-  Waits until the monitor is ahead of whatever the caller sends to the process next. A `:crash`
-  watch needs that: a monitor that arrives after a normal exit cannot tell it from a crash.
+  Waits until the monitor has been sent, so that it reaches the process before the caller's next
+  message does. A `:crash` watch needs that, because a monitor that arrives after a normal exit
+  reports `:noproc`, which looks like a crash.
   """
   @spec await(watch(), Deadline.t()) :: :ok | :timeout
   def await({pid, _kind}, _deadline) when node(pid) == node(), do: :ok
@@ -80,7 +86,7 @@ defmodule GpuMat.Sharing.Watcher do
   defp start_watching(key) do
     GenServer.call(__MODULE__, {:watch, key}, :infinity)
   catch
-    # The server picks the tag up when it starts.
+    # The server is not running. It monitors the processes of all stored tags when it starts.
     :exit, _not_running -> Native.watch_put(key)
   end
 
@@ -90,7 +96,8 @@ defmodule GpuMat.Sharing.Watcher do
     stored = Stream.unfold(Native.watch_next(""), &(&1 && {&1, Native.watch_next(elem(&1, 0))}))
 
     state = %{
-      # The entry of each monitor. Its tag is nil while `awaited` has its callers.
+      # The entry of each monitor. Its tag is nil until the relay has set the monitor, if callers of
+      # `await/2` are waiting for that. `awaited` lists those callers by key.
       monitors: %{},
       awaited: %{},
       # Each node's relay and its number of monitors.
@@ -151,7 +158,7 @@ defmodule GpuMat.Sharing.Watcher do
 
       {{_, kind}, reason} ->
         Native.watch_delete(key, tag)
-        # Its answer may depend on the owners of forwarded handles, and is ignored when it comes.
+        # Do not wait for the result: it may need an answer from the owner of a forwarded handle.
         if kind != :crash or crash?(pid, reason), do: Native.revoke_tag(make_ref(), tag)
         {:noreply, state}
     end

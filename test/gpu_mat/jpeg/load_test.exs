@@ -32,7 +32,7 @@ defmodule GpuMat.JPEG.LoadTest do
     assert JPEG.stats().cpu - at_death <= 17
   end
 
-  test "short files that claim large pictures are refused before anything is allocated" do
+  test "short files that declare large pictures are refused before anything is allocated" do
     [head, <<start::binary-3, _size::32, tail::binary>>] =
       :binary.split(noisy(16), <<0xFF, 0xC0>>)
 

@@ -1,7 +1,8 @@
 defmodule GpuMat.Sharing.Watcher.Relay do
   @moduledoc false
-  # Sets `GpuMat.Sharing.Watcher`'s monitors on one other node, and is suspended in its place when that
-  # link is full. Its mailbox has at most one request for each watch.
+  # Sets monitors on one other node for `GpuMat.Sharing.Watcher`. If the link to that node is full,
+  # this process is suspended and the watcher is not. Its mailbox has at most one request for each
+  # watch.
 
   @spec start_link() :: pid()
   def start_link do
