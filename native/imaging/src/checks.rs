@@ -1,4 +1,5 @@
-//! What a kernel must be able to assume. A misaligned access would break CUDA for the process.
+//! Checks of alignment and overlap, which run before a kernel does. They matter because one
+//! misaligned access on a GPU breaks CUDA for the whole process.
 
 use gpu_mat_core::{Layout, Reason, Result};
 
@@ -22,13 +23,14 @@ pub fn aligned(mat: Placed) -> Result<()> {
     )
 }
 
-/// Compares extents, so it also refuses views that only interleave.
+/// Fails if the two address ranges overlap, even if the views interleave and share no element.
 pub fn apart(a: Placed, b: Placed) -> Result<()> {
     let end = |(address, layout): Placed| address + (layout.extent().end - layout.offset());
     require(a.0 >= end(b) || b.0 >= end(a), ":into not to overlap the source")
 }
 
-/// For work that reads each element before it writes that one.
+/// Allows two mats that are apart or are the very same elements. That is enough for work that
+/// reads each element just before it writes it.
 pub fn elementwise(a: Placed, b: Placed) -> Result<()> {
     aligned(a).and(aligned(b))?;
     let same =

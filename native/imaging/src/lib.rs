@@ -1,22 +1,16 @@
-//! Work on mats: JPEG, resizing, conversion, point clouds and users' own kernels. The core knows
-//! nothing of them. Each but the last has a host version that gives the same results.
+//! Work on the contents of mats: JPEG, resizing, conversion, point clouds and users' own kernels.
+//!
+//! The core knows nothing of this crate, which reaches memory through `Node::compute`. Everything
+//! except users' kernels also runs on the host. `jpeg` builds on `ops`, and both build on `nvidia`.
 
 mod checks;
-mod cloud;
-mod convert;
+mod cores;
 pub mod jpeg;
-mod kernel;
-mod library;
-mod nvrtc;
-mod resize;
+mod nvidia;
+mod ops;
+mod picture;
 
-pub use cloud::transform;
-pub use convert::convert;
-pub use kernel::{Argument, Kernel};
-pub use resize::{Filter, Recipe, Source, preprocess};
-
-fn cores() -> usize {
-    static CORES: once_cell::sync::Lazy<usize> =
-        once_cell::sync::Lazy::new(|| std::thread::available_parallelism().map_or(1, usize::from));
-    *CORES
-}
+pub use ops::cloud::transform;
+pub use ops::convert::convert;
+pub use ops::kernel::{Argument, Kernel};
+pub use ops::resize::{Filter, Recipe, Source, preprocess};

@@ -1,4 +1,4 @@
-//! The bound on pictures that wait to be decoded.
+//! Limits how many pictures may wait to be decoded, so that a burst cannot exhaust memory.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

@@ -1,4 +1,4 @@
-//! JPEG on the CPU.
+//! Decodes and encodes on the CPU: for host mats, and whenever nvJPEG cannot do it.
 
 use std::panic::catch_unwind;
 
@@ -10,9 +10,9 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
 use super::header::{Colour, Header, invalid};
-use super::{Encoding, Mode};
+use crate::picture::{Encoding, Mode};
 
-/// Dense rows, as they are stored.
+/// Gives dense rows of pixels, without applying the EXIF orientation.
 pub fn decode(bytes: &[u8], header: &Header, mode: Mode) -> Result<Vec<u8>> {
     let count = header.height * header.width;
     // The pixels, and for a progressive file all of its coefficients.

@@ -1,9 +1,10 @@
-//! The way in for a call's pictures.
+//! The entry point for decoding: makes a job of each of a call's files, and schedules them.
 
 use gpu_mat_core::Node;
 
-use super::job::{Call, Job};
-use super::{Admission, Client, Decoding, Input, lanes};
+use super::admission::Admission;
+use super::job::{Call, Client, Decoding, Input, Job};
+use super::scheduler;
 
 /// Decodes each JPEG, and gives the client all the results. Some of that may happen on this
 /// thread, and it may serve other calls too before it returns.
@@ -20,5 +21,5 @@ pub fn decode(
     });
     let jobs = jobs.collect();
     drop(call);
-    lanes::start(jobs);
+    scheduler::start(jobs);
 }

@@ -1,4 +1,4 @@
-//! Encoding, with one nvJPEG encoder for each GPU.
+//! Encodes a mat with the one nvJPEG encoder of its GPU, or else on the CPU.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,9 +8,10 @@ use gpu_mat_core::{
 };
 use parking_lot::Mutex;
 
-use super::nvjpeg::{self, Encoder, Planes};
-use super::{Encoding, cpu};
+use super::cpu;
 use crate::checks::require;
+use crate::nvidia::nvjpeg::{self, Encoder, Planes};
+use crate::picture::Encoding;
 
 /// Empty until an encoder has been made, and after a failure has spoilt it.
 type Slot = Arc<Mutex<Option<Encoder>>>;
@@ -54,23 +55,23 @@ fn on_gpu(
 ) -> Result<Vec<u8>> {
     let device = mat.reference.device();
     let slot = ENCODERS.lock().entry(device).or_default().clone();
-    // Before the copy, which is of no use without an encoder. A busy one is known to exist.
+    // Make sure that there is an encoder before paying for a copy. If the lock is held, there is one.
     if let Some(mut slot) = slot.try_lock() {
         encoder(&mut slot, device)?;
     }
-    // Dense, and out of reach of any write that comes while we wait for the encoder.
+    // The copy is dense, and a write to the mat while we wait for the encoder cannot change it.
     let copy = node.clone_into_new(mat, &Allocation::like(&mat.layout, device)?, stream)?;
-    // Before taking the encoder, so that one caller's slow kernel holds up no other.
+    // Wait before locking the encoder, so that one caller's slow kernel holds up no other.
     node.synchronize(&copy.reference, None, Wait::Yes)?;
     let (source, mut slot) = (Planes::of(&copy)?, slot.lock());
     // SAFETY: the copy is ours alone, has this size and mode, and is complete.
     let bytes = unsafe { encoder(&mut slot, device)?.encode(source, size, encoding) };
-    slot.take_if(|_| bytes.as_ref().is_err_and(nvjpeg::spoils_session));
+    slot.take_if(|_| bytes.as_ref().is_err_and(nvjpeg::spoils_instance));
     drop(slot);
     node.release(&copy.reference, None, Wait::Yes).and(bytes)
 }
 
-/// A failure to make one is not kept, since it may be a passing shortage.
+/// The slot's encoder, made if need be. A failure is not remembered, as memory may be short only now.
 fn encoder(slot: &mut Option<Encoder>, device: Device) -> Result<&mut Encoder> {
     let encoder = slot.take().map_or_else(|| Encoder::new(device), Ok)?;
     Ok(slot.insert(encoder))

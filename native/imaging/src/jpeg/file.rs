@@ -6,8 +6,9 @@ use std::sync::{Arc, Weak};
 use gpu_mat_core::{Result, WORKERS};
 use once_cell::sync::OnceCell;
 
-use super::Header;
+use super::header::Header;
 use super::verify::{Form, verify};
+use crate::cores::cores;
 
 /// Fewer bytes than this are verified in the time that it takes to wake a thread.
 const LEAST_BYTES: usize = 12 << 10;
@@ -39,7 +40,7 @@ impl File {
         self.header.height * self.header.width
     }
 
-    /// Whether it claims a large picture for its length.
+    /// Whether the header declares suspiciously many pixels for a file of this length.
     pub fn is_short(&self) -> bool {
         self.pixels() > PIXELS_PER_BYTE * self.bytes().len() as u64
     }
@@ -50,15 +51,16 @@ impl File {
     }
 }
 
-/// Has workers start on the verdicts. Nobody waits for a worker that has not started.
+/// Asks worker threads to verify these files. If no worker has begun a file when its verdict is
+/// needed, the thread that needs it does the work, so a busy pool delays nobody.
 pub(super) fn verify_meanwhile<'a>(files: impl Iterator<Item = &'a Arc<File>>) {
     let files: Vec<_> = files.filter(|file| file.verdict.get().is_none()).collect();
     let bytes: usize = files.iter().map(|file| file.bytes().len()).sum();
     let helpers = bytes.div_ceil(BYTES_PER_HELPER).min(files.len());
-    if bytes >= LEAST_BYTES && crate::cores() > 1 {
+    if bytes >= LEAST_BYTES && cores() > 1 {
         // Weak, so that a late worker keeps no file alive.
         let work = Arc::new((files.into_iter().map(Arc::downgrade).collect(), AtomicUsize::new(0)));
-        help(work, helpers.min(MOST_HELPERS).min(crate::cores() - 1));
+        help(work, helpers.min(MOST_HELPERS).min(cores() - 1));
     }
 }
 

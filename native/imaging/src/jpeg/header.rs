@@ -1,4 +1,5 @@
-//! What a JPEG says before its first scan. It is read before anything is allocated.
+//! Reads a JPEG's size, colours and tables from the segments before its first scan, so that a
+//! file can be refused before anything is allocated for it.
 
 use std::ops::Range;
 

@@ -13,11 +13,13 @@ use gpu_mat_core::{
 };
 use parking_lot::Mutex;
 
+use super::admission::Admission;
+use super::backend::Backend;
 use super::file::{Bytes, File};
 use super::header::{Colour, Header};
 use super::mend::mended;
-use super::{Admission, Backend, Mode};
-use crate::convert::mirror;
+use crate::ops::convert::mirror;
+use crate::picture::Mode;
 
 static COUNTS: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 
@@ -29,11 +31,11 @@ pub struct Decoding {
     pub orient: bool,
     /// Larger pictures are refused.
     pub max_pixels: u64,
-    /// The only one to try, if given.
+    /// The only back end to try, if one is given.
     pub backend: Option<Backend>,
-    /// Of a result that has no `into`.
+    /// Where a picture goes if it has no `into`.
     pub device: Device,
-    /// Of a result that has no `into`.
+    /// The kind of memory for a picture that has no `into`.
     pub memory: Memory,
     /// For [`Node::buffers`].
     pub note: Option<Note>,
@@ -59,7 +61,7 @@ pub struct Decoded {
 
 /// Whoever waits for a call's results.
 pub trait Client: Send + 'static {
-    /// Whether nobody would get them. Its pictures that have not begun are then dropped.
+    /// Whether the client has stopped waiting. If so, its pictures that are still queued are dropped.
     fn is_gone(&self) -> bool;
     /// Takes a result for each input, in order.
     fn deliver(self: Box<Self>, results: Vec<Result<Decoded>>);
@@ -123,7 +125,7 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         if let Some((client, admission)) = self.client.get_mut().take() {
-            // First, so that the client's next call finds the room.
+            // Leave the queue before answering, so that the client's next call finds the room.
             drop(admission);
             if !client.is_gone() {
                 client.deliver(std::mem::take(self.results.get_mut()));
@@ -164,7 +166,8 @@ impl Job {
         Ok(Self { call: call.clone(), index, file, into: input.into, device, refusal: None })
     }
 
-    /// A buffer for the picture as it is stored. A short file must first prove that it can fill it.
+    /// Allocates a buffer for the picture as it is stored. A short file is verified first, so that
+    /// a few damaged bytes cannot cause a huge allocation.
     pub fn target(&self) -> Result<Mat> {
         if self.file.is_short() {
             self.file.verdict()?;
@@ -185,12 +188,12 @@ impl Job {
         }
     }
 
-    /// Damage to the file, if there is any, is reported instead: it is the likely cause.
+    /// Answers with an error. If the file is damaged, reports that instead, as the likely cause.
     pub fn fail(self, error: Error) {
         self.call.answer(self.index, self.file.verdict().and(Err(error)));
     }
 
-    /// The target has its pixels. Nobody sees them unless the file is complete.
+    /// Delivers the decoded `target`, but only if the file has proved to be complete.
     pub fn finish(self, target: Mat, backend: Backend) {
         if let Err(damage) = self.file.verdict() {
             drop(target);
@@ -223,7 +226,7 @@ impl Job {
             layout: Layout::new(DType::U8, dst.layout.shape().to_vec(), strides, 0)?,
             ..target
         };
-        // Of the upright picture's rows and columns.
+        // Whether the upright picture's rows, and its columns, are stored in reverse.
         match [matches!(orientation, 3 | 4 | 7 | 8), matches!(orientation, 2 | 3 | 6 | 7)] {
             [false, false] => node.copy(&src, &dst, how.stream.as_ref())?,
             mirrored => mirror(node, &src, &mirrored, &dst, how.stream.as_ref())?,

@@ -1,8 +1,10 @@
-//! Flaws that libjpeg overlooks and the decoders here may not.
+//! Repairs harmless flaws that libjpeg overlooks, so that our decoders accept the same files.
 
 use once_cell::sync::Lazy;
 
-use super::{Colour, Encoding, Header, Mode, cpu};
+use super::cpu;
+use super::header::{Colour, Header};
+use crate::picture::{Encoding, Mode};
 
 /// Where a frame header has its first component's factors.
 const FIRST_SAMPLING: usize = 11;

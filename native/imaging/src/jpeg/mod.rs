@@ -1,57 +1,26 @@
-//! JPEG to mats and back, with nvJPEG where it can and on the CPU where it cannot.
+//! Decodes JPEGs into mats and encodes mats, with nvJPEG where it can and on the CPU otherwise.
+//!
+//! `decode` reads each file's `header` and makes a `job` of it. The `scheduler` queues the jobs and
+//! gives them to a back end in batches. While a file is decoded, other threads `verify` that it is
+//! complete, and its pixels are handed over only if it is.
 
 mod admission;
+mod backend;
 mod cpu;
 mod decode;
 mod encode;
 mod file;
 mod header;
 mod job;
-mod lanes;
 mod mend;
-mod nvjpeg;
+mod scheduler;
 mod verify;
 
+pub use crate::picture::{Encoding, Mode};
 pub use admission::Admission;
+pub use backend::Backend;
 pub use decode::decode;
 pub use encode::encode;
 pub use file::Bytes;
 pub use header::{Colour, Header};
 pub use job::{Client, Decoded, Decoding, Input, decoded_so_far};
-
-/// The channels of a picture.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Mode {
-    Rgb,
-    Bgr,
-    Gray,
-}
-
-/// Who decodes, in the order in which they are tried.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Backend {
-    /// The GPU's JPEG engines.
-    Hardware,
-    /// nvJPEG's kernels, after Huffman decoding on the CPU.
-    Hybrid,
-    /// zune-jpeg.
-    Cpu,
-}
-
-/// How to encode.
-#[derive(Clone, Copy)]
-pub struct Encoding {
-    /// What the mat's channels are.
-    pub mode: Mode,
-    /// From 1 to 100.
-    pub quality: u8,
-    /// 4:2:0 rather than 4:4:4.
-    pub subsample: bool,
-}
-
-impl Mode {
-    fn channels(self) -> u64 {
-        if self == Self::Gray { 1 } else { 3 }
-    }
-}

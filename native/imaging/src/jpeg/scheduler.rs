@@ -1,7 +1,12 @@
-//! A queue for each back end of each device, served by a few threads at a time.
+//! Decides which back end decodes each job, on which thread, and in which batch.
 //!
-//! Nothing waits for a batch to fill. A job that finds a lane free runs at once, on its caller's
-//! thread; those that come while every lane is busy go together in the next batch.
+//! Each back end of each device has a queue. A *runner* is a thread that takes batches from a queue
+//! until it is empty, and a queue has only a few runners at a time. A *round* is one picture for
+//! each of the GPU's JPEG engines.
+//!
+//! Nothing waits for a batch to fill. If its queue may have another runner, a job runs at once on
+//! its caller's thread. Jobs that arrive while every runner is busy go together in the next batch.
+//! A job that one back end refuses moves to the queue of the next.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
@@ -10,16 +15,18 @@ use std::time::{Duration, Instant};
 use gpu_mat_core::{Device, Error, Mat, Reason, Result, WORKERS};
 use parking_lot::Mutex;
 
+use super::backend::Backend;
+use super::cpu;
 use super::file::verify_meanwhile;
 use super::job::Job;
-use super::nvjpeg::{self, Decoder, Planes};
 use super::verify::Form;
-use super::{Backend, cpu};
+use crate::cores::cores;
+use crate::nvidia::nvjpeg::{self, Decoder, Planes};
 
-/// nvJPEG keeps buffers for the largest batch that it has seen.
+/// The most pixels in a batch. It bounds the buffers that nvJPEG keeps for its largest batch.
 const BATCH_PIXELS: u64 = 128 << 20;
-/// With less work for each engine, a batch's fixed cost shows. With more, the engines stand idle for
-/// longer while the first batch is prepared.
+/// The pixels per engine at which a batch is full. With fewer, a batch's fixed cost shows. With more,
+/// the engines stand idle for longer while the first batch is prepared.
 const ENGINE_PIXELS: u64 = 600_000;
 /// The hybrid back end takes up to 5 times as long for a picture as an engine does. Beside fewer
 /// rounds than this it would be the last to finish.
@@ -28,7 +35,7 @@ const ROUNDS_BESIDE_HYBRID: usize = 6;
 /// can look the same.
 const ABSENCE: Duration = Duration::from_secs(10);
 
-struct Lanes {
+struct Queue {
     device: Device,
     backend: Backend,
     state: Mutex<State>,
@@ -36,9 +43,10 @@ struct Lanes {
 
 #[derive(Default)]
 struct State {
-    queue: VecDeque<Job>,
+    jobs: VecDeque<Job>,
+    /// How many runners there are.
     running: usize,
-    /// Known once there is a decoder.
+    /// The GPU's JPEG engines. 0 until a decoder has been made, and for the other back ends.
     engines: usize,
     idle: Vec<Decoder>,
     /// Why and when this back end was found unsupported. Other failures to make a decoder are not kept.
@@ -54,23 +62,23 @@ impl State {
         self.engines.max(1)
     }
 
-    /// A batch is dealt out to the engines in turn, so it ends after a whole round.
+    /// Whether these jobs make a full batch. It ends on a whole round, so that no engine is idle.
     fn is_batch(&self, jobs: usize, pixels: u64) -> bool {
         let enough = pixels > self.engines as u64 * ENGINE_PIXELS;
         pixels >= BATCH_PIXELS || enough && jobs.is_multiple_of(self.round())
     }
 }
 
-fn most_lanes(backend: Backend) -> usize {
+fn most_runners(backend: Backend) -> usize {
     match backend {
         // One prepares a batch while the other's is decoded. More get in each other's way.
         Backend::Hardware => 2,
-        Backend::Hybrid => crate::cores().div_ceil(2).min(8),
-        Backend::Cpu => crate::cores().min(16),
+        Backend::Hybrid => cores().div_ceil(2).min(8),
+        Backend::Cpu => cores().min(16),
     }
 }
 
-/// Gives each job to the first back end that may take it, and serves one lane on this thread.
+/// Gives each job to the first back end that may take it, and makes this thread one of the runners.
 pub fn start(jobs: Vec<Job>) {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for mut job in jobs {
@@ -86,7 +94,7 @@ pub fn start(jobs: Vec<Job>) {
                 job.refusal = Some(refusal);
                 Backend::Cpu
             }
-            (None, Ok(())) if Lanes::of(device, Backend::Hardware).is_absent() => Backend::Hybrid,
+            (None, Ok(())) if Queue::of(device, Backend::Hardware).is_absent() => Backend::Hybrid,
             (None, Ok(())) => Backend::Hardware,
         };
         groups.entry((backend, device)).or_default().push(job);
@@ -97,29 +105,29 @@ pub fn start(jobs: Vec<Job>) {
     }
     let mut wanted = groups
         .into_iter()
-        .flat_map(|((backend, device), jobs)| Lanes::of(device, backend).enqueue(jobs));
+        .flat_map(|((backend, device), jobs)| Queue::of(device, backend).enqueue(jobs));
     let own = wanted.next();
-    wanted.for_each(|lanes| WORKERS.run(|| lanes.serve()));
-    own.into_iter().for_each(Lanes::serve);
+    wanted.for_each(|queue| WORKERS.run(|| queue.serve()));
+    own.into_iter().for_each(Queue::serve);
 }
 
-/// Takes whole rounds off a long batch for the engines, and gives those pictures, the shortest
-/// files, one to each free hybrid lane.
+/// Removes some jobs from a long batch for the engines, so that the hybrid back end works beside
+/// them. It takes the shortest files, at most one per free runner, and leaves whole rounds.
 fn spare_for_hybrid(device: Device, jobs: &mut Vec<Job>) -> Vec<Job> {
-    let engines = Lanes::of(device, Backend::Hardware).state.lock().engines;
+    let engines = Queue::of(device, Backend::Hardware).state.lock().engines;
     let least = engines * ROUNDS_BESIDE_HYBRID;
     if engines == 0 || jobs.len() <= least || jobs[0].call.how.backend.is_some() {
         return Vec::new();
     }
-    let busy = Lanes::of(device, Backend::Hybrid).state.lock().running;
-    let kept = jobs.len().saturating_sub(most_lanes(Backend::Hybrid) - busy);
+    let busy = Queue::of(device, Backend::Hybrid).state.lock().running;
+    let kept = jobs.len().saturating_sub(most_runners(Backend::Hybrid) - busy);
     jobs.sort_by_key(|job| Reverse(job.file.bytes().len()));
     jobs.split_off(kept.next_multiple_of(engines).clamp(least, jobs.len()))
 }
 
-impl Lanes {
+impl Queue {
     fn of(device: Device, backend: Backend) -> &'static Self {
-        static ALL: Mutex<BTreeMap<(Device, Backend), &Lanes>> = Mutex::new(BTreeMap::new());
+        static ALL: Mutex<BTreeMap<(Device, Backend), &Queue>> = Mutex::new(BTreeMap::new());
         ALL.lock().entry((device, backend)).or_insert_with(|| {
             Box::leak(Box::new(Self { device, backend, state: Mutex::default() }))
         })
@@ -129,12 +137,16 @@ impl Lanes {
         self.state.lock().absence().is_some()
     }
 
-    /// Gives the lanes that the caller must now serve, or have served.
+    /// Adds jobs, and yields this queue once for each runner that should start. The caller must see
+    /// that `serve` is called on each, because they are already counted as running.
     fn enqueue(&'static self, jobs: Vec<Job>) -> impl Iterator<Item = &'static Self> {
         let mut state = self.state.lock();
-        state.queue.extend(jobs);
-        let wanted =
-            state.queue.len().div_ceil(state.round()).min(most_lanes(self.backend) - state.running);
+        state.jobs.extend(jobs);
+        let wanted = state
+            .jobs
+            .len()
+            .div_ceil(state.round())
+            .min(most_runners(self.backend) - state.running);
         state.running += wanted;
         std::iter::repeat_n(self, wanted)
     }
@@ -146,7 +158,7 @@ impl Lanes {
                 continue;
             }
             verify_meanwhile(jobs.iter().map(|job| &job.file));
-            // A panic answers its own jobs by dropping them, and must not cost the lane.
+            // A panic answers its own jobs by dropping them, and must not end this runner.
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| match self.backend {
                 Backend::Cpu => jobs.into_iter().for_each(on_cpu),
                 _ => self.on_gpu(jobs),
@@ -154,18 +166,19 @@ impl Lanes {
         }
     }
 
-    /// The oldest job and those after it that have its mode. `None` gives the lane up.
+    /// Takes a batch: the oldest job, and later ones with the same mode. If the queue is empty,
+    /// counts this runner out and returns `None`.
     fn take(&self) -> Option<Vec<Job>> {
         let mut state = self.state.lock();
-        let Some(mode) = state.queue.front().map(|job| job.call.how.mode) else {
+        let Some(mode) = state.jobs.front().map(|job| job.call.how.mode) else {
             state.running -= 1;
             return None;
         };
         let (mut jobs, mut pixels) = (Vec::new(), 0);
         while !state.is_batch(jobs.len(), pixels)
-            && let Some(index) = state.queue.iter().position(|job| job.call.how.mode == mode)
+            && let Some(index) = state.jobs.iter().position(|job| job.call.how.mode == mode)
         {
-            let job = state.queue.remove(index)?;
+            let job = state.jobs.remove(index)?;
             pixels += job.file.pixels();
             jobs.push(job);
         }
@@ -191,12 +204,12 @@ impl Lanes {
         let jobs: Vec<_> = jobs.into_iter().filter_map(begin).collect();
         let outcomes: Vec<_> = match decode(&mut decoder, &jobs) {
             // One bad file fails a whole batch.
-            Err(error) if jobs.len() > 1 && !nvjpeg::spoils_session(&error) => {
+            Err(error) if jobs.len() > 1 && !nvjpeg::spoils_instance(&error) => {
                 jobs.chunks(1).map(|job| decode(&mut decoder, job)).collect()
             }
             outcome => vec![outcome; jobs.len()],
         };
-        if !outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(nvjpeg::spoils_session)) {
+        if !outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(nvjpeg::spoils_instance)) {
             self.state.lock().idle.push(decoder);
         }
         for ((job, target), outcome) in jobs.into_iter().zip(outcomes) {
@@ -251,7 +264,7 @@ impl Lanes {
         let next = if self.backend == Backend::Hardware { Backend::Hybrid } else { Backend::Cpu };
         Self::of(self.device, next)
             .enqueue(vec![job])
-            .for_each(|lanes| WORKERS.run(|| lanes.serve()));
+            .for_each(|queue| WORKERS.run(|| queue.serve()));
     }
 }
 

@@ -1,4 +1,4 @@
-//! NVIDIA's optional libraries, loaded at run time.
+//! Finds one of NVIDIA's libraries at run time, and looks up its functions.
 
 use std::env;
 use std::path::PathBuf;
@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use gpu_mat_core::{Reason, Result};
 use libloading::Library;
 
-/// The file that `variable` names or, without one, the newest version on the loader's path or in
-/// the toolkit's folder. It is never unloaded.
+/// Loads the file that the environment variable `variable` names. If that is not set, loads the
+/// newest version on the loader's path or in the CUDA toolkit's folder. It is never unloaded.
 pub fn load(name: &str, variable: &str) -> Result<&'static Library> {
     let toolkit =
         env::var_os("CUDA_HOME").map_or("/usr/local/cuda".into(), PathBuf::from).join("lib64");
@@ -41,7 +41,7 @@ macro_rules! functions {
             pub fn get() -> gpu_mat_core::Result<&'static Self> {
                 static API: once_cell::sync::OnceCell<gpu_mat_core::Result<$api>> = once_cell::sync::OnceCell::new();
                 let load = || {
-                    let library = $crate::library::load($name, $variable)?;
+                    let library = $crate::nvidia::loader::load($name, $variable)?;
                     let missing = |function| gpu_mat_core::Reason::Unavailable.because(format!("lib{} has no {function}", $name));
                     Ok(Self {$(
                         // SAFETY: the signature is that of the library's header.

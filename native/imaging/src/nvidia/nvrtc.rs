@@ -1,11 +1,11 @@
-//! NVIDIA's run-time compiler.
+//! Compiles a user's CUDA C with NVRTC, NVIDIA's run-time compiler.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
 use gpu_mat_core::{Reason, Result};
 
-use crate::library::functions;
+use super::loader::functions;
 
 type Raw = *mut c_void;
 type Text = *const c_char;
@@ -29,7 +29,8 @@ functions! {
 
 pub struct Compiled {
     pub ptx: Vec<u8>,
-    /// Empty for a GPU that is newer than NVRTC. Otherwise it loads on a driver that is older.
+    /// Machine code, which is preferred because it also loads on a driver that is older than NVRTC.
+    /// It is empty if the GPU is too new for NVRTC to know.
     pub cubin: Vec<u8>,
     pub symbol: CString,
 }
@@ -98,7 +99,8 @@ pub fn compile(
     }
 }
 
-/// The GPU's own code if NVRTC knows it, or else the newest PTX that it runs.
+/// The option that asks for this GPU's machine code. If NVRTC does not know the GPU, it asks for
+/// the newest PTX that the GPU can run.
 fn target(api: &Nvrtc, capability: c_int) -> String {
     let mut count = 0;
     // SAFETY: the list has the length that NVRTC has asked for.

@@ -1,8 +1,8 @@
 //! Converts elements between any two types and strides, in double precision.
 
 use gpu_mat_core::{Access, DType, Grid, MAX_RANK, Mat, Node, Ptx, Result, Stream};
-use half::{bf16, f16};
 
+use super::element::{is_integer, load, load_integer, store, store_integer};
 use crate::checks::{elementwise, require};
 
 static PTX: Ptx = Ptx::new(concat!(include_str!("convert.ptx"), "\0"));
@@ -99,7 +99,7 @@ fn run(
 }
 
 impl Job {
-    /// Adds an outer axis, or lengthens the last one if it goes on from there.
+    /// Adds an outer axis. If it continues the previous axis without a gap, the two are merged.
     fn push(&mut self, size: u64, dst: i64, src: i64) {
         let next = self.axes as usize;
         let goes_on = |inner: usize| {
@@ -138,68 +138,4 @@ impl Job {
             }
         }
     }
-}
-
-fn is_integer(dtype: DType) -> bool {
-    !matches!(dtype, DType::F16 | DType::F32 | DType::F64 | DType::BF16)
-}
-
-/// Runs an expression with `$int` as the Rust type of an integer `DType`.
-macro_rules! with_integer {
-    ($dtype:expr, $int:ident => $body:expr) => {
-        with_integer!($dtype, $int => $body; U8 u8, U16 u16, U32 u32, U64 u64, S8 i8, S16 i16, S32 i32, S64 i64)
-    };
-    ($dtype:expr, $int:ident => $body:expr; $($variant:ident $rust:ty),*) => {
-        match $dtype {
-            $(DType::$variant => { type $int = $rust; $body })*
-            _ => unreachable!("the caller has found it to be an integer"),
-        }
-    };
-}
-
-/// # Safety
-/// Here and below, `at` is a valid, aligned element of the type.
-unsafe fn load_integer(at: u64, dtype: DType) -> i128 {
-    // SAFETY: the caller's promise.
-    with_integer!(dtype, Int => unsafe { (at as *const Int).read() }.into())
-}
-
-unsafe fn store_integer(at: u64, dtype: DType, value: i128) {
-    // SAFETY: the caller's promise.
-    with_integer!(dtype, Int => unsafe { (at as *mut Int).write(value.clamp(Int::MIN.into(), Int::MAX.into()) as Int) })
-}
-
-unsafe fn load(at: u64, dtype: DType) -> f64 {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match dtype {
-            DType::F16 => (at as *const f16).read().into(),
-            DType::BF16 => (at as *const bf16).read().into(),
-            DType::F32 => (at as *const f32).read().into(),
-            DType::F64 => (at as *const f64).read(),
-            _ => with_integer!(dtype, Int => (at as *const Int).read() as f64),
-        }
-    }
-}
-
-pub(crate) unsafe fn store(at: u64, dtype: DType, value: f64) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match dtype {
-            DType::F16 => (at as *mut f16).write(f16::from_f32(round_to_odd(value))),
-            DType::BF16 => (at as *mut bf16).write(bf16::from_f32(round_to_odd(value))),
-            DType::F32 => (at as *mut f32).write(value as f32),
-            DType::F64 => (at as *mut f64).write(value),
-            _ => {
-                with_integer!(dtype, Int => (at as *mut Int).write(value.round_ties_even() as Int))
-            }
-        }
-    }
-}
-
-/// Makes a second rounding, to fewer bits, the only one that counts.
-fn round_to_odd(value: f64) -> f32 {
-    let near = value as f32;
-    let (too_far, inexact) = (f64::from(near).abs() > value.abs(), f64::from(near) != value);
-    f32::from_bits((near.to_bits() - u32::from(too_far)) | u32::from(inexact))
 }

@@ -1,11 +1,11 @@
-//! Users' own kernels: their parameters, and launching them on mats.
+//! Compiles a user's own CUDA kernel, checks arguments against its parameters, and launches it.
 
 use gpu_mat_core::{
     Access, Device, Function, Grid, Mat, Module, Node, Reason, Result, Stream, capability,
 };
 
 use crate::checks::{aligned, require};
-use crate::nvrtc::{Compiled, compile};
+use crate::nvidia::nvrtc::{Compiled, compile};
 
 /// A compiled kernel on one GPU.
 pub struct Kernel {
@@ -42,12 +42,13 @@ impl Kernel {
         Ok(Self { function: module.function(&symbol)?, parameters })
     }
 
-    /// The kind and bytes of each: `u` or `s` for an integer or pointer, `f`, or `b` for unknown.
+    /// Each parameter's kind and size in bytes. The kind is
+    /// `u` or `s` for an integer or pointer, `f`, or `b` for unknown.
     pub fn parameters(&self) -> &[(char, usize)] {
         &self.parameters
     }
 
-    /// Queues it after the work on its mats.
+    /// Queues the kernel after the pending work on its mats.
     ///
     /// # Safety
     /// The kernel touches only its mats, and writes only those with write access. If it does not,
@@ -95,7 +96,7 @@ impl Kernel {
     }
 }
 
-/// Reads them from the PTX, since the driver can only tell from CUDA 12.4 on.
+/// Reads a kernel's parameters from its PTX, because drivers before CUDA 12.4 cannot report them.
 fn parameters(ptx: &str, symbol: &str) -> Option<Vec<(char, usize)>> {
     let (list, _) = ptx.split_once(&format!(".entry {symbol}("))?.1.split_once(')')?;
     let parameter = |text: &str| {

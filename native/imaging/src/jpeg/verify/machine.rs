@@ -3,9 +3,9 @@
 use super::blocks::Tables;
 use super::huffman::{Code, Table};
 
-/// How many bits a step looks at.
+/// How many bits a step looks at. A *stride* is the run of whole codes that those bits hold.
 const WINDOW: u32 = 12;
-/// Added to an advance that the end of the block follows.
+/// Added to a stride's advance if the stride ends its block.
 const END: u32 = 128;
 /// A stride whose first code is long, unusual or unknown.
 const NO_STRIDE: u16 = 64 << 8;

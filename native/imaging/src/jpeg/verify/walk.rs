@@ -1,24 +1,15 @@
-//! Checks that a JPEG codes every block of its picture, with tables of its own.
-//!
-//! The GPU's engines report no damage. They skip the blocks that a file lacks, which then show an
-//! earlier picture, from memory that nvJPEG neither clears nor takes from a custom allocator. The
-//! other decoders make up some missing blocks. So this follows every Huffman code of the file,
-//! without computing any pixel.
+//! Goes through a file's segments in order, and checks each scan against the tables before it.
 
-mod blocks;
-mod huffman;
-mod intervals;
-mod machine;
-mod quick;
 #[cfg(test)]
 mod tests;
 
 use gpu_mat_core::{Error, Result};
 
-use super::header::{Header, invalid, next_marker, segment};
-use huffman::Table;
-use intervals::Intervals;
-use machine::Machine;
+use super::blocks;
+use super::huffman::Table;
+use super::intervals::Intervals;
+use super::machine::Machine;
+use crate::jpeg::header::{Header, invalid, next_marker, segment};
 
 /// A scan may cost a pass over the picture, however short it is. Encoders write about ten.
 const MOST_SCANS: usize = 256;
@@ -217,7 +208,8 @@ impl Walk<'_> {
         Ok(Scan { members, band: [first, last].map(u32::from), refines: high != 0 })
     }
 
-    /// How many units the scan has, and which member each block of a unit belongs to.
+    /// A unit is what the standard calls a minimum coded unit. Gives how many the scan has,
+    /// and which member each block of a unit belongs to.
     fn units(&self, scan: &Scan) -> (usize, Vec<usize>) {
         let sampling = |member: usize| self.components[scan.members[member].0].sampling;
         let alone = scan.members.len() == 1;

@@ -1,20 +1,13 @@
-//! nvJPEG's decoders and encoder. Each has a handle and a stream of its own, and is kept until
-//! a failure spoils it.
-
-mod decoder;
-mod encoder;
+//! nvJPEG's C functions and types, and what its statuses mean.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::ptr::null_mut;
 
-use gpu_mat_core::{Device, Error, Mat, Reason, Result, Stream};
+use gpu_mat_core::{Error, Mat, Reason, Result};
 
-use super::Mode;
-use crate::library::functions;
-pub use decoder::Decoder;
-pub use encoder::Encoder;
+use crate::nvidia::loader::functions;
+use crate::picture::Mode;
 
-type Raw = *mut c_void;
+pub type Raw = *mut c_void;
 
 /// `nvjpegImage_t`
 #[repr(C)]
@@ -25,7 +18,7 @@ pub struct Planes {
 }
 
 impl Planes {
-    /// Of a mat whose pixels are packed.
+    /// Describes a mat whose pixels are packed, as a single plane.
     pub fn of(mat: &Mat) -> Result<Self> {
         Ok(Self { address: [mat.address()?, 0, 0, 0], pitch: [mat.layout.strides()[0], 0, 0, 0] })
     }
@@ -70,42 +63,23 @@ functions! {
     nvjpegEncoderParamsDestroy(Raw);
 }
 
-/// Without it, colour edges differ from libjpeg's.
-const INTERPOLATE_CHROMA: c_uint = 1 << 5;
-
-/// With too little free memory to start the engines, nvJPEG reports that the GPU has none.
-const LEAST_FREE_BYTES: usize = 64 << 20;
-
 /// Calls a function and checks its status. Needs an `unsafe` block around it.
 macro_rules! nv {
     ($api:expr, $function:ident($($argument:expr),*)) => {
-        $crate::jpeg::nvjpeg::check(stringify!($function), ($api.$function)($($argument),*))
+        $crate::nvidia::nvjpeg::api::check(stringify!($function), ($api.$function)($($argument),*))
     };
 }
-use nv;
+pub(super) use nv;
 
-/// Makes an object that a session will destroy. `_` stands for where the function puts it. Needs an
-/// `unsafe` block around it.
-macro_rules! make {
-    ($session:ident, $create:ident($($before:expr),*; _ $(, $after:expr)*), $destroy:ident) => {{
-        let mut made = std::ptr::null_mut();
-        nv!($session.api, $create($($before,)* &mut made $(, $after)*)).map(|()| {
-            $session.objects.push((made, $session.api.$destroy));
-            made
-        })
-    }};
-}
-use make;
-
-/// Whether a failure to make a session says that this machine cannot have one. A shortage of memory
-/// has several names, so this lists the others.
+/// Whether a failure to make an instance means that this machine lacks the back end. nvJPEG
+/// reports a shortage of memory under several statuses, so only the statuses listed here count.
 pub fn is_unsupported(error: &Error) -> bool {
     let names = ["INVALID_PARAMETER", "ARCH_MISMATCH", "IMPLEMENTATION_NOT_SUPPORTED"];
     Api::get().is_err() || has_status(error, &names)
 }
 
-/// Whether a call failed midway, so that its session's buffers may be half made.
-pub fn spoils_session(error: &Error) -> bool {
+/// Whether a call failed midway, so that its instance's buffers may be half made.
+pub fn spoils_instance(error: &Error) -> bool {
     has_status(error, &["ALLOCATOR_FAILURE", "EXECUTION_FAILED", "INTERNAL_ERROR"])
 }
 
@@ -113,7 +87,7 @@ fn has_status(error: &Error, names: &[&str]) -> bool {
     error.message.split_once(" gave ").is_some_and(|(_, name)| names.contains(&name))
 }
 
-fn check(call: &str, status: c_int) -> Result<()> {
+pub fn check(call: &str, status: c_int) -> Result<()> {
     const NAMES: [&str; 10] = [
         "NOT_INITIALIZED",
         "INVALID_PARAMETER",
@@ -132,57 +106,11 @@ fn check(call: &str, status: c_int) -> Result<()> {
 }
 
 /// Both `nvjpegOutputFormat_t` and, for colour, `nvjpegInputFormat_t`.
-fn format(mode: Mode) -> c_int {
+pub fn format(mode: Mode) -> c_int {
     match mode {
         Mode::Gray => 2,
         Mode::Rgb => 5,
         Mode::Bgr => 6,
-    }
-}
-
-/// A handle with its stream and objects. One thread uses it at a time.
-struct Session {
-    api: &'static Api,
-    handle: Raw,
-    state: Raw,
-    /// A decoder's parsed header, or an encoder's parameters.
-    extra: Raw,
-    stream: Stream,
-    /// All that has been made, in order, each with the function that destroys it.
-    objects: Vec<(Raw, unsafe extern "C" fn(Raw) -> c_int)>,
-}
-
-// SAFETY: nvJPEG's objects may move between threads, and this is not `Sync`.
-unsafe impl Send for Session {}
-
-impl Session {
-    fn new(device: Device, backend: c_int) -> Result<Self> {
-        // Making the stream binds the GPU's context, which nvJPEG then takes for its own.
-        let (api, stream, null) = (Api::get()?, Stream::new(device)?, null_mut());
-        if cudarc::driver::result::mem_get_info().is_ok_and(|(free, _)| free < LEAST_FREE_BYTES) {
-            return Err(
-                Reason::Unavailable.because("the GPU has too little free memory to start nvJPEG")
-            );
-        }
-        let mut it =
-            Self { api, handle: null, state: null, extra: null, stream, objects: Vec::new() };
-        // SAFETY: null asks for the default allocators.
-        it.handle = unsafe {
-            make!(it, nvjpegCreateEx(backend, null, null, INTERPOLATE_CHROMA; _), nvjpegDestroy)?
-        };
-        Ok(it)
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        // This also makes the context current. If it fails, CUDA is broken and nothing can be freed.
-        if self.stream.cuda().and_then(|stream| stream.synchronize()).is_ok() {
-            for (object, destroy) in self.objects.drain(..).rev() {
-                // SAFETY: it is ours and idle, and goes before the objects that it was made from.
-                unsafe { destroy(object) };
-            }
-        }
     }
 }
 
@@ -194,9 +122,9 @@ mod tests {
     fn a_shortage_of_memory_is_not_taken_for_a_missing_back_end() {
         let failure = |status| check("nvjpegCreateEx", status).unwrap_err();
         for status in [5, 6, 8] {
-            assert!(spoils_session(&failure(status)));
+            assert!(spoils_instance(&failure(status)));
             assert_eq!(is_unsupported(&failure(status)), Api::get().is_err());
         }
-        assert!(is_unsupported(&failure(7)) && !spoils_session(&failure(3)));
+        assert!(is_unsupported(&failure(7)) && !spoils_instance(&failure(3)));
     }
 }

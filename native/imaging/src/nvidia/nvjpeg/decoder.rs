@@ -5,44 +5,45 @@ use std::ptr::null_mut;
 
 use gpu_mat_core::{Device, Reason, Result};
 
-use super::{Planes, Raw, Session, format, make, nv};
-use crate::jpeg::Mode;
+use super::api::{Planes, Raw, format, nv};
+use super::instance::{Instance, make};
+use crate::picture::Mode;
 
 const HYBRID_BACKEND: c_int = 1;
 const HARDWARE_BACKEND: c_int = 3;
 
 pub struct Decoder {
-    session: Session,
+    instance: Instance,
     kind: Kind,
 }
 
 enum Kind {
     /// `prepared` is the batch that the state is set up for.
     Hardware { engines: usize, prepared: Option<(usize, Mode)> },
-    /// Not the plain `nvjpegDecode`, which gives what it can to the first engine.
+    /// Uses `nvjpegDecodeJpeg`, because the simpler `nvjpegDecode` sends pictures to the first engine.
     Hybrid { decoder: Raw, parameters: Raw },
 }
 
-// SAFETY: as for `Session`, to whose handle these objects belong.
+// SAFETY: as for `Instance`, to whose handle these objects belong.
 unsafe impl Send for Kind {}
 
 impl Decoder {
     pub fn hardware(device: Device) -> Result<Self> {
-        let mut it = Session::new(device, HARDWARE_BACKEND)?;
+        let mut it = Instance::new(device, HARDWARE_BACKEND)?;
         let (mut engines, mut cores) = (0, 0);
         // SAFETY: the handle is valid, and the other pointers are to locals.
         unsafe {
             it.state = make!(it, nvjpegJpegStateCreate(it.handle; _), nvjpegJpegStateDestroy)?;
             it.extra = make!(it, nvjpegJpegStreamCreate(it.handle; _), nvjpegJpegStreamDestroy)?;
-            // It only tunes the batches.
+            // A failure is ignored, because the count only tunes the size of batches.
             let _ = nv!(it.api, nvjpegGetHardwareDecoderInfo(it.handle, &mut engines, &mut cores));
         }
         let kind = Kind::Hardware { engines: (engines * cores).max(1) as usize, prepared: None };
-        Ok(Self { session: it, kind })
+        Ok(Self { instance: it, kind })
     }
 
     pub fn hybrid(device: Device) -> Result<Self> {
-        let mut it = Session::new(device, HYBRID_BACKEND)?;
+        let mut it = Instance::new(device, HYBRID_BACKEND)?;
         let (handle, null) = (it.handle, null_mut());
         // SAFETY: each object is made before it is used, and null asks for the default allocators.
         unsafe {
@@ -59,7 +60,7 @@ impl Decoder {
             it.extra = make!(it, nvjpegJpegStreamCreate(handle; _), nvjpegJpegStreamDestroy)?;
             nv!(it.api, nvjpegStateAttachPinnedBuffer(it.state, pinned))?;
             nv!(it.api, nvjpegStateAttachDeviceBuffer(it.state, on_device))?;
-            Ok(Self { session: it, kind: Kind::Hybrid { decoder, parameters } })
+            Ok(Self { instance: it, kind: Kind::Hybrid { decoder, parameters } })
         }
     }
 
@@ -68,10 +69,10 @@ impl Decoder {
         if let Kind::Hardware { engines, .. } = self.kind { engines } else { 0 }
     }
 
-    /// Fails unless it takes this JPEG, and agrees about its size.
+    /// Fails unless nvJPEG accepts this JPEG and reads the same size from it as we did.
     pub fn admit(&mut self, bytes: &[u8], size: [u64; 2]) -> Result<()> {
-        self.session.stream.cuda()?;
-        let Session { api, handle, extra: parsed, .. } = self.session;
+        self.instance.stream.cuda()?;
+        let Instance { api, handle, extra: parsed, .. } = self.instance;
         let (mut height, mut width, mut refused) = (0, 0, 0);
         // SAFETY: the objects are valid and ours alone, and the other pointers are to locals.
         unsafe {
@@ -87,7 +88,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// Returns when the pixels have arrived, or nothing is under way any more.
+    /// Decodes each JPEG into its target. No GPU work is left running on return, even after a failure.
     ///
     /// # Safety
     /// Each JPEG has been admitted, and its target has room for that size and no work pending: the
@@ -98,10 +99,10 @@ impl Decoder {
         targets: &mut [Planes],
         mode: Mode,
     ) -> Result<()> {
-        let (stream, it) = (self.session.stream.cuda()?, &self.session);
+        let (stream, it) = (self.instance.stream.cuda()?, &self.instance);
         match self.kind {
             Kind::Hardware { ref mut prepared, .. } => {
-                // Taken, since a failed batch needs setting up again too.
+                // `prepared` stays empty after a failure, so that the next batch sets the state up again.
                 let (batch, before) = (Some((jpegs.len(), mode)), prepared.take());
                 let fresh = (before != batch).then_some(mode);
                 // SAFETY: the contract is the same.
@@ -121,8 +122,8 @@ impl Decoder {
     }
 }
 
-impl Session {
-    /// `fresh` sets the state up for this many pictures first.
+impl Instance {
+    /// Queues a batch. If `fresh` has a mode, first sets the state up for that mode and batch size.
     ///
     /// # Safety
     /// As for [`Decoder::decode`].

@@ -1,12 +1,13 @@
-//! nvJPEG's encoder.
+//! Encodes a picture that is in GPU memory, with nvJPEG.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use gpu_mat_core::{Device, Result};
 
-use super::{Planes, Raw, Session, format, make, nv};
-use crate::jpeg::{Encoding, Mode};
+use super::api::{Planes, Raw, format, nv};
+use super::instance::{Instance, make};
+use crate::picture::{Encoding, Mode};
 
 const DEFAULT_BACKEND: c_int = 0;
 const CSS_444: c_int = 0;
@@ -14,12 +15,12 @@ const CSS_420: c_int = 2;
 const CSS_GRAY: c_int = 6;
 
 pub struct Encoder {
-    session: Session,
+    instance: Instance,
 }
 
 impl Encoder {
     pub fn new(device: Device) -> Result<Self> {
-        let mut it = Session::new(device, DEFAULT_BACKEND)?;
+        let mut it = Instance::new(device, DEFAULT_BACKEND)?;
         let raw = it.stream.address() as Raw;
         // SAFETY: the handle and the stream are valid.
         unsafe {
@@ -27,7 +28,7 @@ impl Encoder {
                 make!(it, nvjpegEncoderStateCreate(it.handle; _, raw), nvjpegEncoderStateDestroy)?;
             it.extra = make!(it, nvjpegEncoderParamsCreate(it.handle; _, raw), nvjpegEncoderParamsDestroy)?;
         }
-        Ok(Self { session: it })
+        Ok(Self { instance: it })
     }
 
     /// # Safety
@@ -38,8 +39,8 @@ impl Encoder {
         size: [u16; 2],
         encoding: Encoding,
     ) -> Result<Vec<u8>> {
-        let stream = self.session.stream.cuda()?;
-        let (it, raw, [height, width]) = (&self.session, stream.pointer(), size.map(c_int::from));
+        let stream = self.instance.stream.cuda()?;
+        let (it, raw, [height, width]) = (&self.instance, stream.pointer(), size.map(c_int::from));
         let sampling = match (encoding.mode, encoding.subsample) {
             (Mode::Gray, _) => CSS_GRAY,
             (_, true) => CSS_420,

@@ -1,10 +1,10 @@
-//! The plan on a GPU: one upload of its tables, and one launch.
+//! Runs a plan on a GPU, with one upload of its tables and one kernel launch.
 
 use gpu_mat_core::{
     Allocation, DType, Device, Grid, Layout, Mat, Node, Ptx, RawStream, Result, Wait,
 };
 
-use super::Plan;
+use super::plan::Plan;
 
 static PTX: Ptx = Ptx::new(concat!(include_str!("kernels.ptx"), "\0"));
 const THREADS: [u32; 3] = [32, 4, 1];
@@ -25,7 +25,7 @@ struct Job {
     shift: [f32; 4],
 }
 
-/// Room for the images' descriptions and the taps.
+/// Allocates GPU memory for the images' descriptions and the taps.
 pub fn scratch(node: &Node, plan: &Plan, device: Device) -> Result<Mat> {
     let bytes = plan.images.len() * IMAGE_WORDS * 8
         + plan.taps.iter().map(|taps| taps.table.len() * 4).sum::<usize>();

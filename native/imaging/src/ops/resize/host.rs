@@ -1,12 +1,13 @@
-//! The plan on the CPU, an image to a thread. Its arithmetic is that of `kernels.cu`.
+//! Runs a plan on the CPU, one image per thread, with the same arithmetic as `kernels.cu`.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use gpu_mat_core::{Result, check_host_room};
 
-use super::{Image, Plan};
-use crate::convert::store;
+use super::plan::{Image, Plan};
+use crate::cores::cores;
+use crate::ops::element::store;
 
 /// # Safety
 /// The addresses are those of the mats that the plan was made from.
@@ -20,7 +21,7 @@ pub unsafe fn run(plan: &Plan, images: &[u64], dst: u64) -> Result<()> {
         unsafe { run(plan, image, images[index], dst + index as u64 * plan.strides[0])? };
     };
     thread::scope(|scope| {
-        let helpers = (1..crate::cores().min(images.len()))
+        let helpers = (1..cores().min(images.len()))
             .filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok());
         let helpers: Vec<_> = helpers.collect();
         work().and(

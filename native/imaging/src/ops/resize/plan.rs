@@ -1,21 +1,16 @@
-//! From images of any sizes to a model's batch, in one pass.
-
-mod gpu;
-mod host;
-mod taps;
+//! Checks a call's images and output, and works out which source pixels make each output pixel.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gpu_mat_core::{Access, DType, Device, Mat, Node, Result, Stream};
+use gpu_mat_core::{DType, Mat, Result};
 
-use crate::checks::{aligned, apart, require};
-pub use taps::Filter;
-use taps::{Fit, Taps};
+use super::taps::{Filter, Fit, Taps};
+use crate::checks::require;
 
 const MAX_SIDE: u64 = 65_535;
 const MAX_IMAGES: usize = 65_535;
-/// Of an image after resizing, most of which a crop may leave out.
+/// The longest side after resizing. It can far exceed the frame, because a crop may drop most of it.
 const MAX_RESIZED: i64 = 1 << 48;
 
 /// One image, and its place in the output.
@@ -43,62 +38,30 @@ pub struct Recipe {
     pub shift: [f32; 4],
 }
 
-/// A source, ready for either version.
-struct Image {
+/// How to read one source, on the host or on a GPU.
+pub(super) struct Image {
     /// The bytes from one row and one column to the next, and from a pixel to each channel.
-    row: u64,
-    column: u64,
-    channels: [u64; 4],
+    pub row: u64,
+    pub column: u64,
+    pub channels: [u64; 4],
     /// Indices into `Plan::taps`, for y and x.
-    taps: [usize; 2],
+    pub taps: [usize; 2],
 }
 
-struct Plan {
-    images: Vec<Image>,
+/// Everything about one call except its addresses.
+pub(super) struct Plan {
+    pub images: Vec<Image>,
     /// Shared by the images of one size.
-    taps: Vec<Arc<Taps>>,
-    recipe: Recipe,
-    /// Of the output, as `{n, c, h, w}`.
-    shape: [u64; 4],
-    strides: [u64; 4],
-    dtype: DType,
-}
-
-/// Fills `dst`, which is `{n, c, h, w}` with any strides.
-pub fn preprocess(
-    node: &Node,
-    sources: &[Source],
-    dst: &Mat,
-    recipe: Recipe,
-    stream: Option<&Stream>,
-) -> Result<()> {
-    let (plan, device) = (Plan::new(sources, dst, recipe)?, dst.reference.device());
-    let scratch =
-        (device != Device::Host).then(|| gpu::scratch(node, &plan, device)).transpose()?;
-    let read =
-        sources.iter().map(|source| &source.mat).chain(&scratch).map(|mat| (mat, Access::Read));
-    let mats: Vec<_> = [(dst, Access::Write)].into_iter().chain(read).collect();
-    node.compute(device, &mats, stream, |at, stream| {
-        let (target, images) = ((at[0], &dst.layout), &at[1..=sources.len()]);
-        aligned(target)?;
-        sources
-            .iter()
-            .zip(images)
-            .try_for_each(|(source, &at)| apart((at, &source.mat.layout), target))?;
-        // SAFETY: the plan was made from these mats' checked layouts, and stays within them.
-        unsafe {
-            match stream.zip(scratch.as_ref()) {
-                Some((stream, scratch)) => {
-                    gpu::run(node, &plan, (images, at[0]), (scratch, at[at.len() - 1]), stream)
-                }
-                None => host::run(&plan, images, at[0]),
-            }
-        }
-    })
+    pub taps: Vec<Arc<Taps>>,
+    pub recipe: Recipe,
+    /// The shape of the output, as `{n, c, h, w}`.
+    pub shape: [u64; 4],
+    pub strides: [u64; 4],
+    pub dtype: DType,
 }
 
 impl Plan {
-    fn new(sources: &[Source], dst: &Mat, recipe: Recipe) -> Result<Self> {
+    pub fn new(sources: &[Source], dst: &Mat, recipe: Recipe) -> Result<Self> {
         let (layout, side) = (&dst.layout, 1..=MAX_SIDE);
         let fits = matches!(*layout.shape(), [n, 1..=4, h, w] if n == sources.len() as u64 && side.contains(&h) && side.contains(&w));
         let typed = matches!(layout.dtype(), DType::U8 | DType::F16 | DType::BF16 | DType::F32);

@@ -25,7 +25,8 @@ pub enum Filter {
 }
 
 impl Filter {
-    /// Whether each pixel has two weights of 11 bits. Otherwise it has any number, of 22.
+    /// Whether each output pixel mixes two source pixels, with 11-bit weights. Otherwise it mixes
+    /// any number of them, with 22-bit weights.
     pub(super) fn has_two_taps(self) -> bool {
         matches!(self, Self::Nearest | Self::Linear)
     }
@@ -41,16 +42,18 @@ pub(super) struct Fit {
     pub frame: i64,
 }
 
-/// Rows as long as the visible part: each pixel's first source pixel, their count, and then a row
-/// of weights for each tap.
+/// A tap is one source pixel that contributes to an output pixel. `table` has a column for each
+/// visible output pixel. Its rows are the first tap's position, the number of taps, and then the
+/// weight of each tap.
 pub(super) struct Taps {
-    /// In the frame. The rest is padding.
+    /// The part of the frame that the image covers. The rest is padding.
     pub visible: Range<usize>,
     pub table: Vec<i32>,
 }
 
 impl Taps {
-    /// Making a table takes as long as the rest of a call, and a stream's frames have one size.
+    /// Reuses a recent table if it can. Making one takes as long as the rest of a call, and the
+    /// frames of a video all need the same one.
     pub fn get(fit: Fit, filter: Filter) -> Arc<Self> {
         static RECENT: Mutex<BTreeMap<(Fit, Filter), Arc<Taps>>> = Mutex::new(BTreeMap::new());
         if let Some(known) = RECENT.lock().get(&(fit, filter)) {
@@ -85,7 +88,7 @@ impl Taps {
         Self { visible: start as usize..end as usize, table }
     }
 
-    /// The source pixels of a visible one, counted from the first that is visible.
+    /// The source pixels that make an output pixel. `index` counts from the first visible one.
     pub fn sources(&self, index: usize) -> Range<usize> {
         let first = self.table[index] as usize;
         first..first + self.table[self.visible.len() + index] as usize
