@@ -76,6 +76,8 @@ reasons! {
     Unavailable = "unavailable",
     /// The owner cannot be reached from here.
     Unreachable = "unreachable",
+    /// A peer runs an older GpuMat, which cannot do this.
+    Unsupported = "unsupported",
     /// The call was made with [`Wait::No`] and has changed nothing: repeat it with [`Wait::Yes`].
     WouldBlock = "would_block",
     /// The memory or stream is on another device than the call needs.
@@ -97,6 +99,21 @@ pub struct Error {
 }
 
 impl Reason {
+    /// The reason that users see. The others exist so that the bindings know what to do next.
+    pub fn public(self) -> Self {
+        match self {
+            Self::TooLarge => Self::OutOfMemory,
+            Self::Descriptors => Self::Limit,
+            Self::WouldBlock => Self::System,
+            reason => reason,
+        }
+    }
+
+    /// Whether the call may succeed after `Node::relieve`.
+    pub fn is_shortage(self) -> bool {
+        matches!(self, Self::OutOfMemory | Self::Descriptors)
+    }
+
     /// An error with this reason.
     pub fn because(self, message: impl Into<Cow<'static, str>>) -> Error {
         Error { reason: self, message: message.into(), cuda_code: None }

@@ -1,31 +1,36 @@
 //! Buffers on a GPU or in shared memory, and leases on them between processes.
 //!
-//! This crate knows nothing of the BEAM. Its layers, each of which uses only those below it:
+//! This crate knows nothing of the BEAM or of Python. [`Node`] has the operations and an example.
+//! Each layer below uses only those before it, and `owner` and `holder` never use each other.
+//! docs/architecture.md has a glossary, the order of the locks and a diagram.
 //!
-//! - `node`: the operations, as methods of [`Node`]
-//! - `share`: handles, the owner's ledger and the peer protocol
-//! - `buffer`, `stream`, `layout`: references, their lifetimes, and the order of work on them
-//! - `memory`: the back ends and the block cache
+//! - `error`: the one error type
+//! - `os`: threads, locks, timers and promises
+//! - `array`: element types and layouts
+//! - `memory`: the host and CUDA back ends, and the block cache
+//! - `wire`: the bytes of handles and of messages between processes
+//! - `buffer`: references, their lifetimes, and the order of work on them
+//! - `ipc`: the sockets and shared pages that join two processes
+//! - `owner`: lending buffers to other processes
+//! - `holder`: using the buffers of other processes
+//! - `node`: the operations
 
+mod array;
 mod buffer;
 mod error;
-mod fork;
-mod layout;
+mod holder;
+mod ipc;
 mod memory;
 mod node;
-mod promise;
-mod share;
-mod stream;
-mod sync;
-mod threads;
-mod timers;
+mod os;
+mod owner;
+mod wire;
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
-pub use buffer::{Mat, Note, Origin, Pin, Reference};
+pub use array::{DType, Kind, Layout, MAX_RANK};
+pub use buffer::{Mat, Note, Origin, OwnerWatch, Pin, Receipt, Reference, Returns, Stream};
 pub use error::{Error, Reason, Result, Wait};
-pub use fork::PerProcess;
-pub use layout::{DType, Layout, MAX_RANK};
+pub use holder::Collected;
+pub use ipc::{Event, Site};
 pub use memory::cuda::module::{Function, Grid, Module, Ptx, RawStream, capability};
 pub use memory::cuda::{driver_info, keeping_context};
 pub use memory::host::system::check_room as check_host_room;
@@ -33,19 +38,12 @@ pub use memory::{Access, Device, DeviceInfo, IpcHandle, Memory, devices, gpu_cou
 pub use node::{
     Allocation, Borrow, BufferInfo, Foreign, Node, OpenOptions, ShareOptions, Shortage, Stats,
 };
-pub use promise::Promise;
-pub use share::{
-    Collected, Event, Handle, Identity, Limits, OwnerWatch, Receipt, Returns, Site, Tag, Terms,
-    fuzz,
-};
-pub use stream::Stream;
-pub use threads::{Pool, WORKERS};
-
-/// A number that this process never uses again. Never zero.
-pub fn unique_id() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    NEXT.fetch_add(1, Ordering::Relaxed)
-}
+pub use os::fork::PerProcess;
+pub use os::ids::unique_id;
+pub use os::promise::Promise;
+pub use os::threads::{Pool, WORKERS};
+pub use owner::Limits;
+pub use wire::{Handle, Identity, Tag, Terms, fuzz};
 
 /// Property tests repeat exactly, unless `PROPTEST_RNG_SEED` asks for other cases.
 #[cfg(test)]

@@ -2,6 +2,7 @@
 //!
 //! A function returns `{:ok, value}` or `{:error, {reason, message, cuda_code}}`. One that takes
 //! a tag may return `:pending` instead, and later sends its caller `{tag, result}`.
+//! After a shortage that `relieve` may end, the reason is `{reason, :out_of_memory | :descriptors}`.
 
 use std::time::{Duration, Instant};
 
@@ -199,7 +200,13 @@ fn encode<T: IntoTerm>(env: Env<'_>, result: Result<T>) -> Term<'_> {
     match result {
         Ok(value) => (atom::ok(), value.into_term(env)).encode(env),
         Err(error) => {
-            let reason = Atom::from_str(env, error.reason.name()).expect("a short name");
+            let atom = |reason: Reason| Atom::from_str(env, reason.name()).expect("a short name");
+            let reason = match error.reason {
+                lacking if lacking.is_shortage() => {
+                    (atom(lacking.public()), atom(lacking)).encode(env)
+                }
+                reason => atom(reason.public()).encode(env),
+            };
             (atom::error(), (reason, &*error.message, error.cuda_code)).encode(env)
         }
     }

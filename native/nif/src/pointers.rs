@@ -101,11 +101,14 @@ fn borrow<'a>(
             Mutex::new(held)
         });
         Ok(later(tag, move || {
-            node().borrow(&borrow, |address| {
+            let keep_alive = |address| {
                 held.map(|held| {
                     Box::new(KeepAlive { held, notify, address }) as Box<dyn Any + Send + Sync>
                 })
-            })
+            };
+            // SAFETY: `GpuMat.from_pointer/4` asks its caller for memory that is meant for the mat
+            // and stays valid while the mat is in use.
+            unsafe { node().borrow(&borrow, keep_alive) }
         }))
     })
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use gpu_mat_core::{BufferInfo, DeviceInfo, Shortage, Stats};
 use parking_lot::Mutex;
-use rustler::{Binary, Encoder, Env, Term};
+use rustler::{Binary, Encoder, Env, OwnedEnv, Term};
 
-use crate::call::{Orphan, checked, deadline, eventually, later};
+use crate::call::{Orphan, checked, deadline, eventually, later, promised};
 use crate::node;
 use crate::resource::{self, Maker};
 use crate::terms::{IntoTerm, Plain, map};
@@ -45,6 +45,13 @@ fn buffer_of<'a>(env: Env<'a>, tag: Term<'a>, reference: Term<'a>) -> Term<'a> {
 #[rustler::nif]
 fn trim(tag: Term<'_>) -> Term<'_> {
     eventually(tag, Orphan::Drop, |wait| wait.allowed().map(|()| node().trim()))
+}
+
+#[rustler::nif]
+fn drain<'a>(env: Env<'a>, tag: Term<'a>, leases: bool, timeout_ms: Option<u64>) -> Term<'a> {
+    let caller = env.pid();
+    let is_alive = move || OwnedEnv::new().run(|env| env.is_process_alive(caller));
+    promised(tag, node().drain(leases, deadline(timeout_ms), is_alive))
 }
 
 /// Whether the call that ran out of memory should be tried again.

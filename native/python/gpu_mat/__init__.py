@@ -12,7 +12,6 @@ waits releases the GIL, and Ctrl-C interrupts a wait for another process.
 
 import atexit
 import os
-import time
 from collections.abc import Iterable
 from typing import Literal, SupportsIndex
 
@@ -23,7 +22,6 @@ from gpu_mat._native import Mat
 # `open` is left out, so that `import *` does not hide the built-in one.
 __all__ = ["Error", "Mat", "configure", "drain", "empty", "revoke", "share", "stats", "trim"]
 
-_DRAIN_POLL_SECONDS = 0.002
 _socket_dir: str | None = None
 
 atexit.register(_native.exiting)
@@ -104,16 +102,7 @@ def drain(timeout: int | None = None, *, leases: bool = False) -> None:
     Call it before exiting, since a dead owner's handles cannot be opened. `leases=True` also
     waits until other processes have released what they opened.
     """
-    limit, start = _options.milliseconds(timeout, "timeout"), time.monotonic()
-    while True:
-        now = stats()
-        handles = now["handles"] + now["opening"]
-        if not handles and not (leases and now["leases"]):
-            return
-        if limit is not None and (time.monotonic() - start) * 1000 >= limit:
-            left = f"{handles} unopened handle(s) and {now['leases']} lease(s)"
-            raise Error("timeout", f"this process still has {left}")
-        time.sleep(_DRAIN_POLL_SECONDS)
+    _native.drain(bool(leases), _options.milliseconds(timeout, "timeout"))
 
 
 def stats() -> dict[str, int]:

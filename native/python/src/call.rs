@@ -21,13 +21,10 @@ pub trait OrRaise<T> {
 impl<T> OrRaise<T> for Result<T> {
     fn or_raise(self) -> PyResult<T> {
         self.map_err(|error| {
-            let reason = match error.reason {
-                Reason::Argument => return PyValueError::new_err(error.message),
-                Reason::TooLarge => Reason::OutOfMemory,
-                Reason::Descriptors => Reason::Limit,
-                reason => reason,
-            };
-            Error::new_err((reason.name(), error.message, error.cuda_code))
+            if error.reason == Reason::Argument {
+                return PyValueError::new_err(error.message);
+            }
+            Error::new_err((error.reason.public().name(), error.message, error.cuda_code))
         })
     }
 }
@@ -78,7 +75,7 @@ pub fn with_room_until<T>(
     let (mut round, mut since) = (0, None);
     loop {
         match call()? {
-            Err(error) if matches!(error.reason, Reason::OutOfMemory | Reason::Descriptors) => {
+            Err(error) if error.reason.is_shortage() => {
                 let (node, elapsed) = (node()?, since.get_or_insert_with(Instant::now).elapsed());
                 // Round 0 is often enough, and a collection can take a tenth of a second.
                 if round == 1 {

@@ -18,5 +18,5 @@ mod _native {
     #[pymodule_export]
     use crate::mat::{Mat, empty};
     #[pymodule_export]
-    use crate::process::{exiting, gpu_count, set_memory_limit, stats, trim};
+    use crate::process::{drain, exiting, gpu_count, set_memory_limit, stats, trim};
 }

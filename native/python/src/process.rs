@@ -6,7 +6,7 @@ use gpu_mat_core::{Limits, Node, PerProcess, WORKERS};
 use once_cell::sync::OnceCell;
 use pyo3::prelude::*;
 
-use crate::call::{OrRaise, blocking, collect_garbage, resolve};
+use crate::call::{OrRaise, blocking, collect_garbage, deadline, resolve};
 
 static NODE: PerProcess<OnceCell<&'static Node>> = PerProcess::new();
 static EXITING: PerProcess<AtomicBool> = PerProcess::new();
@@ -55,6 +55,11 @@ pub fn set_memory_limit(limit: Option<u64>) -> PyResult<()> {
 pub fn stats(py: Python<'_>) -> PyResult<[(&'static str, u64); 8]> {
     let node = node()?;
     Ok(blocking(py, || node.stats()).named())
+}
+
+#[pyfunction]
+pub fn drain(py: Python<'_>, leases: bool, timeout_ms: Option<u64>) -> PyResult<()> {
+    resolve(py, node()?.drain(leases, deadline(timeout_ms), || true))?.or_raise()
 }
 
 #[pyfunction]

@@ -1,49 +1,14 @@
-//! Element types and strided layouts, with all their overflow checks.
+//! Where an array's elements lie in its buffer. All the overflow checks on sizes are here.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::dtype::DType;
 use crate::{Reason, Result};
 
 /// The most axes that a layout has.
 pub const MAX_RANK: usize = 8;
-
-/// An element type. The order of the variants is part of the handle format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub enum DType {
-    U8,
-    U16,
-    U32,
-    U64,
-    S8,
-    S16,
-    S32,
-    S64,
-    F16,
-    F32,
-    F64,
-    BF16,
-}
-
-impl DType {
-    /// Every type.
-    pub const ALL: [Self; 12] = {
-        use DType::*;
-        [U8, U16, U32, U64, S8, S16, S32, S64, F16, F32, F64, BF16]
-    };
-
-    /// The bytes in one element.
-    pub fn size(self) -> u64 {
-        match self {
-            Self::U8 | Self::S8 => 1,
-            Self::U16 | Self::S16 | Self::F16 | Self::BF16 => 2,
-            Self::U32 | Self::S32 | Self::F32 => 4,
-            Self::U64 | Self::S64 | Self::F64 => 8,
-        }
-    }
-}
 
 /// Where each element of an array lies, in bytes from some base. Every size that can be
 /// derived from a `Layout` fits in 63 bits.

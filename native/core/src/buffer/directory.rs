@@ -1,12 +1,13 @@
-//! Finds the grants behind an address or IPC handle that this node has given out.
+//! Finds the grants behind an address or IPC handle that this process has given out, so that a bare
+//! pointer that comes back gets the lifetime and bounds of the mat that it came from.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use super::Grant;
 use crate::IpcHandle;
-use crate::sync::Mutex;
+use crate::os::locks::Mutex;
 
+/// How many entries are looked at under one hold of the lock, which schedulers take too.
 const PAGE: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,49 +17,49 @@ pub(crate) enum Key {
     Ipc(IpcHandle),
 }
 
-#[derive(Default)]
-pub(crate) struct Directory(Mutex<State>);
+pub(super) struct Directory<T>(Mutex<State<T>>);
 
-#[derive(Default)]
-struct State {
-    grants: BTreeMap<(Key, u64), Weak<Grant>>,
-    /// The longest window listed, which bounds how far back an address's grant can start.
+struct State<T> {
+    entries: BTreeMap<(Key, u64), Weak<T>>,
+    /// The longest window listed, which bounds how far before an address its window can start.
     longest: u64,
 }
 
-impl Directory {
-    pub(super) fn insert(&self, key: Key, grant: &Arc<Grant>) {
+impl<T> Default for Directory<T> {
+    fn default() -> Self {
+        Self(Mutex::new(State { entries: BTreeMap::new(), longest: 0 }))
+    }
+}
+
+impl<T> Directory<T> {
+    pub fn insert(&self, key: Key, id: u64, window_len: u64, entry: &Arc<T>) {
         let mut state = self.0.lock();
-        state.longest = state.longest.max(grant.window.end - grant.window.start);
-        state.grants.insert((key, grant.id), Arc::downgrade(grant));
+        state.longest = state.longest.max(window_len);
+        state.entries.insert((key, id), Arc::downgrade(entry));
     }
 
-    pub(super) fn remove(&self, key: Key, grant: u64) {
+    pub fn remove(&self, key: Key, id: u64) {
         let mut state = self.0.lock();
-        state.grants.remove(&(key, grant));
-        if state.grants.is_empty() {
+        state.entries.remove(&(key, id));
+        if state.entries.is_empty() {
             state.longest = 0;
         }
     }
 
-    /// The grants that contain an address or go by an IPC handle, widest access first.
-    pub fn find(&self, key: Key) -> Vec<Arc<Grant>> {
+    /// The entries under an IPC handle, or all those that start close enough before an address
+    /// to contain it.
+    pub fn candidates(&self, key: Key) -> Vec<Arc<T>> {
         let earliest = match key {
             Key::Address(address) => Key::Address(address.saturating_sub(self.0.lock().longest)),
             Key::Ipc(_) => key,
         };
         let (mut found, mut from) = (Vec::new(), Some((earliest, 0)));
-        // A page at a time, because opens and releases on a scheduler take this lock too.
         while let Some(first) = from {
             let state = self.0.lock();
-            let mut near = state.grants.range(first..=(key, u64::MAX));
-            found.extend(near.by_ref().take(PAGE).filter_map(|(_, grant)| grant.upgrade()));
+            let mut near = state.entries.range(first..=(key, u64::MAX));
+            found.extend(near.by_ref().take(PAGE).filter_map(|(_, entry)| entry.upgrade()));
             from = near.next().map(|(&next, _)| next);
         }
-        if let Key::Address(address) = key {
-            found.retain(|grant| grant.window.contains(&address) || grant.window.start == address);
-        }
-        found.sort_by_key(|grant| std::cmp::Reverse(grant.access));
         found
     }
 }

@@ -5,11 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use super::{Buffer, Key, Source};
+use super::directory::{Directory, Key};
+use super::heap::{Buffer, Source};
+use super::lease::Lease;
+use super::receipt::Receipt;
 use crate::memory::{Device, Span};
-use crate::sync::Mutex;
-use crate::threads::REAPER;
-use crate::{Access, Layout, Reason, Result, unique_id};
+use crate::os::locks::Mutex;
+use crate::os::threads::REAPER;
+use crate::{Access, Layout, PerProcess, Reason, Result, unique_id};
 
 /// How a reference came about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +25,11 @@ pub enum Origin {
     Shared,
 }
 
-type Held = Box<dyn Any + Send + Sync>;
+/// Something of the caller's that must outlive a borrowed mat.
+type KeepAlive = Box<dyn Any + Send + Sync>;
+
+/// The grants whose memory foreign code may name to us.
+static DIRECTORY: PerProcess<Directory<Grant>> = PerProcess::new();
 
 pub(crate) struct Grant {
     pub id: u64,
@@ -42,10 +49,13 @@ pub(crate) struct Grant {
 /// Dropped in this order: the owner hears of a release only after we have let go of its memory.
 struct Parts {
     buffer: Arc<Buffer>,
-    /// The grant that this one was made from by way of a bare pointer.
+    /// The grant that this one was derived from, which it keeps alive.
     root: Option<Arc<Grant>>,
-    lease: Option<Held>,
-    keep_alive: Option<Held>,
+    /// For an opened handle.
+    lease: Option<Box<dyn Lease>>,
+    /// For a frame that a channel has lent.
+    receipt: Option<Receipt>,
+    keep_alive: Option<KeepAlive>,
 }
 
 impl Grant {
@@ -60,7 +70,7 @@ impl Grant {
             origin,
             exposure: Mutex::default(),
             foreign_work_done: AtomicBool::new(false),
-            parts: Some(Parts { buffer, root: None, lease: None, keep_alive: None }),
+            parts: Some(Parts { buffer, root: None, lease: None, receipt: None, keep_alive: None }),
         }
     }
 
@@ -80,17 +90,23 @@ impl Grant {
                 buffer: self.buffer().clone(),
                 root,
                 lease: None,
+                receipt: None,
                 keep_alive: None,
             }),
         })
     }
 
-    pub fn with_lease(mut self, lease: impl Any + Send + Sync) -> Self {
+    pub fn with_lease(mut self, lease: impl Lease + 'static) -> Self {
         self.parts.as_mut().expect("set until drop").lease = Some(Box::new(lease));
         self
     }
 
-    pub fn keeping_alive(mut self, keep_alive: Option<Held>) -> Self {
+    pub fn with_receipt(mut self, receipt: Receipt) -> Self {
+        self.parts.as_mut().expect("set until drop").receipt = Some(receipt);
+        self
+    }
+
+    pub fn keeping_alive(mut self, keep_alive: Option<KeepAlive>) -> Self {
         self.parts.as_mut().expect("set until drop").keep_alive = keep_alive;
         self
     }
@@ -99,10 +115,28 @@ impl Grant {
         &self.parts().buffer
     }
 
-    /// The lease of this type that protects this memory, if any.
-    pub fn lease<T: Any>(&self) -> Option<&T> {
-        let own = self.parts().lease.as_ref().and_then(|lease| lease.downcast_ref());
-        own.or_else(|| self.parts().root.as_ref()?.lease())
+    /// The lease that protects this memory, if it came from a handle.
+    pub fn lease(&self) -> Option<&dyn Lease> {
+        self.parts().lease.as_deref().or_else(|| self.parts().root.as_ref()?.lease())
+    }
+
+    /// The receipt that goes with this memory, if a channel has lent it.
+    pub fn receipt(&self) -> Option<&Receipt> {
+        self.parts().receipt.as_ref().or_else(|| self.parts().root.as_ref()?.receipt())
+    }
+
+    /// The grants that contain an address or go by an IPC handle, widest access first.
+    pub fn find(key: Key) -> Vec<Arc<Self>> {
+        let mut found = DIRECTORY.get().candidates(key);
+        if let Key::Address(address) = key {
+            found.retain(|grant| grant.window.contains(&address) || grant.window.start == address);
+        }
+        found.sort_by_key(|grant| std::cmp::Reverse(grant.access));
+        found
+    }
+
+    fn list_under(self: &Arc<Self>, key: Key) {
+        DIRECTORY.get().insert(key, self.id, self.window.end - self.window.start, self);
     }
 
     /// Checks a layout against the bounds.
@@ -133,7 +167,7 @@ impl Grant {
         });
         if let Some(key) = key.filter(|key| !keys.contains(key)) {
             keys.push(key);
-            self.buffer().heap.directory.insert(key, self);
+            self.list_under(key);
         }
     }
 
@@ -141,16 +175,16 @@ impl Grant {
     pub(super) fn list(self: &Arc<Self>) {
         if let Some(handle) = self.buffer().imported_as().filter(|_| self.origin == Origin::Shared)
         {
-            self.buffer().heap.directory.insert(Key::Ipc(handle), self);
+            self.list_under(Key::Ipc(handle));
         }
     }
 
-    /// Spares the end of this grant its wait for the whole device.
+    /// Notes that foreign code has finished, so that ending this grant need not wait for the GPU.
     pub fn note_foreign_work_done(&self) {
         self.foreign_work_done.store(true, SeqCst);
     }
 
-    /// Whether ending this grant involves the reaper.
+    /// Whether ending this grant may block, and is therefore left to the reaper thread.
     pub(super) fn ends_slowly(&self) -> bool {
         let parts = self.parts();
         self.awaits_foreign_work()
@@ -178,19 +212,19 @@ impl Drop for Grant {
         let Some(parts) = self.parts.take() else { return };
         let listed = parts.buffer.imported_as().map(Key::Ipc);
         for &key in exposure.iter().flatten().chain(&listed) {
-            parts.buffer.heap.directory.remove(key, self.id);
+            DIRECTORY.get().remove(key, self.id);
         }
         let end = move || {
-            let Parts { buffer, root, lease, keep_alive } = parts;
+            let Parts { buffer, root, lease, receipt, keep_alive } = parts;
             if awaits_foreign_work {
                 let _ = buffer.finish_foreign(None, crate::Wait::Yes);
             }
             if exposure.is_some() {
                 buffer.conceal();
             }
-            drop((buffer, root, lease));
+            drop((buffer, root, lease, receipt));
             if let Some(keep_alive) = keep_alive {
-                // Behind the closing of any mapping, which the line above has queued.
+                // The drop above may have queued the closing of a mapping, which must come first.
                 REAPER.run(move || drop(keep_alive));
             }
         };

@@ -1,19 +1,150 @@
-//! All the memory of one node: its own buffers and its mappings of other nodes'.
+//! Buffers, and the heap that makes and lists them: a node's own and its mappings of other nodes'.
 
+use std::any::Any;
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
-use super::directory::Directory;
-use super::{Buffer, BufferId, Note, Source};
+use super::order::{Order, Scope};
+use super::stream::Stream;
 use crate::memory::cache::{Block, Cache};
-use crate::memory::{Device, Memory, Region};
-use crate::sync::Mutex;
-use crate::threads::COLLECTOR;
-use crate::{Reason, Result, Wait};
+use crate::memory::{Device, Memory, Queue, Region};
+use crate::os::locks::Mutex;
+use crate::os::threads::{COLLECTOR, REAPER};
+use crate::{IpcHandle, Result, Wait, unique_id};
+
+/// Something of the caller's that is kept with a buffer or a pin, and shown by `Node::buffers`.
+pub type Note = Arc<dyn Any + Send + Sync>;
+
+pub(crate) type BufferId = u64;
+
+/// One use of some memory. A block that is recycled becomes a new buffer, with a new id.
+pub(crate) struct Buffer {
+    pub id: BufferId,
+    pub device: Device,
+    pub address: u64,
+    /// The size asked for; the block may be larger.
+    pub len: u64,
+    pub source: Source,
+    pub note: Option<Note>,
+    pub order: Order,
+    pub pins: Mutex<BTreeMap<u64, Note>>,
+    /// References that are not released.
+    pub(super) references: AtomicUsize,
+    heap: &'static Heap,
+}
+
+pub(crate) enum Source {
+    /// This process allocated it.
+    Own(Arc<Block>),
+    /// A peer's block, which leases protect.
+    Mapped(Box<dyn Region>),
+    /// Foreign memory, with our mapping of it if it came as an IPC handle or a name.
+    Borrowed(Option<Box<dyn Region>>),
+}
+
+impl Buffer {
+    pub fn new(
+        heap: &'static Heap,
+        device: Device,
+        address: u64,
+        len: u64,
+        source: Source,
+    ) -> Self {
+        Self {
+            id: unique_id(),
+            device,
+            address,
+            len,
+            source,
+            note: None,
+            order: Order::default(),
+            pins: Mutex::default(),
+            references: AtomicUsize::new(0),
+            heap,
+        }
+    }
+
+    pub fn block(&self) -> Option<&Arc<Block>> {
+        match &self.source {
+            Source::Own(block) => Some(block),
+            _ => None,
+        }
+    }
+
+    pub fn references(&self) -> usize {
+        self.references.load(SeqCst)
+    }
+
+    /// The IPC handle through which this memory was opened, if it was.
+    pub fn imported_as(&self) -> Option<IpcHandle> {
+        match &self.source {
+            Source::Mapped(region) | Source::Borrowed(Some(region)) => region.opened_by(),
+            _ => None,
+        }
+    }
+}
+
+impl Buffer {
+    /// Counts a grant whose address foreign code has seen.
+    pub(super) fn expose(&self) {
+        self.exposure_counts().for_each(|count| _ = count.fetch_add(1, SeqCst));
+    }
+
+    pub(super) fn conceal(&self) {
+        self.exposure_counts().for_each(|count| _ = count.fetch_sub(1, SeqCst));
+    }
+
+    fn exposure_counts(&self) -> impl Iterator<Item = &AtomicUsize> {
+        let region = match &self.source {
+            Source::Own(block) => Some(block.region()),
+            Source::Mapped(region) | Source::Borrowed(Some(region)) => Some(&**region),
+            Source::Borrowed(None) => None,
+        };
+        region.and_then(|it| it.outside_users()).into_iter().chain([&self.order.exposures])
+    }
+
+    /// Waits for what foreign code may have queued on the memory: on the stream that the caller
+    /// names or, failing that, anywhere.
+    pub fn finish_foreign(&self, stream: Option<&Stream>, wait: Wait) -> Result<()> {
+        if self.device == Device::Host || !self.order.is_exposed() {
+            return Ok(());
+        }
+        wait.allowed()?;
+        match Stream::on(stream, self.device) {
+            Some(stream) => stream.synchronize(),
+            None => self.device.backend()?.synchronize(),
+        }
+    }
+
+    /// Makes a queue's later work wait for ours.
+    pub fn precede(&self, queue: &dyn Queue, scope: Scope) -> Result<()> {
+        self.order.pending(scope).iter().try_for_each(|fence| queue.after(fence))
+    }
+
+    /// Waits for our work and foreign work.
+    pub fn settle(&self, scope: Scope, stream: Option<&Stream>, wait: Wait) -> Result<()> {
+        self.finish_foreign(stream, wait)?;
+        self.order.finish(scope, wait)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        match std::mem::replace(&mut self.source, Source::Borrowed(None)) {
+            Source::Own(block) => self.heap.retire(self.id, self.len, block),
+            Source::Mapped(region) => {
+                let heap = self.heap;
+                REAPER.run(move || heap.unmap(region));
+            }
+            Source::Borrowed(Some(region)) => REAPER.run(move || drop(region)),
+            Source::Borrowed(None) => {}
+        }
+    }
+}
 
 pub(crate) struct Heap {
     pub cache: &'static Cache,
-    pub directory: Directory,
     state: Mutex<State>,
 }
 
@@ -36,11 +167,7 @@ struct State {
 
 impl Heap {
     pub fn start() -> Result<&'static Self> {
-        let heap = Self {
-            cache: Cache::start()?,
-            directory: Directory::default(),
-            state: Mutex::default(),
-        };
+        let heap = Self { cache: Cache::start()?, state: Mutex::default() };
         Ok(Box::leak(Box::new(heap)))
     }
 
@@ -57,7 +184,8 @@ impl Heap {
         let fresh = || Ok((self.cache.allocate(device, memory, len)?, device == Device::Host));
         let (block, zeroed) =
             match reuse().map_or_else(|| wait.allowed().and_then(|()| fresh()), Ok) {
-                Err(error) if matches!(error.reason, Reason::OutOfMemory | Reason::Descriptors) => {
+                Err(error) if error.reason.is_shortage() => {
+                    // The cache may hold what is lacking. Anything more is up to `Node::relieve`.
                     COLLECTOR.flush();
                     reuse().map(Ok).unwrap_or_else(|| {
                         self.cache.evict_all();
@@ -75,7 +203,7 @@ impl Heap {
         Ok((buffer, zeroed))
     }
 
-    pub(super) fn retire(&self, id: BufferId, len: u64, block: Arc<Block>) {
+    fn retire(&self, id: BufferId, len: u64, block: Arc<Block>) {
         let mut state = self.state.lock();
         self.cache.give_back(block);
         state.live.remove(&id);
@@ -90,7 +218,7 @@ impl Heap {
         Arc::new(Buffer::new(self, device, region.address(), len, Source::Mapped(region)))
     }
 
-    pub(super) fn unmap(&self, region: Box<dyn Region>) {
+    fn unmap(&self, region: Box<dyn Region>) {
         let mut state = self.state.lock();
         let (len, opens) = state.mappings.get_mut(&region.address()).expect("listed by `adopt`");
         let len = *len;

@@ -2,10 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use super::{Buffer, Source};
-use crate::memory::{Device, Fence, Queue};
-use crate::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use crate::{Access, Result, Stream, Wait};
+use crate::memory::Fence;
+use crate::os::locks::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use crate::{Access, Result, Wait};
 
 /// Which earlier work matters.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +28,7 @@ pub(crate) struct Order {
     /// Each writing call holds this shared, from its permission until its work is queued.
     gate: RwLock<()>,
     /// Grants whose address foreign code has seen. That code's work is on streams we don't know.
-    exposures: AtomicUsize,
+    pub(super) exposures: AtomicUsize,
     /// Set once another process may write beside this one.
     contended: AtomicBool,
 }
@@ -73,49 +72,5 @@ impl Order {
     /// Whether someone who cannot see our fences may touch the memory as soon as a call returns.
     pub fn is_observed(&self) -> bool {
         self.is_exposed() || self.contended.load(SeqCst)
-    }
-}
-
-impl Buffer {
-    /// Counts a grant whose address foreign code has seen.
-    pub(super) fn expose(&self) {
-        self.exposure_counts().for_each(|count| _ = count.fetch_add(1, SeqCst));
-    }
-
-    pub(super) fn conceal(&self) {
-        self.exposure_counts().for_each(|count| _ = count.fetch_sub(1, SeqCst));
-    }
-
-    fn exposure_counts(&self) -> impl Iterator<Item = &AtomicUsize> {
-        let region = match &self.source {
-            Source::Own(block) => Some(block.region()),
-            Source::Mapped(region) | Source::Borrowed(Some(region)) => Some(&**region),
-            Source::Borrowed(None) => None,
-        };
-        region.and_then(|it| it.outside_users()).into_iter().chain([&self.order.exposures])
-    }
-
-    /// Waits for what foreign code may have queued on the memory: on the stream that the caller
-    /// names or, failing that, anywhere.
-    pub fn finish_foreign(&self, stream: Option<&Stream>, wait: Wait) -> Result<()> {
-        if self.device == Device::Host || !self.order.is_exposed() {
-            return Ok(());
-        }
-        wait.allowed()?;
-        match Stream::on(stream, self.device) {
-            Some(stream) => stream.synchronize(),
-            None => self.device.backend()?.synchronize(),
-        }
-    }
-
-    /// Makes a queue's later work wait for ours.
-    pub fn precede(&self, queue: &dyn Queue, scope: Scope) -> Result<()> {
-        self.order.pending(scope).iter().try_for_each(|fence| queue.after(fence))
-    }
-
-    /// Waits for our work and foreign work.
-    pub fn settle(&self, scope: Scope, stream: Option<&Stream>, wait: Wait) -> Result<()> {
-        self.finish_foreign(stream, wait)?;
-        self.order.finish(scope, wait)
     }
 }

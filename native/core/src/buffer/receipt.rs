@@ -1,8 +1,8 @@
-//! Word of when everything that was lent under a receipt has come back.
+//! Receipts tell a channel when a buffer that it has lent is free again.
 
 use std::sync::Arc;
 
-use crate::sync::Mutex;
+use crate::os::locks::Mutex;
 
 /// Collects the numbers of the receipts that have come back.
 pub struct Returns {
@@ -20,9 +20,9 @@ struct State {
 /// Travels with a reference or a handle, and on to whatever is opened or shared from that. Its
 /// number is returned when the last clone is dropped.
 #[derive(Clone)]
-pub struct Receipt(Arc<Stub>);
+pub struct Receipt(Arc<Numbered>);
 
-struct Stub {
+struct Numbered {
     returns: Arc<Returns>,
     number: u64,
 }
@@ -35,19 +35,19 @@ impl Returns {
 
     /// A receipt with any number that the caller finds useful.
     pub fn receipt(self: &Arc<Self>, number: u64) -> Receipt {
-        Receipt(Arc::new(Stub { returns: self.clone(), number }))
+        Receipt(Arc::new(Numbered { returns: self.clone(), number }))
     }
 
     /// The numbers so far. If there are none and `waiting` is given, the next return calls `wake`
     /// and drops that.
-    pub(super) fn take(&self, waiting: Option<Arc<()>>) -> Vec<u64> {
+    pub(crate) fn take(&self, waiting: Option<Arc<()>>) -> Vec<u64> {
         let mut state = self.state.lock();
         state.waiting = waiting.filter(|_| state.returned.is_empty());
         std::mem::take(&mut state.returned)
     }
 }
 
-impl Drop for Stub {
+impl Drop for Numbered {
     fn drop(&mut self) {
         let mut state = self.returns.state.lock();
         state.returned.push(self.number);

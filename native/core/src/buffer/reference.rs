@@ -1,15 +1,18 @@
-//! The thing that a user holds, uses and releases.
+//! References, which users hold and release, and the uses that keep one alive during a call.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
-use super::{Buffer, Grant, Note, Origin};
+use super::grant::{Grant, Origin};
+use super::heap::{Buffer, Note};
+use super::lease::Lease;
 use crate::memory::{Device, Span};
-use crate::sync::{Condvar, Mutex, MutexGuard};
-use crate::threads::{COLLECTOR, REAPER};
-use crate::{Access, Layout, Reason, Result, Wait, fork};
+use crate::os::fork;
+use crate::os::locks::{Condvar, Mutex, MutexGuard};
+use crate::os::threads::{COLLECTOR, REAPER};
+use crate::{Access, Handle, Layout, Reason, Result, Wait};
 
-/// One claim on a buffer. Clones are the same reference; dropping the last one releases it,
+/// The right to use a buffer. Clones are the same reference; dropping the last one releases it,
 /// later and on another thread.
 #[derive(Clone)]
 pub struct Reference(Arc<Inner>);
@@ -18,7 +21,7 @@ struct Inner {
     device: Device,
     access: Access,
     origin: Origin,
-    /// Of the process that made it.
+    /// Tells the process that made it from a forked child.
     generation: u32,
     state: Mutex<State>,
     idle: Condvar,
@@ -80,6 +83,24 @@ impl Reference {
         }))
     }
 
+    /// The reference for a handle that has been opened. Its bounds are those of the shared view.
+    pub(crate) fn opened(
+        buffer: Arc<Buffer>,
+        handle: &Handle,
+        lease: impl Lease + 'static,
+    ) -> Result<Self> {
+        let extent = handle.layout().extent();
+        if extent.end > buffer.len {
+            return Err(
+                Reason::InvalidHandle.because("the handle's view does not fit into its buffer")
+            );
+        }
+        if handle.access() == Access::Write && !handle.moved() {
+            buffer.order.contend();
+        }
+        Ok(Self::new(Grant::new(buffer, extent, handle.access(), Origin::Shared).with_lease(lease)))
+    }
+
     /// Where the memory is.
     pub fn device(&self) -> Device {
         self.0.device
@@ -131,7 +152,7 @@ impl Reference {
             state.uses -= 1;
             self.0.idle.notify_all();
         }
-        // Without leave to wait there was no use above, and none can have begun since.
+        // With `Wait::No` there was no use at the check above, and none can have begun since.
         while state.uses > 0 && wait == Wait::Yes {
             self.0.idle.wait(&mut state);
         }

@@ -5,34 +5,37 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use super::handle::Handle;
-use super::protocol::ToOwner;
-use super::remote::Remote;
+use super::connection::Connection;
 use crate::buffer::Buffer;
 use crate::memory::Region;
 use crate::memory::cache::BlockId;
-use crate::{Access, IpcHandle, Memory};
+use crate::wire::ToOwner;
+use crate::{Access, Handle, IpcHandle, Memory};
 
 /// How many mappings are looked at under one hold of the lock.
 const PAGE: usize = 64;
 
-#[derive(Default)]
 pub(super) struct Mappings {
+    connection: Arc<Connection>,
     buffers: BTreeMap<(BlockId, Access), Arc<Buffer>>,
-    receipts: BTreeMap<BlockId, Arc<Receipt>>,
+    notices: BTreeMap<BlockId, Arc<UnmapNotice>>,
 }
 
-/// Tells the owner, when dropped, that it may free a block. The cache holds it and so does each
-/// mapping of the block, so that cannot happen before the last one is really closed.
-pub(super) struct Receipt {
-    remote: Arc<Remote>,
+/// Tells the owner, when dropped, that it may free a block. The cache holds the notice, and so does
+/// each mapping of the block, so it is not sent before the last mapping is really closed.
+struct UnmapNotice {
+    connection: Arc<Connection>,
     block: BlockId,
 }
 
-/// Dropped in this order.
-struct Receipted(Box<dyn Region>, #[expect(dead_code)] Arc<Receipt>);
+/// A mapping and its block's notice, which are dropped in this order.
+struct Noticed(Box<dyn Region>, #[expect(dead_code)] Arc<UnmapNotice>);
 
 impl Mappings {
+    pub fn new(connection: Arc<Connection>) -> Self {
+        Self { connection, buffers: BTreeMap::new(), notices: BTreeMap::new() }
+    }
+
     pub fn get(&self, handle: &Handle) -> Option<Arc<Buffer>> {
         self.buffers.get(&(handle.body.block, mapped_access(handle))).cloned()
     }
@@ -42,9 +45,14 @@ impl Mappings {
         self.buffers.entry((handle.body.block, mapped_access(handle))).or_insert(buffer).clone()
     }
 
-    pub fn receipt(&mut self, remote: &Arc<Remote>, block: BlockId) -> Arc<Receipt> {
-        let new = || Arc::new(Receipt { remote: remote.clone(), block });
-        self.receipts.entry(block).or_insert_with(new).clone()
+    /// Wraps a new mapping of a block, so that the owner cannot free the block under it.
+    pub fn notify_on_unmap(&mut self, block: BlockId, region: Box<dyn Region>) -> Box<dyn Region> {
+        Box::new(Noticed(region, self.notice(block)))
+    }
+
+    fn notice(&mut self, block: BlockId) -> Arc<UnmapNotice> {
+        let new = || Arc::new(UnmapNotice { connection: self.connection.clone(), block });
+        self.notices.entry(block).or_insert_with(new).clone()
     }
 
     /// Drops the mappings that no lease uses, among the next few from block `first` on. Returns
@@ -59,27 +67,21 @@ impl Mappings {
     }
 
     /// Gives a block back, whether or not we ever mapped it.
-    pub fn remove(&mut self, remote: &Arc<Remote>, block: BlockId) {
-        let _receipt = self.receipt(remote, block);
-        self.receipts.remove(&block);
+    pub fn remove(&mut self, block: BlockId) {
+        let _notice = self.notice(block);
+        self.notices.remove(&block);
         self.buffers.remove(&(block, Access::Read));
         self.buffers.remove(&(block, Access::Write));
     }
 }
 
-impl Receipt {
-    pub fn attach(self: Arc<Self>, region: Box<dyn Region>) -> Box<dyn Region> {
-        Box::new(Receipted(region, self))
-    }
-}
-
-impl Drop for Receipt {
+impl Drop for UnmapNotice {
     fn drop(&mut self) {
-        self.remote.send(&ToOwner::Unmapped { block: self.block });
+        self.connection.send(&ToOwner::Unmapped { block: self.block });
     }
 }
 
-impl Region for Receipted {
+impl Region for Noticed {
     fn address(&self) -> u64 {
         self.0.address()
     }

@@ -1,4 +1,4 @@
-//! The borrowing side of a process: its connections to owners, made at first contact.
+//! A process's sessions with owners. Each is made when a handle of that owner is first used.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -6,153 +6,137 @@ use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
 
-use super::endpoint::{self, Site};
-use super::events::Observer;
-use super::handle::{Handle, OwnerId};
-use super::owner::{Owner, own_pid};
-use super::protocol::{Identity, ToOwner};
-use super::remote::Remote;
+use super::connection::Connection;
+use super::session::{Collected, Context, Session};
 use crate::buffer::Heap;
-use crate::sync::Mutex;
-use crate::threads::{Alarm, COLLECTOR, REAPER, WORKERS};
-use crate::{Reason, Result, timers};
+use crate::ipc::socket::Socket;
+use crate::ipc::{Observer, Site, endpoint};
+use crate::os::ids::own_pid;
+use crate::os::locks::Mutex;
+use crate::os::threads::{Alarm, REAPER, WORKERS};
+use crate::os::timers;
+use crate::wire::OwnerId;
+use crate::{Handle, Identity, Reason, Result, Tag};
 
-/// How many dead owners are remembered. Their sockets say the same, if they can be seen.
+/// How many dead owners are remembered. For an older one, the refused connection tells us.
 const REMEMBERED: usize = 1024;
+/// The pause before another attempt to connect to an owner whose queue of connections is full.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(5);
 
-type Collect = Box<dyn Fn(Collected) + Send + Sync>;
-
 pub(crate) struct Holder {
-    pub(super) heap: &'static Heap,
-    pub(super) alarm: Alarm,
-    pub(super) collect: OnceCell<Collect>,
-    pub(super) observer: &'static Observer,
+    heap: &'static Heap,
+    observer: &'static Observer,
+    /// Times out the requests of every session.
+    alarm: Alarm,
+    collect: OnceCell<Box<dyn Fn(Collected) + Send + Sync>>,
     network: Option<u64>,
-    remotes: Mutex<BTreeMap<OwnerId, Arc<Remote>>>,
+    sessions: Mutex<BTreeMap<OwnerId, Arc<Session>>>,
     dead: Mutex<VecDeque<OwnerId>>,
-    /// A second connection to one owner would be a second holder.
+    /// Held while connecting. An owner would take a second connection for a second holder.
     connecting: Mutex<()>,
 }
 
 impl Holder {
-    pub fn start(heap: &'static Heap, owner: &'static Owner) -> Result<&'static Self> {
-        let holder: &'static Self = Box::leak(Box::new(Self {
-            heap,
-            alarm: Alarm::default(),
-            collect: OnceCell::new(),
-            observer: &owner.observer,
-            network: owner.network,
-            remotes: Mutex::default(),
-            dead: Mutex::default(),
-            connecting: Mutex::default(),
-        }));
-        holder.alarm.start(|| holder.remotes().iter().filter_map(Remote::time_out).min())?;
-        Ok(holder)
+    pub fn start(heap: &'static Heap, observer: &'static Observer) -> Result<&'static Self> {
+        let (alarm, collect, sessions, dead, connecting) = Default::default();
+        let network = endpoint::network();
+        let holder = Self { heap, observer, alarm, collect, network, sessions, dead, connecting };
+        let holder: &'static Self = Box::leak(Box::new(holder));
+        let time_out = || holder.sessions().iter().filter_map(|it| it.connection.time_out()).min();
+        holder.alarm.start(time_out).map(|()| holder)
     }
 
     pub fn on_collect(&self, collect: impl Fn(Collected) + Send + Sync + 'static) {
         let _ = self.collect.set(Box::new(collect));
     }
 
-    /// Calls `then` with the connection to a handle's owner: at once if there is one, and
+    /// The session with a handle's owner, if there is one.
+    pub fn known(&self, handle: &Handle) -> Option<Arc<Session>> {
+        self.sessions.lock().get(&handle.body.owner).cloned()
+    }
+
+    /// Calls `then` with the session with a handle's owner: at once if there is one, and
     /// otherwise on one of the library's threads.
-    pub fn with_remote(
+    pub fn with_session(
         &'static self,
         handle: Handle,
         site: Site,
         deadline: Option<Instant>,
-        then: impl FnOnce(Result<Arc<Remote>>, Handle) + Send + 'static,
+        then: impl FnOnce(Result<Arc<Session>>, Handle) + Send + 'static,
     ) {
-        if let Some(remote) = self.known(&handle) {
-            return then(Ok(remote), handle);
+        if let Some(session) = self.known(&handle) {
+            return then(Ok(session), handle);
         }
         WORKERS.run(move || match self.connect(&handle, &site) {
             Err(error) if error.reason == Reason::WouldBlock => {
                 let again = Instant::now() + RECONNECT_PAUSE;
                 if deadline.is_none_or(|deadline| again < deadline) {
-                    timers::at(again, move || self.with_remote(handle, site, deadline, then));
+                    timers::at(again, move || self.with_session(handle, site, deadline, then));
                 } else {
                     let why = "the buffer's owner accepts no connections";
                     then(Err(Reason::Timeout.because(why)), handle);
                 }
             }
-            remote => then(remote, handle),
+            session => then(session, handle),
         });
     }
 
-    fn connect(&'static self, handle: &Handle, site: &Site) -> Result<Arc<Remote>> {
+    /// Revokes what this process has forwarded under a tag, without waiting for any owner.
+    pub fn revoke_tag(&self, tag: Tag) {
+        self.sessions().iter().for_each(|session| session.connection.revoke_tag(tag));
+    }
+
+    fn connect(&'static self, handle: &Handle, site: &Site) -> Result<Arc<Session>> {
         let owner = handle.body.owner;
         if self.dead.lock().contains(&owner) {
             return Err(endpoint::owner_down());
         }
         let _turn = self.connecting.lock();
-        if let Some(remote) = self.known(handle) {
-            return Ok(remote);
+        if let Some(session) = self.known(handle) {
+            return Ok(session);
         }
         let same_network = self.network == Some(handle.body.network);
         let socket = endpoint::connect(owner, same_network, site.socket_dir.as_deref())?;
-        // Listed before it is watched, so that its end cannot come first.
-        let remote = Remote::new(
-            self,
-            handle,
-            socket,
-            Identity { pid: own_pid(), name: site.name.clone() },
-        )?;
-        self.remotes.lock().insert(owner, remote.clone());
-        remote.start().map(|()| remote)
+        let identity = Identity { pid: own_pid(), name: site.name.clone() };
+        let connection = Connection::new(Socket::new(socket)?, handle, identity, &self.alarm);
+        let session = Arc::new(Session::new(self, owner, connection));
+        // Listed before it starts, or its end could try to remove it before it was there.
+        self.sessions.lock().insert(owner, session.clone());
+        session.start().map(|()| session)
     }
 
-    /// The connection to a handle's owner, if there is one.
-    pub fn known(&self, handle: &Handle) -> Option<Arc<Remote>> {
-        self.remotes.lock().get(&handle.body.owner).cloned()
+    fn sessions(&self) -> Vec<Arc<Session>> {
+        self.sessions.lock().values().cloned().collect()
+    }
+}
+
+impl Context for Holder {
+    fn heap(&self) -> &'static Heap {
+        self.heap
     }
 
-    pub fn remotes(&self) -> Vec<Arc<Remote>> {
-        self.remotes.lock().values().cloned().collect()
+    fn observer(&self) -> &Observer {
+        self.observer
     }
 
-    /// Unmaps the blocks that are cached but not open, to make room for other mappings.
-    pub fn drop_idle_mappings(&self) {
-        self.remotes().iter().for_each(|remote| remote.drop_idle_mappings());
+    fn collect(&self, done: Collected) {
+        if let Some(collect) = self.collect.get() {
+            collect(done);
+        }
+    }
+
+    fn drop_idle_mappings(&self) {
+        self.sessions().iter().for_each(|session| session.drop_idle_mappings());
         REAPER.flush();
     }
 
-    pub(super) fn forget(&self, owner: OwnerId, died: bool) {
+    fn forget(&self, owner: OwnerId, died: bool) {
         if died {
             let mut dead = self.dead.lock();
             dead.truncate(REMEMBERED - 1);
             dead.push_front(owner);
         }
-        let remote = self.remotes.lock().remove(&owner);
-        drop(remote);
-    }
-}
-
-/// An owner's request to run the garbage collector. Dropping it says that this is done.
-pub struct Collected {
-    pub(super) remote: Arc<Remote>,
-    pub(super) round: u64,
-}
-
-impl Drop for Collected {
-    fn drop(&mut self) {
-        let (remote, round) = (self.remote.clone(), self.round);
-        // Behind the releases that the collection has queued.
-        COLLECTOR.run(move || remote.send(&ToOwner::Collected { round }));
-    }
-}
-
-/// A callback that waits for an owner's death. Dropping this cancels it.
-pub struct OwnerWatch {
-    pub(super) remote: std::sync::Weak<Remote>,
-    pub(super) id: u64,
-}
-
-impl Drop for OwnerWatch {
-    fn drop(&mut self) {
-        if let Some(remote) = self.remote.upgrade() {
-            remote.unwatch(self.id);
-        }
+        let session = self.sessions.lock().remove(&owner);
+        drop(session);
     }
 }

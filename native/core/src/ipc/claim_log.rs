@@ -5,38 +5,38 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::ledger::{HandleId, LeaseId};
 use crate::memory::host::shm::Words;
+use crate::wire::{HandleId, LeaseId};
 
-pub(super) const ENTRIES: u64 = 1024;
+pub(crate) const ENTRIES: u64 = 1024;
 const ENTRY_WORDS: usize = 5;
 // The holder's counter and the owner's words are on different cache lines.
 const HEAD: usize = 0;
 const TAIL: usize = 8;
-const CLOSED: usize = 9;
-const BELL: usize = 16;
+const NO_ROOM_FOR_LEASES: usize = 9;
+const WAKE_ON: usize = 16;
 const FIRST: usize = 24;
-pub(super) const WORDS: usize = FIRST + ENTRIES as usize * ENTRY_WORDS;
+pub(crate) const WORDS: usize = FIRST + ENTRIES as usize * ENTRY_WORDS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Entry {
-    /// The holder is about to take an open from the board.
+pub(crate) enum Entry {
+    /// The holder is about to take an open from the open table.
     Intent { lease: LeaseId, handle: HandleId, secret: u128 },
-    /// It has.
+    /// The holder has taken that open.
     Won { lease: LeaseId },
-    /// The lease has ended, or its open was not to be had.
+    /// The lease has ended, or the holder failed to take the open.
     Release { lease: LeaseId },
 }
 
 /// When the owner wants a `Wake` over the socket. Without one it finds entries by polling.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Bell {
-    OnAnything = 1,
-    OnRelease = 2,
+pub(crate) enum WakeOn {
+    Anything = 1,
+    Release = 2,
 }
 
 /// The holder's end.
-pub(super) struct Writer {
+pub(crate) struct Writer {
     words: Words,
     head: u64,
 }
@@ -52,7 +52,7 @@ impl Writer {
 
     /// Whether the owner has room for another lease.
     pub fn is_open(&self) -> bool {
-        self.words[CLOSED].load(Relaxed) == 0
+        self.words[NO_ROOM_FOR_LEASES].load(Relaxed) == 0
     }
 
     /// The caller has checked for room.
@@ -71,15 +71,15 @@ impl Writer {
     }
 
     /// Whether the owner must be woken for the entries just written. True once for each request.
-    pub fn take_bell(&self, released: bool) -> bool {
-        let bell = self.words[BELL].load(SeqCst);
-        (bell == Bell::OnAnything as u64 || released && bell != 0)
-            && self.words[BELL].swap(0, SeqCst) != 0
+    pub fn take_wake_request(&self, released: bool) -> bool {
+        let wake_on = self.words[WAKE_ON].load(SeqCst);
+        (wake_on == WakeOn::Anything as u64 || released && wake_on != 0)
+            && self.words[WAKE_ON].swap(0, SeqCst) != 0
     }
 }
 
 /// The owner's end.
-pub(super) struct Reader {
+pub(crate) struct Reader {
     words: Words,
     tail: u64,
 }
@@ -124,13 +124,14 @@ impl Reader {
 
     /// Gives the popped entries' room back, and says whether more leases may be claimed.
     pub fn acknowledge(&self, open: bool) {
-        self.words[CLOSED].store(u64::from(!open), Relaxed);
+        self.words[NO_ROOM_FOR_LEASES].store(u64::from(!open), Relaxed);
         self.words[TAIL].store(self.tail, SeqCst);
     }
 
-    /// Entries that were written before this are not announced: look for them afterwards.
-    pub fn set_bell(&self, bell: Bell) {
-        self.words[BELL].store(bell as u64, SeqCst);
+    /// Asks the holder for a `Wake`. It sends none for entries that are already written, so the
+    /// caller reads the log afterwards.
+    pub fn request_wake(&self, wake_on: WakeOn) {
+        self.words[WAKE_ON].store(wake_on as u64, SeqCst);
     }
 }
 

@@ -1,25 +1,24 @@
-//! The fast path as a holder runs it: opening and releasing in shared memory, with no message.
+//! How a holder claims an open, and releases it, in shared memory and with no message.
 //!
-//! The holder first logs its intent and then swaps the handle's word. The owner, to end a
-//! handle, first swaps the word and then reads the logs. So either the holder's swap fails, or
-//! the owner finds the intent and keeps the memory; and whenever the holder is killed, its log
-//! names all that it may hold.
+//! The holder first logs its intent and then swaps the handle's word in the open table. To end a
+//! handle, the owner first swaps the word and then reads the logs. So either the holder's swap
+//! fails, or the owner finds the intent and keeps the memory. Whenever the holder is killed, its
+//! log names every lease that it may have.
 
-use super::board::Board;
-use super::handle::Ticket;
-use super::ledger::LeaseId;
-use super::ring::{Entry, Writer};
+use super::claim_log::{Entry, Writer};
+use super::open_table::OpenTable;
+use crate::wire::{LeaseId, Ticket};
 
-/// The owner sends the two parts one after the other.
+/// A holder's two shared pages. Each is `None` until the owner has sent it.
 #[derive(Default)]
-pub(super) struct Claims {
-    pub board: Option<Board>,
-    pub ring: Option<Writer>,
+pub(crate) struct Claimant {
+    pub table: Option<OpenTable>,
+    pub log: Option<Writer>,
 }
 
 /// How far a claim has come. Each step writes shared memory at most once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Progress {
+pub(crate) enum Progress {
     Start,
     Offered,
     Announced,
@@ -27,8 +26,8 @@ pub(super) enum Progress {
     Done { won: bool },
 }
 
-impl Claims {
-    /// False says nothing about the handle: the owner must be asked.
+impl Claimant {
+    /// Tries to take an open. After a failure the handle may still be good: ask the owner.
     pub fn claim(&mut self, ticket: Ticket, lease: LeaseId) -> bool {
         let mut progress = Progress::Start;
         loop {
@@ -40,21 +39,21 @@ impl Claims {
     }
 
     pub fn step(&mut self, progress: Progress, ticket: Ticket, lease: LeaseId) -> Progress {
-        let (Some(board), Some(ring)) = (&self.board, &mut self.ring) else {
+        let (Some(table), Some(log)) = (&self.table, &mut self.log) else {
             return Progress::Done { won: false };
         };
         match progress {
-            Progress::Start if ring.is_open() && ring.has_room(2) && board.offers(ticket) => {
+            Progress::Start if log.is_open() && log.has_room(2) && table.offers(ticket) => {
                 Progress::Offered
             }
             Progress::Start => Progress::Done { won: false },
             Progress::Offered => {
-                ring.push(Entry::Intent { lease, handle: ticket.id, secret: ticket.secret });
+                log.push(Entry::Intent { lease, handle: ticket.id, secret: ticket.secret });
                 Progress::Announced
             }
-            Progress::Announced => Progress::Swapped { won: board.take(ticket.id) },
+            Progress::Announced => Progress::Swapped { won: table.take(ticket.id) },
             Progress::Swapped { won } => {
-                ring.push(if won { Entry::Won { lease } } else { Entry::Release { lease } });
+                log.push(if won { Entry::Won { lease } } else { Entry::Release { lease } });
                 Progress::Done { won }
             }
             done @ Progress::Done { .. } => done,
@@ -63,12 +62,12 @@ impl Claims {
 
     /// False if the release must go over the socket.
     pub fn release(&mut self, lease: LeaseId) -> bool {
-        let ring = self.ring.as_mut().filter(|ring| ring.has_room(1));
-        ring.map(|ring| ring.push(Entry::Release { lease })).is_some()
+        let log = self.log.as_mut().filter(|log| log.has_room(1));
+        log.map(|log| log.push(Entry::Release { lease })).is_some()
     }
 
     /// Whether the owner must be sent a `Wake` now.
-    pub fn take_bell(&self, released: bool) -> bool {
-        self.ring.as_ref().is_some_and(|ring| ring.take_bell(released))
+    pub fn take_wake_request(&self, released: bool) -> bool {
+        self.log.as_ref().is_some_and(|log| log.take_wake_request(released))
     }
 }

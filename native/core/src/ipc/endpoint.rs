@@ -13,9 +13,9 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use siphasher::sip::SipHasher13;
 
-use super::handle::OwnerId;
-use crate::fork::Descriptor;
 use crate::memory::host::system::spare_descriptor;
+use crate::os::fork::Descriptor;
+use crate::wire::OwnerId;
 use crate::{Error, Reason, Result};
 
 const PREFIX: &str = "gpu_mat-";

@@ -1,33 +1,32 @@
-//! The owner's page of handles, on which holders take an open without asking.
+//! The owner's table of recent handles, in which a holder can take an open without asking.
 //!
-//! Each recent handle has a slot, whose one word holds the handle's id and the opens that may
-//! still be taken here. Every holder can write the page, so the owner believes none of it: it
-//! counts opens by what holders report in their rings, and the word only decides races.
+//! Each handle has a slot, whose first word holds the handle's id and the opens that are left.
+//! Every holder can write the table, so the owner does not trust it. It counts opens by the holders'
+//! claim logs, and the word only decides who wins a race for the last open.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::handle::Ticket;
-use super::ledger::HandleId;
 use crate::memory::host::shm::Words;
+use crate::wire::{HandleId, Ticket};
 
 /// A handle has the slot of its id modulo this, until a newer handle needs it.
-pub(super) const SLOTS: usize = 8192;
+pub(crate) const SLOTS: usize = 8192;
 /// The word, the handle's digest, its deadline, and one to spare.
 const SLOT_WORDS: usize = 4;
-pub(super) const WORDS: usize = SLOTS * SLOT_WORDS;
+pub(crate) const WORDS: usize = SLOTS * SLOT_WORDS;
 
 const OPENS_BITS: u32 = 24;
 /// The most opens that a word can hold.
-pub(super) const MAX_OPENS: u32 = (1 << OPENS_BITS) - 1;
-/// A swap that loses this often is up against someone who scribbles.
+pub(crate) const MAX_OPENS: u32 = (1 << OPENS_BITS) - 1;
+/// If a swap fails this often, some process is writing nonsense into the table.
 const ATTEMPTS: usize = 64;
 
-pub(super) struct Board(pub Words);
+pub(crate) struct OpenTable(pub Words);
 
-impl Board {
+impl OpenTable {
     /// Offers `opens` opens of a handle, for at most `ttl`.
     pub fn post(&self, id: HandleId, digest: u64, opens: u32, ttl: Option<Duration>) {
         let nanoseconds = ttl.and_then(|ttl| u64::try_from(ttl.as_nanos()).ok());
@@ -38,12 +37,12 @@ impl Board {
         self.0[slot].store(word(id, opens), SeqCst);
     }
 
-    /// Withdraws a handle, and says how many opens its word still had.
+    /// Stops further opens of a handle here, and says how many opens its word still had.
     pub fn freeze(&self, id: HandleId) -> Option<u32> {
         opens(id, self.0[slot(id) * SLOT_WORDS].swap(0, SeqCst))
     }
 
-    /// Whether the board offers this very handle. Only `take` decides.
+    /// Whether the slot holds this handle, with opens and time left. `take` can still fail.
     pub fn offers(&self, ticket: Ticket) -> bool {
         let slot = slot(ticket.id) * SLOT_WORDS;
         opens(ticket.id, self.0[slot].load(SeqCst)).is_some_and(|opens| opens > 0)
@@ -65,7 +64,7 @@ impl Board {
     }
 }
 
-pub(super) fn slot(id: HandleId) -> usize {
+pub(crate) fn slot(id: HandleId) -> usize {
     id as usize % SLOTS
 }
 

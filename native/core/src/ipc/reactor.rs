@@ -8,9 +8,9 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use crate::fork::{Descriptor, PerProcess};
-use crate::sync::Mutex;
-use crate::threads::{spawn, survive};
+use crate::os::fork::{Descriptor, PerProcess};
+use crate::os::locks::Mutex;
+use crate::os::threads::{spawn, survive};
 use crate::{Error, Result};
 
 /// Something with a socket.

@@ -1,4 +1,4 @@
-//! One end of a connection: packets out without ever blocking, and packets in, in order.
+//! One end of a connection. Sending never blocks, and packets are received in order.
 
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
@@ -15,52 +15,52 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::protocol::{MAX_PACKET, decode, encode};
 use super::reactor::{Reactor, Source};
-use crate::fork::Descriptor;
 use crate::memory::host::system::spare_descriptor;
-use crate::sync::Mutex;
+use crate::os::fork::Descriptor;
+use crate::os::locks::Mutex;
+use crate::wire::codec::{MAX_PACKET, decode, encode};
 use crate::{Result, unique_id};
 
 /// How many packets one turn reads, so that a busy peer cannot starve the others.
-pub(crate) const TURN: usize = 64;
-/// More than a socket holds: this many reads see all that was sent before they began.
-pub(crate) const BACKLOG: usize = 1 << 14;
+pub(crate) const PACKETS_PER_TURN: usize = 64;
+/// More packets than a socket can hold, so reading this many sees all that was sent before.
+pub(crate) const ALL_SENT_SO_FAR: usize = 1 << 14;
 
 /// A peer that leaves a packet waiting this long is stopped, and not worth waiting for.
 pub(crate) const STALLED: Duration = Duration::from_millis(200);
 
 type Packet = (Vec<u8>, Option<Arc<Descriptor>>);
 
-pub(crate) struct Link {
+pub(crate) struct Socket {
     pub token: u64,
-    socket: Descriptor,
+    descriptor: Descriptor,
     reactor: &'static Reactor,
     /// What did not fit into the socket, and since when.
     outbox: Mutex<VecDeque<(Packet, Instant)>>,
-    /// Held while reading and acting on what was read. True once the link has ended.
+    /// Held while reading and acting on what was read. True once the socket has ended.
     ended: Mutex<bool>,
 }
 
-/// What the reader of a link does with what it finds.
+/// What the reader of a socket does with what it finds.
 pub(crate) trait Receiver {
     type Message: DeserializeOwned;
 
-    /// Returns false if the message breaks the protocol, which ends the link.
+    /// Returns false if the message breaks the protocol, which ends the socket.
     fn receive(self: &Arc<Self>, message: Self::Message, file: Option<Descriptor>) -> bool;
 
     /// The other end has closed, or sent nonsense. Called once.
     fn end(self: &Arc<Self>);
 }
 
-impl Link {
-    pub fn new(socket: Descriptor) -> Result<Self> {
+impl Socket {
+    pub fn new(descriptor: Descriptor) -> Result<Self> {
         let (outbox, ended) = (Mutex::default(), Mutex::new(false));
-        Ok(Self { token: unique_id(), socket, reactor: Reactor::get()?, outbox, ended })
+        Ok(Self { token: unique_id(), descriptor, reactor: Reactor::get()?, outbox, ended })
     }
 
     pub fn start(&self, source: Arc<dyn Source>) -> Result<()> {
-        self.reactor.watch(self.token, self.socket.as_fd(), source)
+        self.reactor.watch(self.token, self.descriptor.as_fd(), source)
     }
 
     pub fn send(&self, message: &impl Serialize) {
@@ -74,7 +74,7 @@ impl Link {
             if self.transmit(&packet) {
                 return;
             }
-            self.reactor.want_room(self.token, self.socket.as_fd(), true);
+            self.reactor.want_room(self.token, self.descriptor.as_fd(), true);
         }
         outbox.push_back((packet, Instant::now()));
     }
@@ -108,7 +108,7 @@ impl Link {
                 }
             };
             if *ended {
-                self.reactor.forget(self.token, self.socket.as_fd());
+                self.reactor.forget(self.token, self.descriptor.as_fd());
                 self.outbox.lock().clear();
                 receiver.end();
             }
@@ -116,14 +116,14 @@ impl Link {
     }
 
     fn flush(&self) {
-        for _ in 0..TURN {
+        for _ in 0..PACKETS_PER_TURN {
             let mut outbox = self.outbox.lock();
             if !outbox.front().is_some_and(|(packet, _)| self.transmit(packet)) {
                 return;
             }
             outbox.pop_front();
             if outbox.is_empty() {
-                self.reactor.want_room(self.token, self.socket.as_fd(), false);
+                self.reactor.want_room(self.token, self.descriptor.as_fd(), false);
             }
         }
     }
@@ -137,7 +137,9 @@ impl Link {
             control.push(SendAncillaryMessage::ScmRights(files));
         }
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        match retry_on_intr(|| sendmsg(&self.socket, &[IoSlice::new(bytes)], &mut control, flags)) {
+        match retry_on_intr(|| {
+            sendmsg(&self.descriptor, &[IoSlice::new(bytes)], &mut control, flags)
+        }) {
             Err(Errno::AGAIN | Errno::NOMEM | Errno::NOBUFS) => false,
             // Too many descriptors are in flight. The peer reports the missing one as a shortage.
             Err(Errno::TOOMANYREFS) => self.transmit(&(bytes.clone(), None)),
@@ -152,7 +154,7 @@ impl Link {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let read = retry_on_intr(|| {
-            recvmsg(&self.socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)
+            recvmsg(&self.descriptor, &mut [IoSliceMut::new(bytes)], &mut control, flags)
         })?;
         let file = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),

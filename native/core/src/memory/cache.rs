@@ -12,10 +12,11 @@ use once_cell::sync::OnceCell;
 
 use super::host::system;
 use super::{Device, Export, Memory, Region};
-use crate::promise::Resolver;
-use crate::sync::Mutex;
-use crate::threads::{Alarm, REAPER};
-use crate::{Promise, Reason, Result, Wait, timers, unique_id};
+use crate::os::locks::Mutex;
+use crate::os::promise::Resolver;
+use crate::os::threads::{Alarm, REAPER};
+use crate::os::timers;
+use crate::{Promise, Reason, Result, Wait, unique_id};
 
 /// An idle block is freed after this long.
 const IDLE_LIFE: Duration = Duration::from_secs(10);
@@ -230,7 +231,7 @@ impl Cache {
         state.idle_bytes += block.len;
         state.by_age.insert(stamp, (block.key(stamp), now));
         state.idle.insert(block.key(stamp), block);
-        self.alarm.ring_by(now + IDLE_LIFE);
+        self.alarm.set_for(now + IDLE_LIFE);
     }
 
     /// Frees the idle blocks that no peer has mapped, and asks peers to unmap the others.

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicUsize;
 
 use serde::{Deserialize, Serialize};
 
-use crate::fork::Descriptor;
+use crate::os::fork::Descriptor;
 use crate::{Reason, Result};
 pub(crate) use cuda::Fence;
 pub(crate) use span::Span;

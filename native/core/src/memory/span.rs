@@ -1,6 +1,6 @@
 //! Strided arrays at absolute addresses, and the simplest loop nest that copies one to another.
 
-use crate::layout::{Layout, dense_strides};
+use crate::array::{Layout, dense_strides};
 
 /// A layout placed in memory.
 #[derive(Clone, Debug)]

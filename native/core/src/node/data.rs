@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::time::Instant;
 
-use super::{Allocation, Node};
+use super::buffers::Allocation;
+use super::facade::Node;
 use crate::buffer::{Buffer, Mat, Origin, Reference, Scope, Use};
 use crate::memory::{Queue, Span};
-use crate::share::Lease;
-use crate::sync::RwLockReadGuard;
+use crate::os::locks::RwLockReadGuard;
 use crate::{Access, DType, Device, Layout, Promise, RawStream, Reason, Result, Stream, Wait};
 
 impl Node {
@@ -36,8 +36,8 @@ impl Node {
         }
     }
 
-    /// Copies dense bytes into part of a buffer, whatever its access. For filling one that
-    /// nobody else has seen yet.
+    /// Copies dense bytes into part of a buffer that this node has allocated, even if the
+    /// reference is read-only. Like any write, it is refused while the buffer has readers.
     pub fn initialize(&self, dst: &Reference, first: u64, bytes: &[u8]) -> Result<()> {
         let to = dst.acquire()?;
         let layout = Layout::dense(DType::U8, vec![bytes.len() as u64])?.at(first)?;
@@ -45,6 +45,8 @@ impl Node {
         if to.origin != Origin::Allocated {
             return Err(Reason::ReadOnly.because("only a new buffer can be initialised"));
         }
+        let _writing = self.exclude_readers(buffer)?;
+        buffer.settle(Scope::All, None, Wait::Yes)?;
         // SAFETY: `to` keeps the checked span, which is in our own writable block.
         unsafe {
             buffer.device.backend()?.upload(&span, &span.dense_window(bytes.as_ptr() as u64, 0))
@@ -204,8 +206,7 @@ impl Node {
         wait: Wait,
     ) -> Result<Promise<()>> {
         let using = reference.acquire()?;
-        match using.lease::<Lease>().filter(|it| using.access == Access::Write && it.is_suspended())
-        {
+        match using.lease().filter(|it| using.access == Access::Write && it.is_suspended()) {
             Some(lease) => wait.allowed().map(|()| lease.resume(using.buffer(), deadline)),
             None => Ok(Promise::ready(())),
         }
@@ -219,15 +220,22 @@ impl Node {
         layout: &Layout,
     ) -> Result<RwLockReadGuard<'a, ()>> {
         check_writable(to, layout)?;
-        let guard = buffer.order.begin_write();
-        if buffer.block().is_some() {
-            self.owner.insist(buffer.id, Wait::Yes, |books| {
-                books.ledger.check(buffer.id, Access::Write)
-            })?;
-        } else if to.lease::<Lease>().is_some_and(Lease::is_suspended) {
+        let guard = self.exclude_readers(buffer)?;
+        if to.lease().is_some_and(|lease| lease.is_suspended()) {
             return Err(Reason::Shared.because(
                 "the buffer cannot be written, because it has just been shared for reading",
             ));
+        }
+        Ok(guard)
+    }
+
+    /// Fails if one of our own buffers has readers, and keeps new ones out until the guard is dropped.
+    fn exclude_readers<'a>(&self, buffer: &'a Buffer) -> Result<RwLockReadGuard<'a, ()>> {
+        let guard = buffer.order.begin_write();
+        if buffer.block().is_some() {
+            self.owner.step_after_releases(buffer.id, Wait::Yes, |shared| {
+                shared.ledger.check(buffer.id, Access::Write)
+            })?;
         }
         Ok(guard)
     }

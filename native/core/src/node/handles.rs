@@ -2,10 +2,15 @@
 
 use std::time::Instant;
 
-use super::{Allocation, Node};
-use crate::buffer::{Mat, Origin, Reference, Source, Use};
-use crate::share::{Group, Handle, LOCAL, Lease, OwnerWatch, Receipt, Site, Tag, Terms, revoked};
-use crate::{Access, Promise, Reason, Result, Stream, WORKERS, Wait};
+use super::buffers::Allocation;
+use super::facade::Node;
+use crate::buffer::{Forward, Mat, Origin, Reference, Source, Use};
+use crate::holder::revoked;
+use crate::owner::{Group, LOCAL, listen, open_locally};
+use crate::{
+    Access, Handle, OwnerWatch, Promise, Reason, Receipt, Result, Site, Stream, Tag, Terms,
+    WORKERS, Wait,
+};
 
 /// How to share.
 #[derive(Clone)]
@@ -46,7 +51,8 @@ impl Node {
         let (using, span) = mat.acquire()?;
         let buffer = using.buffer().clone();
         let mut terms = options.terms.clone();
-        // For `revoke_shared_from`, which finds an allocated mat's handles by their buffer.
+        // `revoke_shared_from` finds these handles by this tag. An allocated mat needs none,
+        // since its handles are found by their buffer.
         terms.tags.extend((using.origin != Origin::Allocated).then_some(using.id));
         if terms.access > using.access {
             return Err(
@@ -58,16 +64,18 @@ impl Node {
         }
         let layout = mat.layout.at(span.address - buffer.address)?;
         if !matches!(buffer.source, Source::Mapped(_)) {
-            self.owner.listen(&options.site, wait)?;
+            listen(self.owner, &options.site, wait)?;
         }
         let stream = options.stream.as_ref();
         Stream::check(stream, &[buffer.device])?;
         buffer.finish_foreign(stream, wait)?;
-        let receipt = options.receipt.as_ref().or_else(|| using.lease());
-        let handle = match (&buffer.source, using.lease::<Lease>()) {
+        let receipt = options.receipt.as_ref().or_else(|| using.receipt());
+        let handle = match (&buffer.source, using.lease()) {
             (_, Some(lease)) => {
-                lease.connection().inspect(|remote| remote.note_tags(&options.terms.tags));
-                match lease.forward(&buffer, layout, &terms, options.deadline, wait)?.now() {
+                let (callers_tags, deadline) = (&options.terms.tags[..], options.deadline);
+                let request =
+                    Forward { buffer: &buffer, layout, terms: &terms, callers_tags, deadline };
+                match lease.forward(request, wait)?.now() {
                     Ok(handle) => handle?,
                     Err(answer) => return Ok(self.finish_forward(answer, mat, options)),
                 }
@@ -106,7 +114,7 @@ impl Node {
         let moved = options.terms.moved;
         answer.then(move |answer| match answer {
             Ok(handle) if resolver.is_abandoned() => {
-                self.holder.known(&handle).inspect(|remote| drop(remote.revoke(&handle, None)));
+                self.holder.known(&handle).inspect(|session| drop(session.revoke(&handle, None)));
             }
             Ok(handle) if moved => {
                 WORKERS.run(move || match self.release(&reference, stream.as_ref(), Wait::Yes) {
@@ -140,12 +148,12 @@ impl Node {
     /// `WouldBlock`.
     pub fn open_now(&self, handle: &Handle, provisional: bool) -> Result<Reference> {
         let opened = if handle.body.owner == self.owner.id {
-            Some(Lease::open_locally(self.owner, handle))
+            Some(open_locally(self.owner, handle))
         } else {
             self.holder
                 .known(handle)
                 .filter(|_| !provisional)
-                .and_then(|remote| remote.claim(handle))
+                .and_then(|session| session.claim(handle))
         };
         self.finish_open(opened.ok_or_else(crate::Error::would_block)??, provisional)
     }
@@ -157,8 +165,8 @@ impl Node {
             return self.open_now(&handle, provisional).into();
         }
         let (resolver, promise) = Promise::pending();
-        self.holder.with_remote(handle, site, deadline, move |remote, handle| match remote {
-            Ok(remote) => remote.open(handle, deadline, move |opened| {
+        self.holder.with_session(handle, site, deadline, move |session, handle| match session {
+            Ok(session) => session.open(handle, deadline, move |opened| {
                 resolver.resolve(opened.and_then(|it| self.finish_open(it, provisional)))
             }),
             Err(error) => resolver.resolve(Err(error)),
@@ -175,7 +183,7 @@ impl Node {
 
     /// Makes a provisional open final. Never blocks.
     pub fn confirm(&self, reference: &Reference) -> Result<()> {
-        reference.acquire().map(|using| using.lease::<Lease>().into_iter().for_each(Lease::confirm))
+        reference.acquire().map(|using| using.lease().into_iter().for_each(|lease| lease.confirm()))
     }
 
     /// Ends the opens that a handle has left. A dead owner's handle has none. Never blocks.
@@ -184,10 +192,9 @@ impl Node {
             return self.owner.revoke(handle.ticket()).into();
         }
         let (resolver, promise) = Promise::pending();
-        self.holder.with_remote(handle, site, deadline, move |remote, handle| {
-            let answer =
-                remote.map_or_else(|error| Err(error).into(), |it| it.revoke(&handle, deadline));
-            answer.then(|answer| resolver.resolve(revoked(answer)));
+        self.holder.with_session(handle, site, deadline, move |session, handle| match session {
+            Ok(session) => session.revoke(&handle, deadline).then(|it| resolver.resolve(it)),
+            failed => resolver.resolve(revoked(failed)),
         });
         promise
     }
@@ -204,13 +211,13 @@ impl Node {
             Origin::Allocated => Group::Buffer(using.buffer().id),
             _ => Group::Tagged(LOCAL, using.id),
         });
-        let lease = using.lease::<Lease>();
+        let lease = using.lease();
         Ok(lease.map_or_else(|| Promise::ready(()), |it| it.revoke_forwarded(using.id, deadline)))
     }
 
     /// Revokes the handles that this node shared or forwarded under a tag.
     pub fn revoke_tag(&self, tag: Tag) {
-        self.holder.remotes().iter().for_each(|remote| remote.revoke_tag(tag));
+        self.holder.revoke_tag(tag);
         self.owner.revoke_all(Group::Tagged(LOCAL, tag));
     }
 
@@ -222,7 +229,10 @@ impl Node {
         callback: impl FnOnce() + Send + 'static,
     ) -> Result<Option<OwnerWatch>> {
         let using = reference.acquire()?;
-        Ok(using.lease::<Lease>().and_then(Lease::connection).map(|remote| remote.watch(callback)))
+        Ok(using
+            .lease()
+            .and_then(|lease| lease.remote_owner())
+            .map(|owner| owner.watch(Box::new(callback))))
     }
 }
 
@@ -235,7 +245,7 @@ fn check_sole(using: &Use, wait: Wait) -> Result<()> {
     }
     if buffer.references() > 1 {
         wait.allowed()?;
-        crate::threads::COLLECTOR.flush();
+        crate::os::threads::COLLECTOR.flush();
     }
     if buffer.references() > 1 {
         return Err(Reason::Shared

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::Node;
+use super::facade::Node;
 use crate::buffer::{Buffer, Grant, Key, Mat, Origin, Reference, Scope, Source};
 use crate::memory::{Export, Region, cuda, host};
 use crate::{Access, Device, Error, IpcHandle, Layout, Reason, Result, Stream, Wait, locate};
@@ -110,7 +110,11 @@ impl Node {
     /// Wraps memory that a bare pointer names. On success `keep_alive` is given the memory's
     /// address, and its result is dropped, on one of the library's threads, after the last
     /// reference and its GPU work have ended.
-    pub fn borrow(
+    ///
+    /// # Safety
+    /// Memory that is not this node's own stays mapped for as long as the result is in use, and
+    /// holds nothing that Rust code relies on. This checks only that it is mapped now.
+    pub unsafe fn borrow(
         &self,
         borrow: &Borrow,
         keep_alive: impl FnOnce(u64) -> Option<Box<dyn Any + Send + Sync>>,
@@ -160,7 +164,7 @@ impl Node {
             Foreign::Named(_) => return Ok(None),
         };
         let mut refusal = None;
-        for known in self.heap.directory.find(key) {
+        for known in Grant::find(key) {
             let buffer = known.buffer();
             let base = if let Key::Address(address) = key { address } else { buffer.address };
             match known.derive(base, &borrow.layout, borrow.access.unwrap_or(Access::Write)) {

@@ -1,9 +1,15 @@
 //! What a node holds, in sum and in detail.
 
-use super::Node;
+use std::time::{Duration, Instant};
+
+use super::facade::Node;
+use crate::Identity;
 use crate::buffer::{Buffer, Note, Reference, Totals};
-use crate::share::Identity;
-use crate::{Access, Device, Memory, Result};
+use crate::os::promise::Resolver;
+use crate::os::timers;
+use crate::{Access, Device, Memory, Promise, Reason, Result, WORKERS};
+
+const DRAIN_POLL: Duration = Duration::from_millis(2);
 
 /// A node's counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,7 +70,7 @@ impl Node {
         self.catch_up();
         let Totals { live_bytes, live_buffers, cached_bytes, freeing_bytes, mapped_bytes } =
             self.heap.totals();
-        let counts = self.owner.ledger(|ledger| ledger.counts());
+        let counts = self.owner.lock.ledger(|ledger| ledger.counts());
         Stats {
             live_bytes,
             live_buffers,
@@ -75,6 +81,48 @@ impl Node {
             leases: (counts.leases - counts.local_leases) as u64,
             mapped_bytes,
         }
+    }
+
+    /// Resolves once every handle to this node's buffers is used up, revoked or expired; and, if
+    /// `leases` is set, once other processes have released what they opened. It stops looking when
+    /// `is_wanted` returns false. Never blocks.
+    pub fn drain(
+        &'static self,
+        leases: bool,
+        deadline: Option<Instant>,
+        is_wanted: impl Fn() -> bool + Send + 'static,
+    ) -> Promise<()> {
+        let (resolver, promise) = Promise::pending();
+        self.poll_drained(leases, deadline, Box::new(is_wanted), resolver);
+        promise
+    }
+
+    fn poll_drained(
+        &'static self,
+        leases: bool,
+        deadline: Option<Instant>,
+        is_wanted: Box<dyn Fn() -> bool + Send>,
+        resolver: Resolver<()>,
+    ) {
+        WORKERS.run(move || {
+            let (stats, now) = (self.stats(), Instant::now());
+            let handles = stats.handles + stats.opening;
+            if handles == 0 && !(leases && stats.leases > 0) {
+                resolver.resolve(Ok(()));
+            } else if deadline.is_some_and(|end| end <= now)
+                || resolver.is_abandoned()
+                || !is_wanted()
+            {
+                resolver.resolve(Err(Reason::Timeout.because(format!(
+                    "this process still has {handles} unopened handle(s) and {} lease(s)",
+                    stats.leases
+                ))));
+            } else {
+                timers::at(now + DRAIN_POLL, move || {
+                    self.poll_drained(leases, deadline, is_wanted, resolver)
+                });
+            }
+        });
     }
 
     /// This node's live buffers, oldest first.

@@ -5,8 +5,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::Node;
-use crate::{Promise, timers};
+use super::facade::Node;
+use crate::Promise;
+use crate::os::timers;
 
 /// Round `n` ends with a pause of `2^(n-1)` ms, for consumers that may be about to let go.
 const LAST_ROUND: u32 = 8;

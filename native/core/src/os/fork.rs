@@ -13,7 +13,7 @@ use once_cell::race::OnceBox;
 use once_cell::sync::OnceCell;
 use rustix::io::Errno;
 
-use crate::sync::Mutex;
+use crate::os::locks::Mutex;
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// Held across each fork, and while an entry is made or removed.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::sync::{Condvar, Mutex};
-use crate::threads::WORKERS;
+use crate::os::locks::{Condvar, Mutex};
+use crate::os::threads::WORKERS;
 use crate::{Error, Result};
 
 /// The result of a call that may need a peer's answer. Dropping it abandons the call.

@@ -6,12 +6,13 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::fork::PerProcess;
-use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::os::fork::PerProcess;
+use crate::os::locks::{Condvar, Mutex, MutexGuard};
 
 /// Runs the calls that may block.
 pub static WORKERS: Pool = Pool::new("gpu_mat_worker", 64).lingering(Duration::from_micros(100));
-/// Waits for the GPU, a thread for each busy stream. Workers wait for these, so they are apart.
+/// Waits for the GPU, with a thread for each busy stream. Workers wait for these threads, so they
+/// need a pool of their own.
 pub(crate) static WAITERS: Pool = Pool::new("gpu_mat_waiter", usize::MAX);
 /// Drops the references that a garbage collector let go. Its jobs never block.
 pub(crate) static COLLECTOR: Pool = Pool::new("gpu_mat_collect", 1);
@@ -33,7 +34,7 @@ pub struct Pool {
     /// How long one thread stays awake after a job. A caller's next job often comes sooner than a
     /// thread could be woken for it.
     linger: Duration,
-    crew: PerProcess<(Mutex<State>, Condvar)>,
+    shared: PerProcess<(Mutex<State>, Condvar)>,
 }
 
 #[derive(Default)]
@@ -47,7 +48,7 @@ struct State {
 
 impl Pool {
     const fn new(name: &'static str, limit: usize) -> Self {
-        Self { name, limit, linger: Duration::ZERO, crew: PerProcess::new() }
+        Self { name, limit, linger: Duration::ZERO, shared: PerProcess::new() }
     }
 
     const fn lingering(mut self, linger: Duration) -> Self {
@@ -57,7 +58,7 @@ impl Pool {
 
     /// Queues a job.
     pub fn run(&'static self, job: impl FnOnce() + Send + 'static) {
-        let (shared, work) = self.crew.get();
+        let (shared, work) = self.shared.get();
         let mut state = shared.lock();
         state.jobs.push_back(Box::new(job));
         let grow = state.jobs.len() > state.idle && state.threads < self.limit;
@@ -76,7 +77,7 @@ impl Pool {
     /// Refuses a new call if the queue is full. Clean-up is queued regardless, since each such
     /// job stands for something that exists and is bounded already.
     pub fn check_room(&self) -> crate::Result<()> {
-        if self.crew.get().0.lock().jobs.len() < MAX_QUEUED {
+        if self.shared.get().0.lock().jobs.len() < MAX_QUEUED {
             return Ok(());
         }
         Err(crate::Reason::Limit.because(format!(
@@ -86,7 +87,7 @@ impl Pool {
 
     /// The jobs that are queued or running. Never blocks.
     pub fn load(&self) -> usize {
-        let state = self.crew.get().0.lock();
+        let state = self.shared.get().0.lock();
         state.jobs.len() + state.threads - state.idle
     }
 
@@ -97,14 +98,14 @@ impl Pool {
         let _ = done.recv();
     }
 
-    /// Like `flush`, and also waits for the jobs that those have queued.
+    /// Like `flush`, but also waits for the jobs that those have queued.
     pub(crate) fn flush_twice(&'static self) {
         self.flush();
         self.flush();
     }
 
     fn serve(&self) {
-        let (shared, work) = self.crew.get();
+        let (shared, work) = self.shared.get();
         let mut state = shared.lock();
         loop {
             if let Some(job) = state.jobs.pop_front() {
@@ -114,9 +115,9 @@ impl Pool {
             }
             state.idle += 1;
             let deadline = (state.threads > 1).then(|| Instant::now() + IDLE_LIFE);
-            let bored = !work.wait_until(&mut state, deadline);
+            let timed_out = !work.wait_until(&mut state, deadline);
             state.idle -= 1;
-            if bored && state.jobs.is_empty() && state.threads > 1 {
+            if timed_out && state.jobs.is_empty() && state.threads > 1 {
                 state.threads -= 1;
                 return;
             }
@@ -137,15 +138,15 @@ impl Pool {
     }
 }
 
-/// A worker that is woken ahead of one job, so that the job need not wait for that.
+/// A worker that is woken before its job is ready, so that the job starts without that delay.
 #[derive(Default)]
 pub(crate) struct Standby(Mutex<Slot>);
 
 #[derive(Default)]
 enum Slot {
     #[default]
-    Unmanned,
-    Manned,
+    NoWorkerYet,
+    WorkerWaits,
     Given(Job),
     Closed,
 }
@@ -156,10 +157,10 @@ impl Standby {
         WORKERS.run(move || {
             let since = Instant::now();
             let mut slot = self.0.lock();
-            if matches!(*slot, Slot::Unmanned) {
-                *slot = Slot::Manned;
+            if matches!(*slot, Slot::NoWorkerYet) {
+                *slot = Slot::WorkerWaits;
             }
-            while matches!(*slot, Slot::Manned) && since.elapsed() < STANDBY {
+            while matches!(*slot, Slot::WorkerWaits) && since.elapsed() < STANDBY {
                 MutexGuard::unlocked(&mut slot, || (poll(), thread::yield_now()));
             }
             if let Slot::Given(job) = std::mem::replace(&mut *slot, Slot::Closed) {
@@ -173,7 +174,7 @@ impl Standby {
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
         let mut slot = self.0.lock();
         match std::mem::replace(&mut *slot, Slot::Closed) {
-            Slot::Manned => *slot = Slot::Given(Box::new(job)),
+            Slot::WorkerWaits => *slot = Slot::Given(Box::new(job)),
             _ => WORKERS.run(job),
         }
     }
@@ -187,20 +188,21 @@ pub(crate) struct Alarm {
 }
 
 impl Alarm {
-    /// `ring` returns when it next wants to be called.
+    /// `callback` returns when it next wants to be called.
     pub fn start(
         &'static self,
-        ring: impl Fn() -> Option<Instant> + Send + 'static,
+        callback: impl Fn() -> Option<Instant> + Send + 'static,
     ) -> crate::Result<()> {
         spawn("gpu_mat_alarm", move || {
             loop {
                 self.sleep();
-                survive(|| ring().into_iter().for_each(|next| self.ring_by(next)));
+                survive(|| callback().into_iter().for_each(|next| self.set_for(next)));
             }
         })
     }
 
-    pub fn ring_by(&self, time: Instant) {
+    /// Makes sure that the callback is called no later than `time`.
+    pub fn set_for(&self, time: Instant) {
         let mut due = self.due.lock();
         if due.is_none_or(|due| time < due) {
             *due = Some(time);

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use once_cell::sync::OnceCell;
 
-use crate::fork::PerProcess;
-use crate::sync::Mutex;
-use crate::threads::{Alarm, survive};
+use crate::os::fork::PerProcess;
+use crate::os::locks::Mutex;
+use crate::os::threads::{Alarm, survive};
 use crate::{Result, unique_id};
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -31,7 +31,7 @@ pub(crate) fn start() -> Result<()> {
 pub(crate) fn at(time: Instant, job: impl FnOnce() + Send + 'static) {
     let timers = TIMERS.get();
     timers.jobs.lock().insert((time, unique_id()), Box::new(job));
-    timers.alarm.ring_by(time);
+    timers.alarm.set_for(time);
 }
 
 impl Timers {

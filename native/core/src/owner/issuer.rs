@@ -1,131 +1,75 @@
-//! The lending side of a process: its ledger, the handles that it issues, and their expiry.
+//! Makes, opens, revokes and expires the handles to this process's buffers.
 
-use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
-use rustix::rand::{GetRandomFlags, getrandom};
 use siphasher::sip128::SipHasher13;
 
-use super::board::{self, Board};
-use super::books::{Books, Secrets};
-use super::endpoint::{self, Site};
-use super::events::{Event, Observer};
-use super::handle::{Body, Handle, OwnerId, Ticket};
-use super::ledger::{Group, LeaseId, LeaseKey, Ledger, Limits, Offer, PeerId, Terms};
-use super::peer::{COLLECT_PATIENCE, Collection, Listener, Peer};
-use super::poll::Poller;
-use super::protocol::{Identity, VERSION};
-use super::returns::Receipt;
+use super::ledger::{Group, LeaseKey, Limits, Offer, PeerId};
+use super::ledger_lock::{LedgerLock, Payload};
+use super::peers::{COLLECT_PATIENCE, Collection, Peers};
+use super::poller::Poller;
+use super::shared_ledger::{Secrets, SharedLedger};
 use crate::buffer::{Buffer, BufferId, Scope};
-use crate::fork::Descriptor;
+use crate::ipc::{Event, Observer, Site, endpoint};
+use crate::memory::cache::BlockId;
 use crate::memory::cuda;
-use crate::memory::host::shm::Words;
-use crate::sync::{Mutex, RwLock};
-use crate::threads::Alarm;
-use crate::{Access, Device, Error, Layout, Promise, Reason, Result, Wait, timers};
-
-const SPINS: usize = 1000;
-const COURTESY_YIELDS: usize = 100;
+use crate::os::fork::Descriptor;
+use crate::os::ids::{own_pid, random};
+use crate::os::locks::{Mutex, RwLock};
+use crate::os::threads::{Alarm, COLLECTOR};
+use crate::os::timers;
+use crate::wire::{Body, LeaseId, OwnerId, Ticket, version};
+use crate::{
+    Access, Device, Handle, Identity, Layout, Promise, Reason, Receipt, Result, Terms, Wait,
+};
 
 pub(crate) struct Owner {
     pub id: OwnerId,
-    pub network: Option<u64>,
-    pub observer: Observer,
+    pub lock: &'static LedgerLock,
+    pub poller: &'static Poller,
+    pub(super) observer: &'static Observer,
     pub(super) limits: Limits,
-    pub(super) peers: Mutex<BTreeMap<PeerId, Arc<Peer>>>,
-    pub(super) poller: Poller,
-    /// The file of the board, once there is one.
-    pub(super) board: OnceCell<Arc<Descriptor>>,
+    pub(super) peers: Peers,
+    /// The file of the open table. It is made at the first share.
+    pub(super) open_table: OnceCell<Arc<Descriptor>>,
+    /// How peers find us. `None` before the first share.
+    pub(super) site: RwLock<Option<Site>>,
+    /// The socket directories that we listen in; `None` stands for the abstract name.
+    pub(super) listening: Mutex<Vec<Option<PathBuf>>>,
+    network: Option<u64>,
     secrets: Secrets,
     next_handle: AtomicU64,
-    books: Mutex<Books<Arc<Buffer>>>,
-    /// The threads that wait for `books`.
-    contenders: AtomicU64,
-    /// What we listen as. `None` before the first share.
-    site: RwLock<Option<Site>>,
-    /// The socket directories that we listen in; `None` is the abstract name.
-    listening: Mutex<Vec<Option<std::path::PathBuf>>>,
+    /// The ledger's times count from here.
     epoch: Instant,
+    /// Revokes handles when their time is up.
     alarm: Alarm,
 }
 
 impl Owner {
-    pub fn start(limits: Limits) -> Result<&'static Self> {
+    pub fn start(limits: Limits, observer: &'static Observer) -> Result<&'static Self> {
         let secrets = Secrets(SipHasher13::new_with_key(&random()?));
+        let lock = Box::leak(Box::new(LedgerLock::new(SharedLedger::new(limits, secrets))));
         let owner: &'static Self = Box::leak(Box::new(Self {
             id: u128::from_le_bytes(random()?),
-            network: endpoint::network(),
-            observer: Observer::default(),
+            lock,
+            poller: Poller::start(lock)?,
+            observer,
             limits,
-            peers: Mutex::default(),
-            poller: Poller::default(),
-            board: OnceCell::new(),
-            secrets,
-            next_handle: AtomicU64::new(1),
-            books: Mutex::new(Books::new(limits, secrets)),
-            contenders: AtomicU64::new(0),
+            peers: Peers::default(),
+            open_table: OnceCell::new(),
             site: RwLock::default(),
             listening: Mutex::default(),
+            network: endpoint::network(),
+            secrets,
+            next_handle: AtomicU64::new(1),
             epoch: Instant::now(),
             alarm: Alarm::default(),
         }));
-        owner.alarm.start(|| owner.expire())?;
-        owner.poller.alarm.start(|| owner.poll())?;
-        Ok(owner)
-    }
-
-    /// Makes sure that peers can find us at `site`.
-    pub fn listen(&'static self, site: &Site, wait: Wait) -> Result<()> {
-        if self.site.read().as_ref() == Some(site) {
-            return Ok(());
-        }
-        wait.allowed()?;
-        let mut listening = self.listening.lock();
-        for dir in [None, site.socket_dir.clone()] {
-            if !listening.contains(&dir) {
-                Listener::start(self, endpoint::listen(self.id, dir.as_deref())?)?;
-                listening.push(dir);
-            }
-        }
-        self.board.get_or_try_init(|| {
-            let (words, file) = Words::create(board::WORDS)?;
-            self.books(|books| books.set_board(Board(words)));
-            Ok::<_, Error>(Arc::new(file))
-        })?;
-        *self.site.write() = Some(site.clone());
-        Ok(())
-    }
-
-    /// Runs one step under the lock. The step may drop buffers and receipts, which never block.
-    pub(crate) fn books<R>(&self, step: impl FnOnce(&mut Books<Arc<Buffer>>) -> R) -> R {
-        // Steps take a microsecond or two, and waking a parked thread takes dozens.
-        let spin = |_| {
-            std::hint::spin_loop();
-            self.books.try_lock()
-        };
-        step(&mut self.books.try_lock().unwrap_or_else(|| {
-            self.contenders.fetch_add(1, Relaxed);
-            let locked = (0..SPINS).find_map(spin).unwrap_or_else(|| self.books.lock());
-            self.contenders.fetch_sub(1, Relaxed);
-            locked
-        }))
-    }
-
-    /// Like `books`, for one of many steps in a loop. The lock is not fair, so this first lets in
-    /// the threads that wait for it, which may be a BEAM's schedulers.
-    pub(super) fn books_in_turn<R>(&self, step: impl FnOnce(&mut Books<Arc<Buffer>>) -> R) -> R {
-        for _ in (0..COURTESY_YIELDS).take_while(|_| self.contenders.load(Relaxed) > 0) {
-            std::thread::yield_now();
-        }
-        self.books(step)
-    }
-
-    /// For a step that neither opens nor ends a handle.
-    pub(crate) fn ledger<R>(&self, step: impl FnOnce(&mut Ledger<Arc<Buffer>>) -> R) -> R {
-        self.books(|books| step(&mut books.ledger))
+        owner.alarm.start(|| owner.expire()).map(|()| owner)
     }
 
     /// A handle to a view of one of our buffers, once the writes made so far are done. The
@@ -143,20 +87,20 @@ impl Owner {
         let handle = self.draft(buffer, layout, terms, wait)?;
         let (id, digest, scope) =
             (handle.body.id, handle.ticket().digest, Scope::before(terms.access));
-        // The handle's time starts after any long wait.
+        // Wait for the GPU first, so that this wait does not count against the handle's `ttl`.
         buffer.order.finish(scope, wait)?;
-        let deadline = self.insist(buffer.id, wait, |books| {
+        let deadline = self.step_after_releases(buffer.id, wait, |shared| {
             let (payload, receipt) = (buffer.clone(), receipt.cloned());
             let offer = Offer { id, digest, buffer: buffer.id, payload, terms, by, receipt };
-            let deadline = books.ledger.share(offer, self.epoch.elapsed())?;
-            books.post(id, digest, terms.ttl_ms.map(Duration::from_millis));
+            let deadline = shared.ledger.share(offer, self.epoch.elapsed())?;
+            shared.post(id, digest, terms.ttl_ms.map(Duration::from_millis));
             Ok(deadline)
         })?;
         if let Some(deadline) = deadline.and_then(|deadline| self.epoch.checked_add(deadline)) {
-            self.alarm.ring_by(deadline);
+            self.alarm.set_for(deadline);
         }
-        // A read handle has stopped new writes, but some may have begun before it. Nobody can
-        // open it until we return.
+        // The ledger now refuses new writes, but some may have got leave just before. Wait for
+        // those too. Nobody can open the handle until we return it.
         let quiet = if terms.access == Access::Write && !terms.moved {
             buffer.order.contend();
             Ok(())
@@ -164,7 +108,7 @@ impl Owner {
             buffer.order.exclude_writers(wait).map(drop)
         };
         let finished = quiet.and_then(|()| buffer.order.finish(scope, wait));
-        finished.map(|()| handle).inspect_err(|_| self.books(|books| books.revoke(id)))
+        finished.map(|()| handle).inspect_err(|_| self.lock.shared(|shared| shared.revoke(id)))
     }
 
     fn draft(&self, buffer: &Buffer, layout: Layout, terms: &Terms, wait: Wait) -> Result<Handle> {
@@ -176,7 +120,7 @@ impl Owner {
         let id = self.next_handle.fetch_add(1, Relaxed);
         Ok(Handle::new(Body {
             owner: self.id,
-            protocol: VERSION,
+            protocol: version::NEWEST,
             network: self.network.unwrap_or(0),
             id,
             secret: self.secrets.of(id),
@@ -193,38 +137,38 @@ impl Owner {
         }))
     }
 
-    /// Runs a step that others' claims may refuse. Before it gives up, it reads what the
-    /// buffer's holders have sent: a release may be waiting in a ring or a socket.
-    pub fn insist<R>(
+    /// Runs a step that a buffer's handles or leases may forbid. If they do, this reads what the
+    /// holders have sent and tries again, since a release may be waiting in a log or a socket.
+    pub fn step_after_releases<R>(
         &self,
         buffer: BufferId,
         wait: Wait,
-        mut step: impl FnMut(&mut Books<Arc<Buffer>>) -> Result<R>,
+        mut step: impl FnMut(&mut SharedLedger<Payload>) -> Result<R>,
     ) -> Result<R> {
-        let outcome = self.books(&mut step).or_else(|_| {
-            self.read_rings();
-            self.books(&mut step)
+        let outcome = self.lock.shared(&mut step).or_else(|_| {
+            self.poller.read_busy_logs();
+            self.lock.shared(&mut step)
         });
         match outcome {
             Err(refusal) if refusal.reason == Reason::Shared => wait.allowed()?,
             outcome => return outcome,
         }
-        crate::threads::COLLECTOR.flush();
-        self.read_all_rings();
-        for peer in self.holders(buffer).into_iter().filter_map(|(id, _, _)| self.peer(id)) {
+        COLLECTOR.flush();
+        self.read_all_logs();
+        for peer in self.holders(buffer).into_iter().filter_map(|(id, _, _)| self.peers.get(id)) {
             peer.catch_up();
         }
         self.expire();
-        self.books(step).map_err(|refusal| match refusal.reason {
+        self.lock.shared(step).map_err(|refusal| match refusal.reason {
             Reason::Shared => {
-                Reason::Shared.because(format!("{refusal}. {}", self.claimants(buffer)))
+                Reason::Shared.because(format!("{refusal}. {}", self.describe_holds(buffer)))
             }
             _ => refusal,
         })
     }
 
     /// Names what holds a buffer, for an error's message.
-    fn claimants(&self, buffer: BufferId) -> String {
+    fn describe_holds(&self, buffer: BufferId) -> String {
         let holders = self.holders(buffer);
         let named = holders.iter().take(5).map(|&(peer, _, _)| self.identity_of(peer));
         let named: Vec<_> = named.map(|who| format!("{} (OS pid {})", who.name, who.pid)).collect();
@@ -238,43 +182,45 @@ impl Owner {
 
     /// Who has a buffer open, with what access and how often.
     pub fn holders(&self, buffer: BufferId) -> Vec<(PeerId, Access, u64)> {
-        self.ledger(|ledger| ledger.holders_of(buffer))
+        self.lock.ledger(|ledger| ledger.holders_of(buffer))
     }
 
     pub fn open_handles(&self, buffer: BufferId) -> usize {
-        self.ledger(|ledger| ledger.open_handles(buffer))
+        self.lock.ledger(|ledger| ledger.open_handles(buffer))
     }
 
     /// Reads all that every peer has sent so far.
     pub fn catch_up(&self) {
-        self.all_peers().iter().for_each(Peer::catch_up);
+        self.peers.all().into_iter().for_each(|peer| peer.catch_up());
         self.expire();
     }
 
     pub fn open(&self, ticket: Ticket, key: LeaseKey) -> Result<Arc<Buffer>> {
         self.authenticate(ticket)?;
-        self.books(|books| books.open(ticket.id, ticket.digest, key, self.epoch.elapsed()).cloned())
+        self.lock.shared(|shared| {
+            shared.open(ticket.id, ticket.digest, key, self.epoch.elapsed()).cloned()
+        })
     }
 
     pub fn revoke(&self, ticket: Ticket) -> Result<()> {
-        self.authenticate(ticket).map(|()| self.books(|books| books.revoke(ticket.id)))
+        self.authenticate(ticket).map(|()| self.lock.shared(|shared| shared.revoke(ticket.id)))
     }
 
     pub fn revoke_all(&self, group: Group) {
-        while self.books_in_turn(|books| {
-            let next = books.ledger.handles_in(group).next();
-            next.map(|id| books.revoke(id)).is_some()
+        while self.lock.shared_in_turn(|shared| {
+            let next = shared.ledger.handles_in(group).next();
+            next.map(|id| shared.revoke(id)).is_some()
         }) {}
     }
 
     /// Asks every peer that holds a lease to run its garbage collector. Resolves when those that
     /// are not stalled have, or at `deadline`.
     pub fn collect_holders(&self, deadline: Option<Instant>) -> Promise<()> {
-        self.read_all_rings();
+        self.read_all_logs();
         let (resolver, promise) = Promise::pending();
         let collection = Arc::new(Collection(Mutex::new(Some(resolver))));
-        for peer in self.all_peers() {
-            if self.ledger(|ledger| ledger.leases_of(peer.id()).next().is_some()) {
+        for peer in self.peers.all() {
+            if self.lock.ledger(|ledger| ledger.leases_of(peer.id()).next().is_some()) {
                 peer.ask_to_collect(&collection);
             }
         }
@@ -285,9 +231,9 @@ impl Owner {
         promise
     }
 
-    /// Reads every holder's ring, a few entries for each hold of the lock.
-    fn read_all_rings(&self) {
-        self.all_peers().iter().for_each(|peer| peer.read_ring());
+    /// Reads every holder's claim log.
+    fn read_all_logs(&self) {
+        self.peers.all().iter().for_each(|peer| self.poller.read_log(peer.id()));
     }
 
     pub fn identity(&self) -> Identity {
@@ -296,20 +242,12 @@ impl Owner {
     }
 
     pub fn identity_of(&self, peer: PeerId) -> Identity {
-        self.peer(peer).map_or_else(|| self.identity(), |peer| peer.identity())
+        self.peers.get(peer).map_or_else(|| self.identity(), |peer| peer.identity())
     }
 
     /// Asks the peers that have mapped a block to unmap it.
-    pub fn recall(&self, block: crate::memory::cache::BlockId) {
-        self.all_peers().iter().for_each(|peer| peer.recall(block));
-    }
-
-    fn peer(&self, id: PeerId) -> Option<Arc<Peer>> {
-        self.peers.lock().get(&id).cloned()
-    }
-
-    fn all_peers(&self) -> Vec<Arc<Peer>> {
-        self.peers.lock().values().cloned().collect()
+    pub fn recall(&self, block: BlockId) {
+        self.peers.all().iter().for_each(|peer| peer.recall(block));
     }
 
     fn authenticate(&self, ticket: Ticket) -> Result<()> {
@@ -323,28 +261,15 @@ impl Owner {
     /// Revokes what is overdue, and says when the next handle will be.
     fn expire(&self) -> Option<Instant> {
         loop {
-            let (deadline, id) = self.ledger(|ledger| ledger.next_deadline())?;
+            let (deadline, id) = self.lock.ledger(|ledger| ledger.next_deadline())?;
             if deadline > self.epoch.elapsed() {
                 return self.epoch.checked_add(deadline);
             }
-            if let Some(buffer) = self.books_in_turn(|books| books.expire(id)) {
+            if let Some(buffer) = self.lock.shared_in_turn(|shared| shared.expire(id)) {
                 let (bytes, device, note) = (buffer.len, buffer.device, buffer.note.clone());
                 drop(buffer);
                 self.observer.tell(Event::Expired { bytes, device, note });
             }
         }
     }
-}
-
-pub(crate) fn own_pid() -> u32 {
-    static PID: crate::PerProcess<OnceCell<u32>> = crate::PerProcess::new();
-    *PID.get().get_or_init(std::process::id)
-}
-
-fn random() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    // A request this small is never cut short.
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
-        .map_err(|errno| Error::os("getting random bytes", errno))?;
-    Ok(bytes)
 }

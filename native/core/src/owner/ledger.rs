@@ -1,7 +1,7 @@
 //! The owner's record of handles and leases: a pure state machine with no clock and no I/O.
 //!
-//! A handle with opens left, or a lease, is a *claim*. The ledger keeps a buffer's payload for
-//! as long as the buffer has a claim, and never lets a reading and a writing claim exist together.
+//! A handle with opens left, or a lease, is a *hold*. The ledger keeps a buffer's payload for
+//! as long as the buffer has a hold, and never lets a reading and a writing hold exist together.
 //! Every method takes time logarithmic in the ledger's size. Work on many entries is left to the
 //! caller, one entry at a time, so that it never holds a lock for long.
 
@@ -9,38 +9,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::returns::Receipt;
 use crate::buffer::BufferId;
-use crate::{Access, Error, Reason, Result};
+use crate::wire::{HandleId, LeaseId};
+use crate::{Access, Error, Reason, Receipt, Result, Tag, Terms};
 
-pub(crate) type HandleId = u64;
+/// Names one connection to this owner.
 pub(crate) type PeerId = u64;
-pub(crate) type LeaseId = u64;
 pub(crate) type LeaseKey = (PeerId, LeaseId);
-
-/// A number under which several handles can be revoked at once. Take it from `unique_id`.
-pub type Tag = u64;
 
 /// The owner's own process, as a holder.
 pub(crate) const LOCAL: PeerId = 0;
 const MAX_TAGS: usize = 8;
-
-/// What a handle allows.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
-    /// The access of an opened mat.
-    pub access: Access,
-    /// How often it opens; `None` for no limit.
-    pub opens: Option<NonZeroU32>,
-    /// How many milliseconds it lasts; `None` for no limit.
-    pub ttl_ms: Option<u64>,
-    /// Whether it must be the buffer's only claim, because the sender gives its own up.
-    pub moved: bool,
-    /// The sender's tags for it.
-    pub tags: Vec<Tag>,
-}
 
 /// The most that one owner serves at once.
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +41,7 @@ impl Default for Limits {
 #[derive(Debug)]
 pub(crate) struct Ledger<T> {
     limits: Limits,
-    buffers: BTreeMap<BufferId, Claims<T>>,
+    buffers: BTreeMap<BufferId, Holds<T>>,
     /// A used-up handle stays while it has leases, in case one of them is undone.
     handles: BTreeMap<HandleId, Handle>,
     leases: BTreeMap<LeaseKey, Lease>,
@@ -93,7 +72,7 @@ pub(crate) enum Group {
 }
 
 #[derive(Debug)]
-struct Claims<T> {
+struct Holds<T> {
     payload: T,
     readers: usize,
     writers: usize,
@@ -102,7 +81,7 @@ struct Claims<T> {
     handles: usize,
 }
 
-/// What a claim counts as.
+/// What a hold counts as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Role {
     Active(Access),
@@ -131,7 +110,7 @@ struct Lease {
     access: Access,
     role: Role,
     confirmed: bool,
-    /// Announced in a ring, and not yet counted as one of the handle's opens.
+    /// Announced in a claim log, and not yet counted as one of the handle's opens.
     undecided: bool,
     receipt: Option<Receipt>,
 }
@@ -188,14 +167,14 @@ impl<T> Ledger<T> {
             receipt,
         };
         self.handles.insert(id, handle);
-        self.buffers.entry(buffer).or_insert(Claims {
+        self.buffers.entry(buffer).or_insert(Holds {
             payload,
             readers: 0,
             writers: 0,
             suspended: 0,
             handles: 0,
         });
-        self.claim_for_handle(buffer, access);
+        self.add_hold_for_handle(buffer, access);
         Ok(deadline)
     }
 
@@ -215,7 +194,7 @@ impl<T> Ledger<T> {
             )));
         }
         match self.buffers.get(&buffer) {
-            Some(claims) if terms.moved && claims.total() > usize::from(lease.is_some()) => {
+            Some(holds) if terms.moved && holds.total() > usize::from(lease.is_some()) => {
                 Err(Reason::Shared.because(
                     "only the sole reference can be moved, and this buffer has handles or holders",
                 ))
@@ -224,14 +203,14 @@ impl<T> Ledger<T> {
         }
     }
 
-    /// Whether the buffer's claims leave room for this kind of access.
+    /// Whether the buffer's holds leave room for this kind of access.
     pub fn check(&self, buffer: BufferId, access: Access) -> Result<()> {
         let message = match (self.buffers.get(&buffer), access) {
-            (Some(Claims { readers: 1.., .. }), Access::Write) => {
+            (Some(Holds { readers: 1.., .. }), Access::Write) => {
                 "the buffer cannot be written while it has read handles or readers: \
                  wait for them, revoke them, or write to another mat"
             }
-            (Some(Claims { writers: 1.., .. }), Access::Read) => {
+            (Some(Holds { writers: 1.., .. }), Access::Read) => {
                 "the buffer cannot be shared for reading while it has write handles or writers: \
                  wait for them, revoke them, or share a clone"
             }
@@ -272,16 +251,17 @@ impl<T> Ledger<T> {
         Ok(())
     }
 
-    /// Enters a lease that its holder is about to claim on the board, and may fail to.
+    /// Enters a lease that its holder is about to claim in the open table, and may fail to.
     pub fn intend(&mut self, id: HandleId, key: LeaseKey) {
-        // Honest holders stop soon after the limit. The others get no more protection than this.
+        // A holder stops claiming soon after the limit, so only a faulty one gets this far. Its
+        // lease is not recorded, which keeps the ledger bounded.
         let room = self.leases.len() < 2 * self.limits.leases + 1024;
         if room && self.has_opens_left(id) && !self.leases.contains_key(&key) {
             self.add_lease(id, key);
         }
     }
 
-    /// Counts such a lease as an open, and says of which handle.
+    /// Counts an intended lease as one of its handle's opens, and returns that handle.
     pub fn decide(&mut self, key: LeaseKey) -> Option<HandleId> {
         let handle = self.handle_of(key).filter(|_| self.is_undecided(key))?;
         self.count_open(key);
@@ -302,7 +282,7 @@ impl<T> Ledger<T> {
         self.counts.leases += 1;
         self.counts.local_leases += usize::from(key.0 == LOCAL);
         self.counts.unconfirmed += 1;
-        self.claim(buffer, role);
+        self.add_hold(buffer, role);
     }
 
     fn count_open(&mut self, key: LeaseKey) {
@@ -314,7 +294,7 @@ impl<T> Ledger<T> {
         handle.opens_left = handle.opens_left.map(|left| left.saturating_sub(1));
         if last {
             let (buffer, access) = (handle.buffer, handle.access);
-            self.unclaim_for_handle(buffer, access);
+            self.remove_hold_for_handle(buffer, access);
         }
     }
 
@@ -333,7 +313,7 @@ impl<T> Ledger<T> {
         {
             *left += 1;
             if *left == 1 {
-                self.claim_for_handle(lease.buffer, lease.access);
+                self.add_hold_for_handle(lease.buffer, lease.access);
             }
         }
         self.release(key);
@@ -350,7 +330,7 @@ impl<T> Ledger<T> {
         }
         self.counts.leases -= 1;
         self.counts.local_leases -= usize::from(key.0 == LOCAL);
-        self.unclaim(lease.buffer, lease.role);
+        self.remove_hold(lease.buffer, lease.role);
         if let Some(handle) = self.handles.get_mut(&lease.handle) {
             handle.leases -= 1;
             handle.undecided -= u32::from(lease.undecided);
@@ -370,14 +350,14 @@ impl<T> Ledger<T> {
             self.deadlines.remove(&(deadline, id));
         }
         if handle.opens_left != Some(0) {
-            self.unclaim_for_handle(handle.buffer, handle.access);
+            self.remove_hold_for_handle(handle.buffer, handle.access);
         }
     }
 
     /// Stops counting a write lease as a writer.
     pub fn suspend(&mut self, key: LeaseKey) {
         if self.lease(key).is_ok_and(|lease| lease.access == Access::Write) {
-            self.recast(key, Role::Suspended);
+            self.change_role(key, Role::Suspended);
         }
     }
 
@@ -386,7 +366,7 @@ impl<T> Ledger<T> {
         let lease = self.lease(key)?;
         if lease.role == Role::Suspended {
             self.check(lease.buffer, Access::Write)?;
-            self.recast(key, Role::Active(Access::Write));
+            self.change_role(key, Role::Active(Access::Write));
         }
         Ok(())
     }
@@ -414,7 +394,7 @@ impl<T> Ledger<T> {
         self.has_opens_left(id).then(|| &self.buffers[&self.handles[&id].buffer].payload)
     }
 
-    /// The opens that no undecided lease may yet turn out to have taken; `None` for no limit.
+    /// The opens that are left even if every undecided lease succeeds; `None` for no limit.
     pub fn spare_opens(&self, id: HandleId) -> Option<u32> {
         let spare =
             |handle: &Handle| handle.opens_left.map(|left| left.saturating_sub(handle.undecided));
@@ -446,7 +426,7 @@ impl<T> Ledger<T> {
 
     /// How many of a buffer's handles have opens left.
     pub fn open_handles(&self, buffer: BufferId) -> usize {
-        self.buffers.get(&buffer).map_or(0, |claims| claims.handles)
+        self.buffers.get(&buffer).map_or(0, |holds| holds.handles)
     }
 
     pub fn counts(&self) -> Counts {
@@ -457,39 +437,39 @@ impl<T> Ledger<T> {
         self.leases.get(&key).ok_or_else(|| Reason::Released.because("the lease has ended"))
     }
 
-    fn recast(&mut self, key: LeaseKey, role: Role) {
+    fn change_role(&mut self, key: LeaseKey, role: Role) {
         let lease = self.leases.get_mut(&key).expect("the caller has found it");
         let (buffer, old) = (lease.buffer, std::mem::replace(&mut lease.role, role));
-        self.claim(buffer, role);
-        self.unclaim(buffer, old);
+        self.add_hold(buffer, role);
+        self.remove_hold(buffer, old);
     }
 
-    fn claim_for_handle(&mut self, buffer: BufferId, access: Access) {
+    fn add_hold_for_handle(&mut self, buffer: BufferId, access: Access) {
         self.counts.handles += 1;
-        self.buffers.get_mut(&buffer).expect("a claim has its buffer").handles += 1;
-        self.claim(buffer, Role::Active(access));
+        self.buffers.get_mut(&buffer).expect("a hold has its buffer").handles += 1;
+        self.add_hold(buffer, Role::Active(access));
     }
 
-    fn unclaim_for_handle(&mut self, buffer: BufferId, access: Access) {
+    fn remove_hold_for_handle(&mut self, buffer: BufferId, access: Access) {
         self.counts.handles -= 1;
-        self.buffers.get_mut(&buffer).expect("a claim has its buffer").handles -= 1;
-        self.unclaim(buffer, Role::Active(access));
+        self.buffers.get_mut(&buffer).expect("a hold has its buffer").handles -= 1;
+        self.remove_hold(buffer, Role::Active(access));
     }
 
-    fn claim(&mut self, buffer: BufferId, role: Role) {
-        *self.buffers.get_mut(&buffer).expect("a claim has its buffer").count(role) += 1;
+    fn add_hold(&mut self, buffer: BufferId, role: Role) {
+        *self.buffers.get_mut(&buffer).expect("a hold has its buffer").count(role) += 1;
     }
 
-    fn unclaim(&mut self, buffer: BufferId, role: Role) {
-        let claims = self.buffers.get_mut(&buffer).expect("a claim has its buffer");
-        *claims.count(role) -= 1;
-        if claims.total() == 0 {
+    fn remove_hold(&mut self, buffer: BufferId, role: Role) {
+        let holds = self.buffers.get_mut(&buffer).expect("a hold has its buffer");
+        *holds.count(role) -= 1;
+        if holds.total() == 0 {
             self.buffers.remove(&buffer);
         }
     }
 }
 
-impl<T> Claims<T> {
+impl<T> Holds<T> {
     fn count(&mut self, role: Role) -> &mut usize {
         match role {
             Role::Active(Access::Read) => &mut self.readers,

@@ -1,26 +1,27 @@
-//! The ledger, kept in step with the board and the holders' rings. One lock guards all three.
+//! The ledger, kept in step with the open table and the holders' claim logs. One lock guards all.
 //!
-//! Whatever opens or ends a handle goes through here. The rest of the ledger
-//! can be used directly.
+//! Whatever opens or ends a handle goes through here, because holders may be claiming that handle
+//! at the same moment. The rest of the ledger can be used directly.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use siphasher::sip128::SipHasher13;
 
-use super::board::{self, Board, MAX_OPENS};
-use super::ledger::{HandleId, LeaseKey, Ledger, Limits, PeerId, expired};
-use super::ring::{Bell, ENTRIES, Entry, Reader};
+use super::ledger::{LeaseKey, Ledger, Limits, PeerId, expired};
 use crate::Result;
+use crate::ipc::claim_log::{ENTRIES, Entry, Reader, WakeOn};
+use crate::ipc::open_table::{self, MAX_OPENS, OpenTable};
+use crate::wire::HandleId;
 
-pub(crate) struct Books<T> {
+pub(crate) struct SharedLedger<T> {
     pub ledger: Ledger<T>,
     secrets: Secrets,
-    board: Option<Board>,
-    /// What we have posted in each slot of the board.
+    table: Option<OpenTable>,
+    /// What we have posted in each slot of the open table.
     posted: Vec<Option<Posted>>,
-    rings: BTreeMap<PeerId, Reader>,
-    /// The rings that are polled. The others' holders send a `Wake`.
+    logs: BTreeMap<PeerId, Reader>,
+    /// The logs that are polled. The others' holders send a `Wake`.
     active: BTreeSet<PeerId>,
     traffic: bool,
 }
@@ -43,32 +44,33 @@ impl Secrets {
     }
 }
 
-impl<T> Books<T> {
+impl<T> SharedLedger<T> {
     pub(super) fn new(limits: Limits, secrets: Secrets) -> Self {
-        let (ledger, rings, active) = (Ledger::new(limits), BTreeMap::new(), BTreeSet::new());
+        let (ledger, logs, active) = (Ledger::new(limits), BTreeMap::new(), BTreeSet::new());
         Self {
             ledger,
             secrets,
-            board: None,
-            posted: vec![None; board::SLOTS],
-            rings,
+            table: None,
+            posted: vec![None; open_table::SLOTS],
+            logs,
             active,
             traffic: false,
         }
     }
 
-    pub(super) fn set_board(&mut self, board: Board) {
-        self.board = Some(board);
+    pub(super) fn set_table(&mut self, table: OpenTable) {
+        self.table = Some(table);
     }
 
-    pub(super) fn add_ring(&mut self, peer: PeerId, ring: Reader) {
-        ring.set_bell(Bell::OnAnything);
-        self.rings.insert(peer, ring);
+    pub(super) fn add_log(&mut self, peer: PeerId, log: Reader) {
+        log.request_wake(WakeOn::Anything);
+        self.logs.insert(peer, log);
     }
 
-    /// Puts a new handle on the board. The slot's older handle goes on by the socket.
+    /// Puts a new handle in the open table. An older handle in its slot can from now on be
+    /// opened only by asking over the socket.
     pub(super) fn post(&mut self, id: HandleId, digest: u64, ttl: Option<Duration>) {
-        if let Some(older) = self.posted[board::slot(id)] {
+        if let Some(older) = self.posted[open_table::slot(id)] {
             self.withdraw(older.id);
         }
         let (opens, limited) = match self.ledger.spare_opens(id) {
@@ -76,13 +78,13 @@ impl<T> Books<T> {
             Some(opens @ 1..=MAX_OPENS) => (opens, true),
             Some(_) => return,
         };
-        if let Some(board) = &self.board {
-            board.post(id, digest, opens, ttl);
-            self.posted[board::slot(id)] = Some(Posted { id, opens, limited });
+        if let Some(table) = &self.table {
+            table.post(id, digest, opens, ttl);
+            self.posted[open_table::slot(id)] = Some(Posted { id, opens, limited });
         }
     }
 
-    /// An open that was asked for, and not claimed on the board.
+    /// Opens a handle for a holder that has asked, and has not claimed it by itself.
     pub(super) fn open(
         &mut self,
         id: HandleId,
@@ -90,12 +92,12 @@ impl<T> Books<T> {
         key: LeaseKey,
         now: Duration,
     ) -> Result<&T> {
-        // What the ledger would refuse must not cost an open on the board.
+        // What the ledger would refuse must not cost an open in the open table.
         self.ledger.admit_open(id, digest, key, now)?;
         let limited = self.posted(id).is_some_and(|posted| posted.limited);
-        let won = limited && self.board.as_ref().is_some_and(|board| board.take(id));
+        let won = limited && self.table.as_ref().is_some_and(|table| table.take(id));
         if limited && !won {
-            // Holders have taken the rest, or one has scribbled: let the ledger say.
+            // Holders have claimed the other opens, or the word is corrupt. The logs will tell.
             self.withdraw(id);
         }
         if !won && self.ledger.spare_opens(id) == Some(0) {
@@ -130,53 +132,54 @@ impl<T> Books<T> {
         payload
     }
 
-    /// Ends a lease of a holder that has died, whose ring we have read to its end.
-    pub(super) fn bury(&mut self, key: LeaseKey) {
-        // It may or may not have swapped the word, which therefore no longer tells the truth.
+    /// Ends a lease of a holder that has died, whose log we have read to its end.
+    pub(super) fn end_lease_of_dead_holder(&mut self, key: LeaseKey) {
+        // It died in the middle of a claim, so the count in the open table may be one too low.
         if self.ledger.is_undecided(key) {
             self.ledger.handle_of(key).into_iter().for_each(|id| self.withdraw(id));
         }
         self.ledger.release(key);
     }
 
-    /// Takes a handle off the board. Afterwards the ledger knows every claim that can succeed.
+    /// Takes a handle out of the open table. Afterwards the ledger knows every claim that can succeed.
     fn withdraw(&mut self, id: HandleId) {
         if self.freeze(id) {
             self.read_all();
         }
     }
 
-    /// The first half of `withdraw`. True if the second is needed.
+    /// Stops further claims. Returns true if a holder may be in the middle of one, so that the
+    /// caller must read the holders' logs.
     fn freeze(&mut self, id: HandleId) -> bool {
-        let posted = self.posted[board::slot(id)].take_if(|posted| posted.id == id);
+        let posted = self.posted[open_table::slot(id)].take_if(|posted| posted.id == id);
         posted
-            .zip(self.board.as_ref())
-            .is_some_and(|(posted, board)| board.freeze(id) != Some(posted.opens))
+            .zip(self.table.as_ref())
+            .is_some_and(|(posted, table)| table.freeze(id) != Some(posted.opens))
     }
 
     fn posted(&self, id: HandleId) -> Option<Posted> {
-        self.posted[board::slot(id)].filter(|posted| posted.id == id)
+        self.posted[open_table::slot(id)].filter(|posted| posted.id == id)
     }
 
     /// Notes that an open has gone from a handle's word.
     fn count_open(&mut self, id: HandleId) {
-        let slot = &mut self.posted[board::slot(id)];
+        let slot = &mut self.posted[open_table::slot(id)];
         if let Some(posted) = slot.as_mut().filter(|posted| posted.id == id) {
             posted.opens = posted.opens.saturating_sub(1);
-            // Only a scribbler can have left opens in the word of a handle that is used up.
+            // If the word of a used-up handle still has opens, it is corrupt: clear it.
             if !self.ledger.has_opens_left(id) {
                 *slot = None;
-                self.board.iter().for_each(|board| _ = board.freeze(id));
+                self.table.iter().for_each(|table| _ = table.freeze(id));
             }
         }
     }
 
-    /// Acts on up to `most` entries of a peer's ring, and says how many there were.
+    /// Acts on up to `most` entries of a peer's log, and says how many there were.
     pub(super) fn read(&mut self, peer: PeerId, most: u64) -> u64 {
-        let count = self.rings.get(&peer).map_or(0, Reader::waiting).min(most);
+        let count = self.logs.get(&peer).map_or(0, Reader::waiting).min(most);
         self.traffic |= count > 0;
         for _ in 0..count {
-            match self.rings.get_mut(&peer).and_then(Reader::pop) {
+            match self.logs.get_mut(&peer).and_then(Reader::pop) {
                 Some(Entry::Intent { lease, handle, secret })
                     if secret == self.secrets.of(handle) =>
                 {
@@ -192,29 +195,29 @@ impl<T> Books<T> {
                 _ => {}
             }
         }
-        if let Some(ring) = self.rings.get(&peer).filter(|_| count > 0) {
-            ring.acknowledge(self.ledger.has_room_for_leases());
+        if let Some(log) = self.logs.get(&peer).filter(|_| count > 0) {
+            log.acknowledge(self.ledger.has_room_for_leases());
         }
         count
     }
 
-    /// Like `read`. It also tells a holder with an empty ring whether there is room for leases.
+    /// Like `read`. It also tells a holder with an empty log whether there is room for leases.
     pub(super) fn visit(&mut self, peer: PeerId, most: u64) -> u64 {
         let count = self.read(peer, most);
-        if let Some(ring) = self.rings.get(&peer).filter(|_| count == 0) {
-            ring.acknowledge(self.ledger.has_room_for_leases());
+        if let Some(log) = self.logs.get(&peer).filter(|_| count == 0) {
+            log.acknowledge(self.ledger.has_room_for_leases());
         }
         count
     }
 
     fn read_all(&mut self) {
-        let waiting = self.rings.iter().filter(|(_, ring)| ring.waiting() > 0);
+        let waiting = self.logs.iter().filter(|(_, log)| log.waiting() > 0);
         for peer in waiting.map(|(&peer, _)| peer).collect::<Vec<_>>() {
             self.read(peer, ENTRIES);
         }
     }
 
-    /// Reads a bounded number of entries from the rings that are polled, and says how many.
+    /// Reads a bounded number of entries from the logs that are polled, and says how many.
     pub(super) fn read_active(&mut self, most: u64) -> u64 {
         let (mut count, mut from) = (0, 0);
         while let Some(&peer) = self.active.range(from..).next().filter(|_| count < most) {
@@ -229,30 +232,30 @@ impl<T> Books<T> {
         std::mem::take(&mut self.traffic)
     }
 
-    /// Polls a peer's ring from now on.
+    /// Polls a peer's log from now on.
     pub(super) fn activate(&mut self, peer: PeerId) {
-        if self.rings.contains_key(&peer) {
+        if self.logs.contains_key(&peer) {
             self.active.insert(peer);
         }
     }
 
-    /// Asks the holders that are polled to send a `Wake`. The caller reads their rings afterwards.
-    pub(super) fn set_bells(&self, bell: Bell) {
-        self.active.iter().for_each(|peer| self.rings[peer].set_bell(bell));
+    /// Asks the holders that are polled to send a `Wake`. The caller reads their logs afterwards.
+    pub(super) fn request_wakes(&self, wake_on: WakeOn) {
+        self.active.iter().for_each(|peer| self.logs[peer].request_wake(wake_on));
     }
 
-    /// Stops polling the rings that are empty, and says whether any is left.
-    pub(super) fn rest(&mut self) -> bool {
-        self.set_bells(Bell::OnAnything);
-        self.active.retain(|peer| self.rings[peer].waiting() > 0);
+    /// Stops polling the logs that are empty, and says whether any is left.
+    pub(super) fn stop_polling_empty_logs(&mut self) -> bool {
+        self.request_wakes(WakeOn::Anything);
+        self.active.retain(|peer| self.logs[peer].waiting() > 0);
         !self.active.is_empty()
     }
 
-    /// Reads a dead peer's ring to its end, and forgets it.
-    pub(super) fn close_ring(&mut self, peer: PeerId) {
+    /// Reads a dead peer's log to its end, and forgets it.
+    pub(super) fn close_log(&mut self, peer: PeerId) {
         self.read(peer, ENTRIES);
         self.active.remove(&peer);
-        self.rings.remove(&peer);
+        self.logs.remove(&peer);
     }
 }
 

@@ -1,10 +1,11 @@
-//! The bytes of a handle.
+//! The bytes of a handle: who owns the buffer, which view of it is shared, and the secret that
+//! proves the right to open it.
 
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
-use super::ledger::HandleId;
-use super::protocol::{decode, encode_into};
+use super::codec::{decode, encode_into};
+use super::ids::{HandleId, OwnerId, Ticket};
 use crate::memory::cache::BlockId;
 use crate::memory::cuda;
 use crate::{Access, Device, Error, Layout, Memory, Reason, Result};
@@ -14,9 +15,6 @@ const FORMAT: u16 = 1;
 const HEADER: usize = 6;
 const DIGEST: usize = 8;
 const MAX_BYTES: usize = 2048;
-
-/// Random, and new for each process.
-pub(crate) type OwnerId = u128;
 
 /// Everything that a handle says. The order of the fields is the format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,14 +43,6 @@ pub(crate) struct Body {
 pub struct Handle {
     pub(crate) body: Body,
     bytes: Vec<u8>,
-}
-
-/// What the owner needs to see to know that a peer has a handle, unaltered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Ticket {
-    pub id: HandleId,
-    pub secret: u128,
-    pub digest: u64,
 }
 
 impl Handle {

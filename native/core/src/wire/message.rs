@@ -1,24 +1,15 @@
 //! The messages between an owner and a holder, one to a packet.
 //!
-//! The order of variants and of fields is the wire format. Add at the end, under a new `VERSION`.
+//! The order of variants and of fields is the wire format. Add at the end, and say in `version`
+//! from which version on the new message may be sent.
 
-use bincode::config::{self, Configuration, Fixint, Limit, LittleEndian};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::handle::Ticket;
-use super::ledger::{LeaseId, Tag, Terms};
+use super::codec::MAX_PACKET;
+use super::ids::{LeaseId, RequestId, Tag, Ticket};
+use super::terms::Terms;
 use crate::memory::cache::BlockId;
 use crate::{Error, Layout, Reason};
-
-pub(crate) const VERSION: u16 = 1;
-pub(crate) const MAX_PACKET: usize = 4096;
-
-const CONFIG: Configuration<LittleEndian, Fixint, Limit<MAX_PACKET>> =
-    config::standard().with_fixed_int_encoding().with_limit();
-
-/// Chosen by the holder and never used twice. An `Open`'s is also the id of its lease.
-pub(crate) type RequestId = u64;
 
 /// Who a process says it is. For people to read; nothing relies on it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,7 +74,7 @@ pub(crate) enum ToOwner {
     Collected {
         round: u64,
     },
-    /// The ring has entries, and its bell was set.
+    /// The claim log has new entries, and the owner had asked to be told.
     Wake,
 }
 
@@ -105,10 +96,10 @@ pub(crate) enum ToHolder {
     Collect {
         round: u64,
     },
-    /// The packet's descriptor is the owner's board.
-    Board,
-    /// The packet's descriptor is this holder's ring.
-    Ring,
+    /// The packet's descriptor is the owner's open table.
+    OpenTable,
+    /// The packet's descriptor is this holder's claim log.
+    ClaimLog,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -144,51 +135,6 @@ impl From<Refusal> for Error {
             reason => reason,
         }
         .because(refusal.message)
-    }
-}
-
-pub(crate) fn encode_into(value: &impl Serialize, bytes: &mut Vec<u8>) {
-    bincode::serde::encode_into_std_write(value, bytes, CONFIG).expect("a Vec takes any value");
-}
-
-pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(64);
-    encode_into(value, &mut bytes);
-    bytes
-}
-
-/// `None` unless the bytes are exactly one value.
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    let (value, used) = bincode::serde::decode_from_slice(bytes, CONFIG).ok()?;
-    (used == bytes.len()).then_some(value)
-}
-
-/// What must hold for any bytes at all. The fuzz targets and the property tests call these.
-#[doc(hidden)]
-pub mod fuzz {
-    use super::*;
-    use crate::share::handle::{Handle, frame};
-
-    /// Whatever decodes encodes to the same bytes.
-    pub fn message(bytes: &[u8]) {
-        if let Some(message) = decode::<ToOwner>(bytes) {
-            assert_eq!(encode(&message), bytes);
-        }
-        if let Some(message) = decode::<ToHolder>(bytes) {
-            assert_eq!(encode(&message), bytes);
-        }
-    }
-
-    /// The same, with and without a valid frame; and a parsed layout's sizes do not overflow.
-    pub fn handle(bytes: &[u8]) {
-        for bytes in [bytes, &frame(bytes)] {
-            if let Ok(handle) = Handle::parse(bytes) {
-                let layout = handle.layout();
-                assert_eq!(layout.extent().is_empty(), layout.bytes() == 0);
-                assert!(!(layout.is_contiguous() && layout.repeats()));
-                assert_eq!(Handle::new(handle.body).bytes(), bytes);
-            }
-        }
     }
 }
 

@@ -1,33 +1,21 @@
-//! Lending buffers to other processes. docs/protocol.md describes the bytes and the rules.
+//! The bytes that processes exchange: handles, and the messages between an owner and a holder.
+//!
+//! Processes of different versions read these, so the order of fields and variants never changes.
+//! docs/protocol.md describes the bytes, and `version` says how the protocol grows.
 
-mod board;
-mod books;
-mod claim;
-mod endpoint;
-mod events;
+pub(crate) mod codec;
+#[doc(hidden)]
+pub mod fuzz;
 mod handle;
-mod holder;
-mod lease;
-mod ledger;
-mod link;
-mod mappings;
-mod owner;
-mod peer;
-mod poll;
-mod protocol;
-mod reactor;
-mod remote;
-mod returns;
-mod ring;
+mod ids;
+mod message;
+mod terms;
+pub(crate) mod version;
 
-pub use endpoint::Site;
-pub use events::Event;
+pub(crate) use handle::Body;
 pub use handle::Handle;
-pub(crate) use holder::Holder;
-pub use holder::{Collected, OwnerWatch};
-pub(crate) use lease::{Lease, revoked};
-pub(crate) use ledger::{Group, LOCAL};
-pub use ledger::{Limits, Tag, Terms};
-pub(crate) use owner::Owner;
-pub use protocol::{Identity, fuzz};
-pub use returns::{Receipt, Returns};
+pub use ids::Tag;
+pub(crate) use ids::{HandleId, LeaseId, OwnerId, RequestId, Ticket};
+pub use message::Identity;
+pub(crate) use message::{Answer, ToHolder, ToOwner};
+pub use terms::Terms;

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUevent_flags as Flags, CUresult};
 use super::Gpu;
 use super::driver::{check, cu};
 use crate::Result;
-use crate::sync::Mutex;
+use crate::os::locks::Mutex;
 
 /// Most work ends sooner than a sleeping thread could be woken, so a wait polls this long first.
 const SPIN: Duration = Duration::from_micros(500);

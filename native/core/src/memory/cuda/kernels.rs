@@ -5,7 +5,7 @@ use cudarc::driver::sys;
 use super::Gpu;
 use super::module::{Function, Grid, Ptx, RawStream};
 use crate::Result;
-use crate::layout::MAX_RANK;
+use crate::array::MAX_RANK;
 use crate::memory::span::{Axis, Plan};
 
 static PTX: Ptx = Ptx::new(concat!(include_str!("kernels.ptx"), "\0"));

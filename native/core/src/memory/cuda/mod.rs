@@ -19,7 +19,8 @@ use once_cell::race::OnceBox;
 use once_cell::sync::{Lazy, OnceCell};
 
 use super::{Access, Backend, Device, DeviceInfo, Export, Memory, Queue, Region, Span};
-use crate::{Reason, Result, fork};
+use crate::os::fork;
+use crate::{Reason, Result};
 pub use context::keeping_context;
 use driver::cu;
 pub(crate) use fence::Fence;

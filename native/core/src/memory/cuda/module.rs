@@ -11,8 +11,8 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use super::driver::cu;
 use super::{Gpu, gpu};
 use crate::memory::Backend;
-use crate::sync::Mutex;
-use crate::threads::REAPER;
+use crate::os::locks::Mutex;
+use crate::os::threads::REAPER;
 use crate::{Device, Reason, Result};
 
 /// What a kernel may use of shared memory without asking.

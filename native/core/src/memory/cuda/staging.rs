@@ -13,7 +13,7 @@ use super::stream::Stream;
 use crate::Result;
 use crate::memory::Span;
 use crate::memory::host::copy::copy as host_copy;
-use crate::sync::{Condvar, Mutex};
+use crate::os::locks::{Condvar, Mutex};
 
 const CHUNK: u64 = 2 << 20;
 const MAX_LANES: usize = 8;

@@ -10,8 +10,8 @@ use super::module::RawStream;
 use super::{Fence, Gpu, kernels};
 use crate::memory::span::Plan;
 use crate::memory::{Device, Queue, Span, host::system};
-use crate::sync::Mutex;
-use crate::threads::{REAPER, WAITERS};
+use crate::os::locks::Mutex;
+use crate::os::threads::{REAPER, WAITERS};
 use crate::{Reason, Result, unique_id};
 
 /// The driver's names for the default streams.

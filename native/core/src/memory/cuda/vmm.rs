@@ -8,9 +8,9 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::Gpu;
 use super::driver::cu;
-use crate::fork::Descriptor;
 use crate::memory::host::system;
 use crate::memory::{Access, Export, Region};
+use crate::os::fork::Descriptor;
 use crate::{Error, Reason, Result};
 
 const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;

@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::sync::Mutex;
+use crate::os::locks::Mutex;
 use crate::{PerProcess, Reason, Result};
 
 /// Mappings left to the rest of the process.

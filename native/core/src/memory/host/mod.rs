@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use super::{Access, Backend, Device, DeviceInfo, Export, Fence, Memory, Queue, Region, Span};
-use crate::fork::Descriptor;
-use crate::sync::Mutex;
+use crate::os::fork::Descriptor;
+use crate::os::locks::Mutex;
 use crate::{PerProcess, Reason, Result};
 
 pub(crate) struct Host;

@@ -9,8 +9,8 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::map_budget::{MapPermit, out_of_mappings};
 use super::system;
-use crate::fork::{Descriptor, PrivateRange};
 use crate::memory::Region;
+use crate::os::fork::{Descriptor, PrivateRange};
 use crate::{Access, Error, Reason, Result};
 
 /// A zeroed file of `len` bytes whose size is sealed.

@@ -72,7 +72,7 @@ struct ModelHandle {
 }
 
 impl ModelHandle {
-    fn claims(&self) -> bool {
+    fn holds(&self) -> bool {
         !self.ended && self.terms.opens.is_none_or(|opens| self.opened < opens.get())
     }
 }
@@ -94,17 +94,17 @@ struct World {
 }
 
 impl World {
-    /// Each claim on a buffer; `None` for a suspended lease.
-    fn claims(&self, buffer: BufferId) -> Vec<Option<Access>> {
+    /// Each hold on a buffer; `None` for a suspended lease.
+    fn holds(&self, buffer: BufferId) -> Vec<Option<Access>> {
         let handles =
-            self.handles.iter().filter(|handle| handle.claims()).map(|handle| (handle, false));
+            self.handles.iter().filter(|handle| handle.holds()).map(|handle| (handle, false));
         let leases = self.leases.iter().map(|lease| (&self.handles[lease.handle], lease.suspended));
         let on_buffer = handles.chain(leases).filter(|(handle, _)| handle.buffer == buffer);
         on_buffer.map(|(handle, suspended)| (!suspended).then_some(handle.terms.access)).collect()
     }
 
     fn excludes(&self, buffer: BufferId, access: Access) -> bool {
-        self.claims(buffer).into_iter().flatten().any(|claim| claim != access)
+        self.holds(buffer).into_iter().flatten().any(|hold| hold != access)
     }
 
     fn share(&mut self, mut buffer: BufferId, forward: Option<usize>, terms: Terms) {
@@ -119,10 +119,10 @@ impl World {
                 lease.suspended = allowed == Access::Write;
             }
         }
-        let crowded = terms.moved && self.claims(buffer).len() > usize::from(by.1.is_some());
+        let crowded = terms.moved && self.holds(buffer).len() > usize::from(by.1.is_some());
         let expected = if terms.access > allowed {
             Some(Reason::ReadOnly)
-        } else if self.handles.iter().filter(|handle| handle.claims()).count() >= LIMITS.handles {
+        } else if self.handles.iter().filter(|handle| handle.holds()).count() >= LIMITS.handles {
             Some(Reason::Limit)
         } else {
             (crowded || self.excludes(buffer, terms.access)).then_some(Reason::Shared)
@@ -147,7 +147,7 @@ impl World {
     fn open(&mut self, index: usize, key: LeaseKey, intact: bool) {
         let handle = &mut self.handles[index];
         let expected =
-            if !handle.claims() || handle.deadline.is_some_and(|deadline| deadline <= self.now) {
+            if !handle.holds() || handle.deadline.is_some_and(|deadline| deadline <= self.now) {
                 Some(Reason::Expired)
             } else if !intact {
                 Some(Reason::InvalidHandle)
@@ -238,8 +238,8 @@ impl World {
             let held = Rc::strong_count(&self.payloads[buffer as usize]) - 1;
             assert_eq!(
                 held,
-                self.claims(buffer).len().min(1),
-                "memory lasts exactly as long as its claims"
+                self.holds(buffer).len().min(1),
+                "memory lasts exactly as long as its holds"
             );
             let excluded =
                 [Access::Read, Access::Write].map(|access| self.excludes(buffer, access));
@@ -250,7 +250,7 @@ impl World {
             );
         }
         let counts = Counts {
-            handles: self.handles.iter().filter(|handle| handle.claims()).count(),
+            handles: self.handles.iter().filter(|handle| handle.holds()).count(),
             leases: self.leases.len(),
             local_leases: self.leases.iter().filter(|lease| lease.key.0 == LOCAL).count(),
             unconfirmed: self.leases.iter().filter(|lease| !lease.confirmed).count(),
@@ -277,7 +277,7 @@ proptest! {
         while !world.leases.is_empty() {
             world.apply(Step::Release(0), 0);
         }
-        for index in (0..world.handles.len()).filter(|&index| world.handles[index].claims()) {
+        for index in (0..world.handles.len()).filter(|&index| world.handles[index].holds()) {
             world.ledger.revoke(index as u64);
         }
         let Ledger { buffers, handles, leases, handles_by, leases_by_buffer, deadlines, .. } = world.ledger;

@@ -11,11 +11,11 @@ use std::rc::Rc;
 
 use super::*;
 use crate::Access;
+use crate::ipc::claim_log::{self, Writer};
+use crate::ipc::claimant::{Claimant, Progress};
 use crate::memory::host::shm::Words;
-use crate::share::claim::{Claims, Progress};
-use crate::share::handle::Ticket;
-use crate::share::ledger::{LOCAL, Offer, Terms};
-use crate::share::ring::{self, Writer};
+use crate::owner::ledger::{LOCAL, Offer};
+use crate::wire::{Terms, Ticket};
 
 const ID: HandleId = 7;
 const DIGEST: u64 = 99;
@@ -28,12 +28,12 @@ enum Holder {
     Released,
     /// Killed, and the owner does not know yet.
     Dead,
-    Buried,
+    Removed,
 }
 
 /// One thing that the owner does. Holders run between its halves, but its other work does not.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Deed {
+enum Action {
     /// Revocation and expiry.
     Revoke,
     /// A newer handle needs the slot.
@@ -48,20 +48,20 @@ enum Move {
     Step(usize),
     Kill(usize),
     Read(usize),
-    Bury(usize),
+    Remove(usize),
     Owner,
 }
 
 struct World {
-    books: Books<Rc<()>>,
+    shared: SharedLedger<Rc<()>>,
     memory: Rc<()>,
     ticket: Ticket,
     opens: Option<u32>,
-    holders: [(Holder, Claims); 2],
+    holders: [(Holder, Claimant); 2],
     /// Which holders' opens have returned successfully.
     opened: [bool; 2],
-    deeds: &'static [Deed],
-    /// After a freeze: whether the rings must be read.
+    actions: &'static [Action],
+    /// After a freeze: whether the logs must be read.
     frozen: Option<bool>,
     asked: bool,
     revoked: bool,
@@ -76,16 +76,16 @@ fn pair(words: usize) -> [Words; 2] {
 }
 
 impl World {
-    fn new(opens: Option<u32>, deeds: &'static [Deed]) -> Self {
+    fn new(opens: Option<u32>, actions: &'static [Action]) -> Self {
         let secrets = Secrets(SipHasher13::new());
-        let (mut books, memory) = (Books::new(Limits::default(), secrets), Rc::new(()));
-        let (words, board) = Words::create(board::WORDS).unwrap();
-        books.set_board(Board(words));
+        let (mut shared, memory) = (SharedLedger::new(Limits::default(), secrets), Rc::new(()));
+        let (words, table) = Words::create(open_table::WORDS).unwrap();
+        shared.set_table(OpenTable(words));
         let holders = [1, 2].map(|peer| {
-            let [ours, theirs] = pair(ring::WORDS);
-            books.add_ring(peer, Reader::new(ours));
-            let board = Some(Board(Words::open(board.as_fd(), board::WORDS).unwrap()));
-            (Holder::Claiming(Progress::Start), Claims { board, ring: Some(Writer::new(theirs)) })
+            let [ours, theirs] = pair(claim_log::WORDS);
+            shared.add_log(peer, Reader::new(ours));
+            let table = Some(OpenTable(Words::open(table.as_fd(), open_table::WORDS).unwrap()));
+            (Holder::Claiming(Progress::Start), Claimant { table, log: Some(Writer::new(theirs)) })
         });
         let terms = Terms {
             access: Access::Read,
@@ -103,18 +103,18 @@ impl World {
             by: (LOCAL, None),
             receipt: None,
         };
-        books.ledger.share(offer, Duration::ZERO).unwrap();
-        books.post(ID, DIGEST, None);
+        shared.ledger.share(offer, Duration::ZERO).unwrap();
+        shared.post(ID, DIGEST, None);
         let ticket = Ticket { id: ID, secret: secrets.of(ID), digest: DIGEST };
         let (opened, early, swapped, asked, revoked) = Default::default();
         Self {
-            books,
+            shared,
             memory,
             ticket,
             opens,
             holders,
             opened,
-            deeds,
+            actions,
             frozen: None,
             asked,
             revoked,
@@ -124,15 +124,15 @@ impl World {
     }
 
     fn moves(&self) -> Vec<Move> {
-        let mut moves = Vec::from_iter((!self.deeds.is_empty()).then_some(Move::Owner));
+        let mut moves = Vec::from_iter((!self.actions.is_empty()).then_some(Move::Owner));
         for (index, (holder, _)) in self.holders.iter().enumerate() {
             match holder {
                 Holder::Claiming(Progress::Done { won: false }) | Holder::Released => {
                     moves.push(Move::Kill(index))
                 }
                 Holder::Claiming(_) => moves.extend([Move::Step(index), Move::Kill(index)]),
-                Holder::Dead if self.frozen.is_none() => moves.push(Move::Bury(index)),
-                Holder::Dead | Holder::Buried => {}
+                Holder::Dead if self.frozen.is_none() => moves.push(Move::Remove(index)),
+                Holder::Dead | Holder::Removed => {}
             }
             if self.frozen.is_none() && self.waiting(index) > 0 {
                 moves.push(Move::Read(index));
@@ -142,20 +142,20 @@ impl World {
     }
 
     fn waiting(&self, index: usize) -> u64 {
-        self.books.rings.get(&(index as u64 + 1)).map_or(0, Reader::waiting)
+        self.shared.logs.get(&(index as u64 + 1)).map_or(0, Reader::waiting)
     }
 
     fn play(&mut self, chosen: Move) {
         match chosen {
             Move::Step(index) => {
-                let (holder, claims) = &mut self.holders[index];
+                let (holder, claimant) = &mut self.holders[index];
                 *holder = match *holder {
                     Holder::Claiming(Progress::Done { .. }) => {
-                        assert!(claims.release(LEASE));
+                        assert!(claimant.release(LEASE));
                         Holder::Released
                     }
                     Holder::Claiming(progress) => {
-                        Holder::Claiming(claims.step(progress, self.ticket, LEASE))
+                        Holder::Claiming(claimant.step(progress, self.ticket, LEASE))
                     }
                     _ => unreachable!(),
                 };
@@ -163,37 +163,39 @@ impl World {
                 self.opened[index] |= *holder == Holder::Claiming(Progress::Done { won: true });
             }
             Move::Kill(index) => self.holders[index].0 = Holder::Dead,
-            Move::Read(index) => _ = self.books.read(index as u64 + 1, 1),
-            Move::Bury(index) => {
-                self.books.close_ring(index as u64 + 1);
-                self.books.bury((index as u64 + 1, LEASE));
-                self.holders[index].0 = Holder::Buried;
+            Move::Read(index) => _ = self.shared.read(index as u64 + 1, 1),
+            Move::Remove(index) => {
+                self.shared.close_log(index as u64 + 1);
+                self.shared.end_lease_of_dead_holder((index as u64 + 1, LEASE));
+                self.holders[index].0 = Holder::Removed;
             }
-            Move::Owner => self.do_deed(),
+            Move::Owner => self.act(),
         }
     }
 
-    fn do_deed(&mut self) {
-        match (self.deeds[0], self.frozen.take()) {
-            (Deed::Revoke | Deed::Evict, None) => return self.frozen = Some(self.books.freeze(ID)),
-            (deed @ (Deed::Revoke | Deed::Evict), Some(must_read)) => {
+    fn act(&mut self) {
+        match (self.actions[0], self.frozen.take()) {
+            (Action::Revoke | Action::Evict, None) => {
+                return self.frozen = Some(self.shared.freeze(ID));
+            }
+            (action @ (Action::Revoke | Action::Evict), Some(must_read)) => {
                 if must_read {
-                    self.books.read_all();
+                    self.shared.read_all();
                 }
-                if deed == Deed::Revoke {
-                    self.books.revoke(ID);
+                if action == Action::Revoke {
+                    self.shared.revoke(ID);
                     (self.revoked, self.early) = (true, self.swapped);
                 }
             }
-            (Deed::Open, _) => {
-                self.asked = self.books.open(ID, DIGEST, ASKED, Duration::ZERO).is_ok()
+            (Action::Open, _) => {
+                self.asked = self.shared.open(ID, DIGEST, ASKED, Duration::ZERO).is_ok()
             }
-            (Deed::Undo, _) => {
-                self.books.undo(ASKED);
+            (Action::Undo, _) => {
+                self.shared.undo(ASKED);
                 self.asked = false;
             }
         }
-        self.deeds = &self.deeds[1..];
+        self.actions = &self.actions[1..];
     }
 
     fn opens_made(&self) -> u32 {
@@ -211,7 +213,7 @@ impl World {
         if self.asked || self.holders.iter().any(|(holder, _)| may_touch(holder)) {
             assert_eq!(Rc::strong_count(&self.memory), 2, "memory was freed under a holder");
             assert!(
-                self.books.ledger.check(1, Access::Write).is_err(),
+                self.shared.ledger.check(1, Access::Write).is_err(),
                 "a write was let in under a reader"
             );
         }
@@ -219,7 +221,7 @@ impl World {
         assert!(!self.revoked || self.swapped == self.early, "opened after the revocation");
     }
 
-    /// What must hold once both holders are buried: no open is lost, and nothing is stuck.
+    /// What must hold once both holders are removed: no open is lost, and nothing is stuck.
     fn check_end(mut self) {
         let expected = match self.opens {
             _ if self.revoked => 0,
@@ -228,42 +230,42 @@ impl World {
         };
         let keys = (10..15).map(|lease| (LOCAL, lease));
         let opened: Vec<_> =
-            keys.filter(|&key| self.books.open(ID, DIGEST, key, Duration::ZERO).is_ok()).collect();
+            keys.filter(|&key| self.shared.open(ID, DIGEST, key, Duration::ZERO).is_ok()).collect();
         assert_eq!(opened.len() as u32, expected, "an open was lost or made up");
-        opened.into_iter().chain([ASKED]).for_each(|key| self.books.ledger.release(key));
+        opened.into_iter().chain([ASKED]).for_each(|key| self.shared.ledger.release(key));
         if self.opens.is_none() {
-            self.books.revoke(ID);
+            self.shared.revoke(ID);
         }
         assert_eq!(
-            (Rc::strong_count(&self.memory), self.books.ledger.counts()),
+            (Rc::strong_count(&self.memory), self.shared.ledger.counts()),
             (1, Default::default())
         );
     }
 
     /// Everything that the future depends on.
     fn fingerprint(&self) -> String {
-        let word = self.books.board.as_ref().unwrap().0[board::slot(ID) * 4]
+        let word = self.shared.table.as_ref().unwrap().0[open_table::slot(ID) * 4]
             .load(std::sync::atomic::Ordering::SeqCst);
         let holders = [0, 1].map(|index| {
             (
                 self.holders[index].0,
                 self.waiting(index),
-                self.books.rings.get(&(index as u64 + 1)).map(Reader::unread),
+                self.shared.logs.get(&(index as u64 + 1)).map(Reader::unread),
             )
         });
         let flags = (self.opened, self.early, self.swapped, self.asked, self.revoked, self.frozen);
         format!(
             "{:?}",
-            (word, holders, flags, self.deeds, self.books.posted(ID), &self.books.ledger)
+            (word, holders, flags, self.actions, self.shared.posted(ID), &self.shared.ledger)
         )
     }
 }
 
 /// Visits every reachable state, by replaying the moves that lead to it. Returns their number.
-fn explore(opens: Option<u32>, deeds: &'static [Deed]) -> usize {
+fn explore(opens: Option<u32>, actions: &'static [Action]) -> usize {
     let (mut seen, mut paths) = (HashSet::new(), vec![Vec::new()]);
     while let Some(path) = paths.pop() {
-        let mut world = World::new(opens, deeds);
+        let mut world = World::new(opens, actions);
         path.iter().for_each(|&chosen| world.play(chosen));
         if !seen.insert(world.fingerprint()) {
             continue;
@@ -275,51 +277,51 @@ fn explore(opens: Option<u32>, deeds: &'static [Deed]) -> usize {
                 world.check_end();
             }
         }));
-        assert!(checked.is_ok(), "with {opens:?} opens and {deeds:?}, after {path:?}");
+        assert!(checked.is_ok(), "with {opens:?} opens and {actions:?}, after {path:?}");
         paths.extend(moves.into_iter().map(|next| [&path[..], &[next]].concat()));
     }
     seen.len()
 }
 
-fn explore_all(deeds: &'static [Deed]) {
+fn explore_all(actions: &'static [Action]) {
     for opens in [Some(1), Some(2), None] {
-        let states = explore(opens, deeds);
-        println!("{states} states with {opens:?} opens and {deeds:?}");
+        let states = explore(opens, actions);
+        println!("{states} states with {opens:?} opens and {actions:?}");
         assert!(states > 500, "the search is too small to mean anything");
     }
 }
 
 #[test]
 fn claims_race_a_revocation() {
-    explore_all(&[Deed::Revoke]);
+    explore_all(&[Action::Revoke]);
 }
 
 #[test]
 fn claims_race_an_eviction_and_an_open_over_the_socket() {
-    explore_all(&[Deed::Evict, Deed::Open]);
+    explore_all(&[Action::Evict, Action::Open]);
 }
 
 #[test]
 fn claims_race_an_open_that_fails_and_is_repeated() {
-    explore_all(&[Deed::Open, Deed::Undo, Deed::Open]);
+    explore_all(&[Action::Open, Action::Undo, Action::Open]);
 }
 
 #[test]
-fn scribbling_on_the_board_and_the_ring_gains_no_lease_and_loses_no_open() {
+fn nonsense_in_the_table_and_the_log_gains_no_lease_and_loses_no_open() {
     let mut world = World::new(Some(1), &[]);
-    let [ours, theirs] = pair(ring::WORDS);
-    world.books.add_ring(9, Reader::new(ours));
-    let board = &world.holders[0].1.board.as_ref().unwrap().0;
+    let [ours, theirs] = pair(claim_log::WORDS);
+    world.shared.add_log(9, Reader::new(ours));
+    let table = &world.holders[0].1.table.as_ref().unwrap().0;
     for round in 1..200u64 {
         let noise = |index: usize| {
             SipHasher13::new_with_keys(round, 0).hash(&index.to_le_bytes()).h1 % (round * 8)
         };
-        let cells = theirs.iter().chain(&board[..64]).enumerate();
+        let cells = theirs.iter().chain(&table[..64]).enumerate();
         cells.for_each(|(index, cell)| {
             cell.store(noise(index), std::sync::atomic::Ordering::SeqCst)
         });
-        world.books.read_all();
+        world.shared.read_all();
     }
-    assert_eq!(world.books.ledger.counts().leases, 0);
+    assert_eq!(world.shared.ledger.counts().leases, 0);
     world.check_end();
 }

@@ -3,7 +3,8 @@ use std::num::NonZeroU32;
 use proptest::prelude::*;
 
 use super::*;
-use crate::{Access, DType};
+use crate::wire::codec::{decode, encode};
+use crate::{Access, DType, fuzz};
 
 /// Each message, and its bytes in groups of one field. See docs/protocol.md.
 fn samples() -> Vec<(Vec<u8>, String)> {
@@ -40,8 +41,8 @@ fn samples() -> Vec<(Vec<u8>, String)> {
         (reply(Err(refusal)), "1:4 4:8 1:4 5:8 74696d696c:5 1:8 78:1"),
         (ToHolder::Unmap { block: 6 }, "2:4 6:8"),
         (ToHolder::Collect { round: 8 }, "3:4 8:8"),
-        (ToHolder::Board, "4:4"),
-        (ToHolder::Ring, "5:4"),
+        (ToHolder::OpenTable, "4:4"),
+        (ToHolder::ClaimLog, "5:4"),
     ];
     let to_owner = to_owner.iter().map(|(message, fields)| (encode(message), spell(fields)));
     to_owner

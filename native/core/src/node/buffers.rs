@@ -1,30 +1,9 @@
-//! The operations, as methods of one [`Node`].
+//! Making buffers, releasing them, and freeing the cache.
 
-mod data;
-mod handles;
-mod loans;
-mod pointers;
-mod report;
-mod shortage;
-
-use crate::buffer::{Grant, Heap, Mat, Note, Origin, Reference};
-use crate::share::{Collected, Event, Holder, Lease, Limits, Owner};
-use crate::threads::{COLLECTOR, REAPER};
-use crate::{Access, Device, Layout, Memory, Promise, Result, Stream, Wait, timers};
-pub use handles::{OpenOptions, ShareOptions};
-pub use pointers::{Borrow, Foreign};
-pub use report::{BufferInfo, Stats};
-pub use shortage::Shortage;
-
-/// One owner and holder of buffers. A process normally has one, for its whole life.
-///
-/// A method that takes no [`Wait`] may block, unless it says otherwise. None waits for another
-/// process: a call that needs a peer's answer returns a [`Promise`].
-pub struct Node {
-    heap: &'static Heap,
-    owner: &'static Owner,
-    holder: &'static Holder,
-}
+use super::facade::Node;
+use crate::buffer::{Grant, Mat, Note, Origin, Reference};
+use crate::os::threads::{COLLECTOR, REAPER};
+use crate::{Access, Device, Layout, Memory, Promise, Result, Stream, Wait};
 
 /// A buffer to be made.
 #[derive(Clone)]
@@ -55,33 +34,6 @@ impl Allocation {
 }
 
 impl Node {
-    /// Starts the node's threads. It touches neither a GPU nor a socket until it needs one.
-    pub fn start(limits: Limits) -> Result<&'static Self> {
-        let (heap, owner) = (Heap::start()?, Owner::start(limits)?);
-        timers::start()?;
-        let holder = Holder::start(heap, owner)?;
-        heap.cache.on_recall(|block| owner.recall(block));
-        // Each of these pools keeps one thread, so a later shortage of threads cannot stall it.
-        [&COLLECTOR, &REAPER, &crate::WORKERS].into_iter().for_each(|pool| pool.run(|| ()));
-        Ok(Box::leak(Box::new(Self { heap, owner, holder })))
-    }
-
-    /// Caps the bytes that this node allocates, cached ones included. Never blocks.
-    pub fn set_memory_limit(&self, limit: Option<u64>) {
-        self.heap.cache.set_limit(limit);
-    }
-
-    /// Sets what to do when an owner that is short of memory asks this process to collect its
-    /// garbage. `collect` must not block.
-    pub fn on_collect(&self, collect: impl Fn(Collected) + Send + Sync + 'static) {
-        self.holder.on_collect(collect);
-    }
-
-    /// Sets who is told of each [`Event`]. `observe` may run on any thread, and must not block.
-    pub fn on_event(&self, observe: impl Fn(Event) + Send + Sync + 'static) {
-        self.owner.observer.set(observe);
-    }
-
     /// Makes a buffer. One from the cache, if it need not be zeroed, needs no wait.
     pub fn allocate(
         &self,
@@ -99,7 +51,7 @@ impl Node {
         };
         let (buffer, zeroed) = allocate(Wait::No).or_else(|_| {
             // A holder may just have released a block that will do.
-            self.owner.read_rings();
+            self.owner.poller.read_busy_logs();
             allocate(wait)
         })?;
         let reference =
@@ -120,7 +72,7 @@ impl Node {
     ) -> Result<Promise<()>> {
         let mut remote = None;
         if let Ok(using) = reference.acquire() {
-            remote = using.lease::<Lease>().and_then(Lease::connection).cloned();
+            remote = using.lease().and_then(|lease| lease.remote_owner());
             Stream::check(stream, &[reference.device()])?;
             if stream.is_some() {
                 using.buffer().finish_foreign(stream, wait)?;
@@ -128,7 +80,7 @@ impl Node {
             } else if using.awaits_foreign_work()
                 && using.buffer().finish_foreign(None, wait).is_ok()
             {
-                // The reaper would do the same, two thread switches later.
+                // Waiting here saves the two thread switches to the reaper and back.
                 using.note_foreign_work_done();
             }
         }
@@ -149,11 +101,5 @@ impl Node {
         COLLECTOR.flush();
         // The first pass ends them; the second runs what that queued.
         REAPER.flush_twice();
-    }
-
-    /// Acts on the references that were dropped here, and the releases that peers have sent.
-    fn catch_up(&self) {
-        COLLECTOR.flush();
-        self.owner.catch_up();
     }
 }

@@ -1,9 +1,8 @@
-//! What happens without any call, for a binding to report.
+//! Events that no call's result reports: the death of a peer, and the expiry of a handle.
 
 use once_cell::sync::OnceCell;
 
-use super::protocol::Identity;
-use crate::{Device, Note};
+use crate::{Device, Identity, Note};
 
 /// Something that no call's result tells.
 #[allow(missing_docs)]

@@ -1,0 +1,17 @@
+//! The operations, as methods of one [`Node`]. Each file adds those for one job.
+
+mod buffers;
+mod data;
+mod facade;
+mod handles;
+mod loans;
+mod pointers;
+mod report;
+mod shortage;
+
+pub use buffers::Allocation;
+pub use facade::Node;
+pub use handles::{OpenOptions, ShareOptions};
+pub use pointers::{Borrow, Foreign};
+pub use report::{BufferInfo, Stats};
+pub use shortage::Shortage;
