@@ -32,6 +32,7 @@ defmodule GpuMat.Error do
   | `:unavailable` | NVRTC is missing, or the JPEG back end that was named cannot do it |
   | `:unhealthy` | A check of `GpuMat.doctor/1` has failed |
   | `:unreachable` | The owner or receiver cannot be reached |
+  | `:unsupported` | A peer runs an older GpuMat, which cannot do this |
   | `:wrong_device` | The memory is on another device than the call needs |
   | `:wrong_node` | The mat, stream or channel belongs to another node |
 

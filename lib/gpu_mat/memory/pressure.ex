@@ -17,7 +17,6 @@ defmodule GpuMat.Memory.Pressure do
   alias GpuMat.Native.{Call, Mark}
   alias GpuMat.Runtime.{Config, Deadline}
 
-  @shortages [:out_of_memory, :descriptors]
   @debt __MODULE__
   @threshold 128 * 1024 * 1024
   # The least that a mat adds to the debt, since even a small one takes a descriptor or a mapping.
@@ -80,16 +79,15 @@ defmodule GpuMat.Memory.Pressure do
         when value: var
   def retry(answer, nif, deadline \\ :infinity)
 
-  def retry({:error, {reason, _, _}} = answer, nif, deadline) when reason in @shortages,
+  def retry({:error, {{_, _lacking}, _, _}} = answer, nif, deadline),
     do: retry(answer, nif, deadline, 0, System.monotonic_time(:millisecond))
 
   def retry(answer, _nif, _deadline), do: Call.wrap(answer)
 
-  defp retry({:error, {reason, _, _}} = error, nif, deadline, round, since)
-       when reason in @shortages do
+  defp retry({:error, {{_, lacking}, _, _}} = error, nif, deadline, round, since) do
     collect(round, deadline)
     elapsed = System.monotonic_time(:millisecond) - since
-    relieve = &Native.relieve(&1, reason == :descriptors, round, elapsed, Deadline.ms(deadline))
+    relieve = &Native.relieve(&1, lacking == :descriptors, round, elapsed, Deadline.ms(deadline))
 
     case Call.await(relieve) do
       {:ok, true} -> retry(Call.await(nif), nif, deadline, round + 1, since)

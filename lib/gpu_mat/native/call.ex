@@ -49,8 +49,8 @@ defmodule GpuMat.Native.Call do
   def wrap({:error, {reason, message, code}}),
     do: {:error, %Error{reason: public(reason), message: message, cuda_code: code}}
 
-  defp public(:too_large), do: :out_of_memory
-  defp public(:descriptors), do: :limit
+  # The reason of a shortage comes with what is lacking.
+  defp public({reason, _lacking}), do: reason
   defp public(reason), do: reason
 
   @spec done(result(nil)) :: GpuMat.status()

@@ -9,7 +9,9 @@ defmodule GpuMat.Native do
   @compile {:autoload, false}
   @on_load :load
 
-  @type result(value) :: {:ok, value} | {:error, {atom(), String.t(), integer() | nil}}
+  @type result(value) ::
+          {:ok, value}
+          | {:error, {atom() | {atom(), lacking :: atom()}, String.t(), integer() | nil}}
   @type answer(value) :: result(value) | :pending
   @type layout :: {GpuMat.type(), tuple(), tuple(), integer()}
   @type mat :: {reference(), layout()}
@@ -164,6 +166,9 @@ defmodule GpuMat.Native do
 
   @spec buffer_of(tag(), reference()) :: answer(map() | nil)
   def buffer_of(_tag, _ref), do: :erlang.nif_error(:not_loaded)
+
+  @spec drain(tag(), boolean(), ms()) :: answer(nil)
+  def drain(_tag, _leases?, _timeout), do: :erlang.nif_error(:not_loaded)
 
   @spec trim(tag()) :: answer(nil)
   def trim(_tag), do: :erlang.nif_error(:not_loaded)

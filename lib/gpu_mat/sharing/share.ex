@@ -14,7 +14,6 @@ defmodule GpuMat.Sharing.Share do
   alias GpuMat.Sharing.{InPlace, Offer, Remote, Watcher}
 
   @default_ttl 300_000
-  @drain_poll 2
 
   @spec options() :: [atom()]
   def options, do: [:access, :opens, :ttl, :watch, :move, :copy, :stream, :timeout]
@@ -98,26 +97,9 @@ defmodule GpuMat.Sharing.Share do
   def drain(timeout, opts) do
     Options.check!(opts, [:leases])
     deadline = timeout |> Options.cast!(:timeout, :timeout) |> Deadline.new()
-    await_drained(deadline, Options.get!(opts, :leases, false, :boolean))
-  end
+    leases? = Options.get!(opts, :leases, false, :boolean)
 
-  defp await_drained(deadline, leases?) do
-    stats = Report.stats()
-
-    cond do
-      stats.handles + stats.opening == 0 and (stats.leases == 0 or not leases?) ->
-        :ok
-
-      Deadline.left(deadline) == 0 ->
-        Call.error(
-          :timeout,
-          "this node still has #{stats.handles + stats.opening} unopened handle(s) and " <>
-            "#{stats.leases} lease(s); GpuMat.buffers/1 lists them"
-        )
-
-      true ->
-        Process.sleep(@drain_poll)
-        await_drained(deadline, leases?)
-    end
+    with {:error, error} <- Call.done(Call.run(&Native.drain(&1, leases?, Deadline.ms(deadline)))),
+         do: {:error, %{error | message: "#{error.message}; GpuMat.buffers/1 lists them"}}
   end
 end
