@@ -14,7 +14,7 @@ defmodule GpuMat.Test.Released.Case do
       alias GpuMat.Test.Released.{Mat, Side}
 
       setup_all do: [sides: unquote(__MODULE__).start_sides()]
-      setup %{sides: sides}, do: on_exit(fn -> Side.assert_empty(Map.values(sides)) end)
+      setup %{sides: sides}, do: unquote(__MODULE__).clean_up_on_exit(Map.values(sides))
     end
   end
 
@@ -24,6 +24,13 @@ defmodule GpuMat.Test.Released.Case do
     for version <- [:current, :released], kind <- kinds, into: %{} do
       {{version, kind}, Side.start({version, kind})}
     end
+  end
+
+  # One test's leak is reported once, not by every test after it.
+  def clean_up_on_exit(sides) do
+    if Enum.all?(sides, &(Side.stats(&1).live_buffers == 0)),
+      do: ExUnit.Callbacks.on_exit(fn -> Side.assert_empty(sides) end),
+      else: ExUnit.Callbacks.on_exit(fn -> Enum.each(sides, &Side.forget/1) end)
   end
 
   @doc """

@@ -151,8 +151,9 @@ defmodule GpuMat.Test.Released.Side do
     end)
   end
 
-  defp forget(%{kind: :node} = side), do: :peer.call(side.control, Shell, :restart, [])
-  defp forget(%{kind: :python} = side), do: python(side, "mat = None")
+  @doc "Drops all that a side has kept."
+  def forget(%{kind: :node} = side), do: :peer.call(side.control, Shell, :restart, [])
+  def forget(%{kind: :python} = side), do: python(side, "mat = None")
 
   defp trim(%{kind: :python} = side), do: python(side, "gpu_mat.trim()")
 
