@@ -51,7 +51,7 @@ impl Stream {
     }
 
     /// For another library's calls on this thread, whose context it makes current.
-    pub fn cuda(&self) -> Result<RawStream> {
+    pub fn cuda(&self) -> Result<RawStream<'_>> {
         self.queue.cuda_stream()?.ok_or_else(|| Reason::NoCuda.because("the host has no streams"))
     }
 

@@ -130,7 +130,7 @@ pub(crate) trait Backend: Send + Sync {
 /// Runs one device's work in order: a CUDA stream or, on the host, the calling thread.
 pub(crate) trait Queue: Send + Sync {
     /// The CUDA stream, with its context made current. `None` on the host.
-    fn cuda_stream(&self) -> Result<Option<cuda::module::RawStream>> {
+    fn cuda_stream(&self) -> Result<Option<cuda::module::RawStream<'_>>> {
         Ok(None)
     }
 

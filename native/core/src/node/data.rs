@@ -159,7 +159,7 @@ impl Node {
         device: Device,
         mats: &[(&Mat, Access)],
         stream: Option<&Stream>,
-        work: impl FnOnce(&[u64], Option<RawStream>) -> Result<()>,
+        work: impl FnOnce(&[u64], Option<RawStream<'_>>) -> Result<()>,
     ) -> Result<()> {
         Stream::check(stream, &[device])?;
         let (mut uses, mut addresses, mut written) = (Vec::new(), Vec::new(), BTreeMap::new());

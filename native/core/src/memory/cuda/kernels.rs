@@ -132,7 +132,9 @@ impl Job {
         let function = &kernel[usize::from(largest > u64::from(u32::MAX))];
         let blocks = self.count.div_ceil(u64::from(THREADS) * UNROLL).min(MAX_BLOCKS) as u32;
         let mut arguments = [(&raw mut self).cast()];
-        // SAFETY: the kernel takes one `Job` by value.
-        unsafe { function.launch(RawStream(stream), Grid::linear(blocks, THREADS), &mut arguments) }
+        // SAFETY: the kernel takes one `Job` by value, and the caller vouches for the stream.
+        unsafe {
+            function.launch(RawStream::new(stream), Grid::linear(blocks, THREADS), &mut arguments)
+        }
     }
 }

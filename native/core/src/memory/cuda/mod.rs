@@ -7,6 +7,7 @@ pub(crate) mod foreign;
 mod kernels;
 pub(crate) mod module;
 mod plain;
+mod raw_stream;
 mod staging;
 mod stream;
 mod vmm;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::driver::cu;
+pub use super::raw_stream::RawStream;
 use super::{Gpu, gpu};
 use crate::memory::Backend;
 use crate::os::locks::Mutex;
@@ -17,23 +18,6 @@ use crate::{Device, Reason, Result};
 
 /// What a kernel may use of shared memory without asking.
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
-
-/// A live `CUstream`, whose context is current on this thread.
-#[derive(Clone, Copy)]
-pub struct RawStream(pub(crate) sys::CUstream);
-
-impl RawStream {
-    /// For another library's `cudaStream_t`.
-    pub fn pointer(self) -> *mut c_void {
-        self.0.cast()
-    }
-
-    /// Waits for all that is queued on it.
-    pub fn synchronize(self) -> Result<()> {
-        // SAFETY: only a live stream is ever wrapped, and its context is current.
-        unsafe { cu!(cuStreamSynchronize(self.0)) }
-    }
-}
 
 /// The threads of one launch.
 #[derive(Clone, Copy, Debug)]
@@ -107,7 +91,7 @@ impl Function {
     /// the memory that the kernel touches stays valid until it is done.
     pub unsafe fn launch(
         &self,
-        stream: RawStream,
+        stream: RawStream<'_>,
         grid: Grid,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
@@ -129,7 +113,7 @@ impl Function {
                 j,
                 k,
                 shared_bytes,
-                stream.0,
+                stream.raw(),
                 arguments,
                 null_mut()
             ))
@@ -144,9 +128,11 @@ pub struct Ptx {
 }
 
 impl Ptx {
-    /// `text` ends in a zero.
+    /// # Panics
+    /// Unless `text` starts with a printable character and ends in a zero. The driver tells the
+    /// kind of an image by its first bytes, and would follow a binary image's offsets unchecked.
     pub const fn new(text: &'static str) -> Self {
-        assert!(matches!(text.as_bytes().last(), Some(0)));
+        assert!(matches!(text.as_bytes(), [b'\n' | b' '..=b'~', .., 0]), "expected PTX text");
         Self { text, modules: Mutex::new(BTreeMap::new()) }
     }
 
@@ -155,7 +141,7 @@ impl Ptx {
         let module = match self.modules.lock().entry(device) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(new) => {
-                // SAFETY: `Self::new` has checked the zero.
+                // SAFETY: `Self::new` has checked that this is text, and ends in a zero.
                 new.insert(unsafe { Module::load(device, self.text.as_bytes())? }).clone()
             }
         };

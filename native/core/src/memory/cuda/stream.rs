@@ -141,8 +141,9 @@ impl Stream {
 }
 
 impl Queue for Stream {
-    fn cuda_stream(&self) -> Result<Option<RawStream>> {
-        self.raw().map(|raw| Some(RawStream(raw)))
+    fn cuda_stream(&self) -> Result<Option<RawStream<'_>>> {
+        // SAFETY: the result borrows `self`, which keeps the stream, and `raw` binds the context.
+        self.raw().map(|raw| Some(unsafe { RawStream::new(raw) }))
     }
 
     fn after(&self, fence: &Fence) -> Result<()> {

@@ -1,0 +1,61 @@
+//! A borrowed view of a CUDA stream, for launching kernels and for calling other libraries.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+
+use cudarc::driver::sys;
+
+use super::driver::cu;
+use crate::Result;
+
+/// A `CUstream` that stays alive for `'a`. Getting one makes its context current on this thread.
+///
+/// It borrows from its stream, so it can be used while the stream exists:
+///
+/// ```no_run
+/// # use gpu_mat_core::*;
+/// let stream = Stream::new(Device::Cuda(0))?;
+/// let raw = stream.cuda()?;
+/// raw.synchronize()?;
+/// drop(stream);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// and not afterwards:
+///
+/// ```compile_fail,E0505
+/// # use gpu_mat_core::*;
+/// let stream = Stream::new(Device::Cuda(0))?;
+/// let raw = stream.cuda()?;
+/// drop(stream);
+/// raw.synchronize()?;
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct RawStream<'a> {
+    raw: sys::CUstream,
+    stream: PhantomData<&'a ()>,
+}
+
+impl RawStream<'_> {
+    /// # Safety
+    /// `raw` stays alive for the result's lifetime, and its context is current on this thread.
+    pub(super) unsafe fn new(raw: sys::CUstream) -> Self {
+        Self { raw, stream: PhantomData }
+    }
+
+    pub(super) fn raw(self) -> sys::CUstream {
+        self.raw
+    }
+
+    /// The stream as a `cudaStream_t`, to pass to another library.
+    pub fn pointer(self) -> *mut c_void {
+        self.raw.cast()
+    }
+
+    /// Waits for all the work that has been queued on the stream.
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the lifetime keeps the stream alive.
+        unsafe { cu!(cuStreamSynchronize(self.raw)) }
+    }
+}
