@@ -20,10 +20,12 @@ struct Job {
   u32 axes, unit;
 };
 
-// The pattern is the element repeated over 16 bytes, and every run starts on an element.
+// Unit number `at` of a run that is being filled. The pattern is the element repeated over 16
+// bytes, and every run starts on an element, so the unit is at the same place in the pattern.
 template <typename Unit> __device__ __forceinline__ Unit from_pattern(const Job &job, u32 at) {
-  u32 byte = at * sizeof(Unit) % 8;
-  return (Unit)(job.pattern[0] >> 8 * byte);
+  u32 byte = at * sizeof(Unit) % 16;
+  u64 low = job.pattern[0], high = job.pattern[1];
+  return (Unit)((byte < 8 ? low : high) >> 8 * (byte % 8));
 }
 
 template <> __device__ __forceinline__ ulonglong2 from_pattern(const Job &job, u32) {
@@ -74,7 +76,8 @@ template <bool FILL, typename Index> __device__ __forceinline__ void by_unit(con
     case 8: return run<FILL, Index, u64>(job);
     case 4: return run<FILL, Index, u32>(job);
     case 2: return run<FILL, Index, unsigned short>(job);
-    default: return run<FILL, Index, unsigned char>(job);
+    case 1: return run<FILL, Index, unsigned char>(job);
+    default: __trap();  // Job::new in kernels.rs makes no other unit.
   }
 }
 
