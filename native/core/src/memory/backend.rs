@@ -1,70 +1,17 @@
-//! Raw memory: the back-end traits, their two implementations and the block cache.
+//! What the rest of the crate needs from a kind of memory.
+//!
+//! A [`Backend`] stands for one device. It allocates and maps [`Region`]s, and has a [`Queue`]
+//! that runs copies and fills. The host and CUDA each implement all three.
 
-pub(crate) mod cache;
-pub(crate) mod cuda;
-pub(crate) mod host;
-pub(crate) mod span;
-
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use serde::{Deserialize, Serialize};
-
+use super::cuda::RawStream;
+use super::device::{Access, DeviceInfo, IpcHandle, Memory};
+use super::fence::Fence;
+use super::span::Span;
 use crate::os::fork::Descriptor;
 use crate::{Reason, Result};
-pub(crate) use cuda::Fence;
-pub(crate) use span::Span;
-
-/// The driver's `CUipcMemHandle`.
-pub type IpcHandle = [u8; 64];
-
-/// Where memory is, by this process's numbering.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Device {
-    /// Shared memory.
-    Host,
-    /// The GPU with this ordinal.
-    Cuda(u32),
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Host => write!(f, "the host"),
-            Self::Cuda(ordinal) => write!(f, "GPU {ordinal}"),
-        }
-    }
-}
-
-/// What a reference may do. `Write` includes `Read`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub enum Access {
-    Read,
-    Write,
-}
-
-/// How GPU memory is allocated. The host has one kind, which behaves like `Vmm`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Memory {
-    /// `cuMemAlloc`: travels as an IPC handle and is always mapped writable.
-    Default,
-    /// `cuMemCreate`: travels as a descriptor and outlives its owner.
-    Vmm,
-}
-
-/// A device as users see it.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct DeviceInfo {
-    pub device: Device,
-    pub name: String,
-    /// `None` for the host.
-    pub uuid: Option<[u8; 16]>,
-    pub total_bytes: u64,
-    pub free_bytes: u64,
-}
 
 /// What another process needs to map a region.
 #[derive(Clone)]
@@ -87,7 +34,8 @@ pub(crate) trait Region: Send + Sync {
         None
     }
 
-    /// For host memory, a count that keeps it mapped in forked children while it is not zero.
+    /// For host memory, the number of users that have been given its address. A forked child
+    /// keeps the mapping only if this is not zero.
     fn outside_users(&self) -> Option<&AtomicUsize> {
         None
     }
@@ -130,13 +78,15 @@ pub(crate) trait Backend: Send + Sync {
 /// Runs one device's work in order: a CUDA stream or, on the host, the calling thread.
 pub(crate) trait Queue: Send + Sync {
     /// The CUDA stream, with its context made current. `None` on the host.
-    fn cuda_stream(&self) -> Result<Option<cuda::module::RawStream<'_>>> {
+    fn cuda_stream(&self) -> Result<Option<RawStream<'_>>> {
         Ok(None)
     }
 
-    /// Makes later work wait for `fence`.
+    /// Makes the work that is queued from now on wait until `fence` has passed.
     fn after(&self, fence: &Fence) -> Result<()>;
 
+    /// Copies every element of `src` to `dst`.
+    ///
     /// # Safety
     /// Both spans have one shape, do not overlap and stay valid until the work is done.
     unsafe fn copy(&self, dst: &Span, src: &Span) -> Result<()>;
@@ -144,36 +94,10 @@ pub(crate) trait Queue: Send + Sync {
     /// Sets every element to `element`.
     ///
     /// # Safety
-    /// `dst` stays valid until the work is done.
+    /// `element` has the size of one of `dst`'s, and `dst` stays valid until the work is done.
     unsafe fn fill(&self, dst: &Span, element: &[u8]) -> Result<()>;
 
-    /// Marks the end of the work queued so far, and drops `held` once that is done.
-    /// `None` says that it is done already.
+    /// Returns a fence that passes when the work queued so far is done, or `None` if that work is
+    /// done already. `held` keeps the work's memory alive, and is dropped only after the work.
     fn fence(self: Arc<Self>, held: Box<dyn Send>) -> Result<Option<Fence>>;
-}
-
-impl Device {
-    /// Initialises the device on first use, which for a GPU takes a large part of a second.
-    pub(crate) fn backend(self) -> Result<&'static dyn Backend> {
-        match self {
-            Self::Host => Ok(&host::Host),
-            Self::Cuda(ordinal) => Ok(cuda::gpu(ordinal)?),
-        }
-    }
-}
-
-/// The number of GPUs, or why there is none. Makes no context.
-pub fn gpu_count() -> Result<u32> {
-    Ok(cuda::gpus()?.len() as u32)
-}
-
-/// The GPU that has `len` bytes at `address`.
-pub fn locate(address: u64, len: u64) -> Result<Device> {
-    cuda::foreign::probe(address, len).map(cuda::Gpu::device)
-}
-
-/// Every GPU, then the host.
-pub fn devices() -> Result<Vec<DeviceInfo>> {
-    let gpus = (0..gpu_count().unwrap_or(0)).map(Device::Cuda);
-    gpus.chain([Device::Host]).map(|device| device.backend()?.info()).collect()
 }

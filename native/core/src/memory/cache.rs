@@ -1,4 +1,5 @@
-//! The block cache. Allocating costs 100 µs and mapping in a peer more, so blocks are recycled.
+//! Keeps blocks of memory for reuse. Allocating one costs about 100 µs, and mapping it in another
+//! process costs more, so a block that is no longer used waits here for the next allocation.
 //!
 //! A block is in use, idle in the cache, or being freed. Peers that have mapped it keep it alive
 //! through its `Arc`, so it is really freed when the last of them has let go.
@@ -58,7 +59,8 @@ impl Block {
         self.region.as_deref().expect("set until drop")
     }
 
-    /// For a block that someone we cannot ask may still touch.
+    /// Has the block freed after its use, not reused. This is for a block that foreign code may
+    /// still reach, and through which it would then see another buffer.
     pub fn never_recycle(&self) {
         self.recyclable.store(false, Relaxed);
     }
@@ -86,6 +88,7 @@ impl Drop for Block {
     }
 }
 
+/// An idle block's device, kind, length and stamp. A stamp is a number that grows with time.
 type Key = (Device, Memory, u64, u64);
 
 #[derive(Default)]
@@ -100,7 +103,7 @@ struct State {
     freeing_bytes: u64,
     /// Since when each block has been waiting to be freed, oldest first.
     freeing: BTreeMap<u64, Instant>,
-    /// Each of these waits for the blocks whose stamps are below its own.
+    /// The callers of `freed`. Each waits for the blocks in `freeing` with a stamp below its own.
     trims: BTreeMap<u64, Resolver<()>>,
 }
 
@@ -182,7 +185,8 @@ impl Cache {
             error
         })?;
         self.state.lock().addresses.insert(region.address(), len);
-        // Saves the first share a trip to a worker. Exporting VMM memory is slow and takes a descriptor.
+        // Export now, so that the first share need not block. VMM memory is exported only when it
+        // is shared, because that is slow and takes a file descriptor.
         let export = (memory == Memory::Default).then(|| region.export().ok()).flatten();
         Ok(Arc::new(Block {
             id: unique_id(),
@@ -199,7 +203,8 @@ impl Cache {
         }))
     }
 
-    /// Counts a block against the limit: of the size class if that fits, else as small as can be.
+    /// Chooses a new block's length and counts it against the limit. The length is that of the
+    /// size class if the limit allows, and otherwise the least that holds `size`.
     fn reserve(&self, size: u64, granularity: u64) -> Result<u64> {
         let limit = self.limit.load(Relaxed);
         let [roomy, tight] =
@@ -262,6 +267,7 @@ impl Cache {
         promise
     }
 
+    /// Resolves each promise from `freed` that has nothing more to wait for.
     fn wake_trims(&self) {
         loop {
             let mut state = self.state.lock();
@@ -276,6 +282,7 @@ impl Cache {
         }
     }
 
+    /// Frees the blocks that have been idle for `IDLE_LIFE`, and returns when the next will have.
     fn evict_stale(&'static self) -> Option<Instant> {
         let mut state = self.state.lock();
         loop {
@@ -294,6 +301,7 @@ impl Cache {
         }
     }
 
+    /// Starts to free a block. Other references to it are peers' mappings, which are recalled.
     fn free(&'static self, state: &mut State, block: Arc<Block>) {
         let stamp = unique_id();
         state.freeing_bytes += block.len;
@@ -315,13 +323,14 @@ impl State {
     }
 }
 
-/// Eight classes for each doubling, so at most an eighth is wasted, and never over 32 MiB.
+/// Rounds a size up, so that similar sizes can reuse each other's blocks. There are eight classes
+/// for each doubling, so at most an eighth is wasted, and never over 32 MiB.
 fn size_class(size: u64) -> u64 {
     let step = (1 << size.max(8).ilog2() >> 3).min(32 << 20);
     size.max(1).checked_next_multiple_of(step).unwrap_or(u64::MAX)
 }
 
-/// What the back end will say, without calling it. A wrong guess only costs a cache miss.
+/// Guesses `Backend::granularity`, which may block. A wrong guess only costs a cache miss.
 fn usual_granularity(device: Device, memory: Memory) -> u64 {
     match (device, memory) {
         (Device::Host, _) => rustix::param::page_size() as u64,

@@ -1,12 +1,14 @@
-//! Strided arrays at absolute addresses, and the simplest loop nest that copies one to another.
+//! Describes a copy for either back end. A [`Span`] is a strided array at an absolute address, and
+//! a [`Plan`] is the fewest nested loops that copy one span to another.
 
 use crate::array::{Layout, dense_strides};
 
 /// A layout placed in memory.
 #[derive(Clone, Debug)]
 pub(crate) struct Span {
-    /// Of the first element.
+    /// The address of the first element.
     pub address: u64,
+    /// The bytes in one element.
     pub element: u64,
     pub shape: Vec<u64>,
     pub strides: Vec<u64>,

@@ -7,14 +7,17 @@ use cudarc::driver::sys;
 
 #[derive(Clone, Copy)]
 enum Saved {
+    /// The thread is outside `keeping_context`.
     NotWanted,
+    /// It is inside, and its context has not been changed.
     NotYet,
     Context(sys::CUcontext),
 }
 
 thread_local!(static SAVED: Cell<Saved> = const { Cell::new(Saved::NotWanted) });
 
-/// For calls on a thread that is not the library's. Costs nothing if they use no GPU.
+/// Runs `calls`, then restores the thread's CUDA context. Use it on threads that belong to the
+/// application. It never calls the driver if `calls` uses no GPU.
 pub fn keeping_context<R>(calls: impl FnOnce() -> R) -> R {
     let outer = SAVED.replace(Saved::NotYet);
     let result = calls();
@@ -25,7 +28,8 @@ pub fn keeping_context<R>(calls: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Comes before each change of context. The driver is initialised.
+/// Inside `keeping_context`, remembers the thread's context the first time that it is about to
+/// change. The driver must be initialised.
 pub(super) fn save() {
     if let Saved::NotYet = SAVED.get() {
         let mut context = std::ptr::null_mut();

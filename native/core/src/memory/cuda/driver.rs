@@ -1,4 +1,4 @@
-//! Turning the driver's status codes into errors.
+//! Calls the driver, and turns its status codes into errors.
 
 use std::ffi::CStr;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 
 use super::driver::cu;
-use super::{Gpu, gpu, gpus};
+use super::gpu::{Gpu, gpu, gpus};
 use crate::memory::IpcHandle;
 use crate::{Error, Reason, Result};
 
@@ -75,7 +75,8 @@ pub(crate) fn ipc_handle(gpu: &Gpu, address: u64) -> Result<IpcHandle> {
     Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
 }
 
-/// For a handle that is known to come from another process, which the driver has taken for ours.
+/// Repairs a handle from another process that the driver has refused as this process's own.
+/// Returns a copy with another pid in it, or `None` if `refusal` has a different cause.
 ///
 /// A handle holds its maker's pid, and the driver refuses one with the caller's own. Processes in
 /// two PID namespaces can have the same pid: in containers, both are often 1. The driver has been

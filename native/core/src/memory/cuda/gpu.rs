@@ -1,51 +1,35 @@
-//! The CUDA back end, on the driver API. `libcuda` is loaded at run time.
-
-mod context;
-mod driver;
-mod fence;
-pub(crate) mod foreign;
-mod kernels;
-pub(crate) mod module;
-mod plain;
-mod raw_stream;
-mod staging;
-mod stream;
-mod vmm;
+//! The GPUs that this process can see, and the context in which each is used.
 
 use std::ffi::CStr;
-use std::sync::Arc;
 
 use cudarc::driver::sys;
 use once_cell::race::OnceBox;
 use once_cell::sync::{Lazy, OnceCell};
 
-use super::{Access, Backend, Device, DeviceInfo, Export, Memory, Queue, Region, Span};
+use super::context;
+use super::driver::cu;
+use crate::memory::Device;
 use crate::os::fork;
 use crate::{Reason, Result};
-pub use context::keeping_context;
-use driver::cu;
-pub(crate) use fence::Fence;
-pub(crate) use stream::Stream;
 
 const OLDEST_DRIVER: i32 = 12_000;
 
 /// One GPU. Its context is made when first needed, and is the primary one, so that pointers can
 /// be exchanged with other libraries in this process.
 pub(crate) struct Gpu {
-    ordinal: u32,
-    raw: sys::CUdevice,
-    name: String,
+    pub(super) ordinal: u32,
+    /// How many GPUs the process sees, this one included.
+    count: u32,
+    pub(super) raw: sys::CUdevice,
+    pub(super) name: String,
     pub uuid: [u8; 16],
-    total_bytes: u64,
-    context: OnceCell<usize>,
-    stream: OnceCell<Arc<Stream>>,
-    kernels: OnceCell<kernels::Kernels>,
-    events: fence::Events,
-    lanes: staging::Lanes,
+    pub(super) total_bytes: u64,
+    pub(super) context: OnceCell<usize>,
 }
 
 /// Every GPU that this process can see: at least one.
 pub(crate) fn gpus() -> Result<&'static [Gpu]> {
+    // The fork generation of the process that first asked for a GPU.
     static FIRST_USER: OnceBox<u32> = OnceBox::new();
     static GPUS: Lazy<Result<Vec<Gpu>>> =
         Lazy::new(|| discover().map_err(|error| error.recast(Reason::NoCuda)));
@@ -67,8 +51,8 @@ pub(crate) fn gpu(ordinal: u32) -> Result<&'static Gpu> {
     })
 }
 
-/// The newest CUDA that the driver runs, such as 12040, and each GPU's name and bytes. Makes no
-/// context.
+/// The newest CUDA version that the driver supports, such as 12040 for 12.4, and each GPU's name
+/// and size in bytes. Makes no context.
 pub fn driver_info() -> Result<(i32, Vec<(String, u64)>)> {
     let gpus = gpus()?.iter().map(|gpu| (gpu.name.clone(), gpu.total_bytes)).collect();
     Ok((driver_version()?, gpus))
@@ -96,11 +80,11 @@ fn discover() -> Result<Vec<Gpu>> {
     if count == 0 {
         return Err(Reason::NoCuda.because("the NVIDIA driver sees no GPU"));
     }
-    (0..count as u32).map(Gpu::describe).collect()
+    (0..count as u32).map(|ordinal| Gpu::describe(ordinal, count as u32)).collect()
 }
 
 impl Gpu {
-    fn describe(ordinal: u32) -> Result<Self> {
+    fn describe(ordinal: u32, count: u32) -> Result<Self> {
         let (mut raw, mut total) = (0, 0);
         let mut name = [0u8; 256];
         let mut uuid = sys::CUuuid { bytes: [0; 16] };
@@ -113,15 +97,12 @@ impl Gpu {
         }
         Ok(Self {
             ordinal,
+            count,
             raw,
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             uuid: uuid.bytes.map(|byte| byte.to_ne_bytes()[0]),
             total_bytes: total as u64,
             context: OnceCell::new(),
-            stream: OnceCell::new(),
-            kernels: OnceCell::new(),
-            events: fence::Events::default(),
-            lanes: staging::Lanes::default(),
         })
     }
 
@@ -130,7 +111,7 @@ impl Gpu {
     }
 
     /// Makes this GPU's context current on the calling thread, as every other call needs.
-    fn bind(&self) -> Result<()> {
+    pub(super) fn bind(&self) -> Result<()> {
         let context = self.context.get_or_try_init(|| {
             let mut context = std::ptr::null_mut();
             // SAFETY: the device is valid. The context is never released.
@@ -142,72 +123,30 @@ impl Gpu {
         unsafe { cu!(cuCtxSetCurrent(*context as sys::CUcontext)) }
     }
 
-    fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<i32> {
+    /// Waits for everything that this process has queued on the GPU, on any stream.
+    pub(super) fn wait_until_idle(&self) -> Result<()> {
+        self.bind()?;
+        // SAFETY: a context is current.
+        unsafe { cu!(cuCtxSynchronize()) }
+    }
+
+    pub(super) fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<i32> {
         let mut value = 0;
         // SAFETY: the device is valid, and the pointer is to a local.
         unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.raw)) }.map(|()| value)
     }
 }
 
-impl Backend for Gpu {
-    fn info(&self) -> Result<DeviceInfo> {
-        self.bind()?;
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: a context is current, and the pointers are to locals.
-        unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total))? };
-        Ok(DeviceInfo {
-            device: self.device(),
-            name: self.name.clone(),
-            uuid: Some(self.uuid),
-            total_bytes: total as u64,
-            free_bytes: free as u64,
-        })
+/// One `T` for each GPU, for a module to keep in a `static`. Each starts as `T::default()`.
+pub(super) struct PerGpu<T>(OnceCell<Box<[T]>>);
+
+impl<T: Default> PerGpu<T> {
+    pub const fn new() -> Self {
+        Self(OnceCell::new())
     }
 
-    fn total_bytes(&self) -> u64 {
-        self.total_bytes
-    }
-
-    fn granularity(&self, memory: Memory) -> Result<u64> {
-        match memory {
-            Memory::Default => Ok(512),
-            Memory::Vmm => vmm::granularity(self),
-        }
-    }
-
-    fn allocate(&'static self, len: u64, memory: Memory) -> Result<Box<dyn Region>> {
-        self.bind()?;
-        Ok(match memory {
-            Memory::Default => Box::new(plain::Allocation::new(self, len)?),
-            Memory::Vmm => Box::new(vmm::Mapping::allocate(self, len)?),
-        })
-    }
-
-    fn import(&'static self, export: &Export, len: u64, access: Access) -> Result<Box<dyn Region>> {
-        self.bind()?;
-        Ok(match export {
-            Export::Ipc(handle) => Box::new(plain::Import::new(self, handle, len)?),
-            Export::Descriptor(file) => Box::new(vmm::Mapping::import(self, file, len, access)?),
-        })
-    }
-
-    fn queue(&'static self) -> Result<Arc<dyn Queue>> {
-        Ok(self.stream.get_or_try_init(|| Stream::new(self).map(Arc::new))?.clone())
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        self.bind()?;
-        // SAFETY: a context is current.
-        unsafe { cu!(cuCtxSynchronize()) }
-    }
-
-    unsafe fn upload(&'static self, dst: &Span, src: &Span) -> Result<()> {
-        // SAFETY: the contract is the same.
-        unsafe { staging::upload(self, dst, src) }
-    }
-
-    unsafe fn download(&'static self, dst: &Span, src: &Span, first: u64, len: u64) -> Result<()> {
-        // SAFETY: the contract is the same.
-        unsafe { staging::download(self, dst, src, first, len) }
+    pub fn get(&self, gpu: &Gpu) -> &T {
+        let all = self.0.get_or_init(|| (0..gpu.count).map(|_| T::default()).collect());
+        &all[gpu.ordinal as usize]
     }
 }

@@ -1,23 +1,26 @@
-//! Loads and launches the kernels of `kernels.cu`.
+//! Strided copies and fills on a GPU: describes each as a job for the kernels of `kernels.cu`.
 
 use cudarc::driver::sys;
+use once_cell::sync::OnceCell;
 
-use super::Gpu;
-use super::module::{Function, Grid, Ptx, RawStream};
-use crate::Result;
+use super::gpu::{Gpu, PerGpu};
+use super::module::{Function, Grid, Ptx};
+use super::raw_stream::RawStream;
 use crate::array::MAX_RANK;
 use crate::memory::span::{Axis, Plan};
+use crate::{Reason, Result};
 
 static PTX: Ptx = Ptx::new(concat!(include_str!("kernels.ptx"), "\0"));
 const MAX_AXES: usize = MAX_RANK + 1;
 const THREADS: u32 = 256;
 const UNROLL: u64 = 4;
-/// Shorter runs are mostly ragged ends, which the shifting kernel copies byte by byte.
+/// The shortest run that the `shifted` kernel is used for. It copies the unaligned ends of each
+/// run byte by byte, and a shorter run has little else.
 const SHIFTED_RUN: u64 = 128;
 const MAX_BLOCKS: u64 = 1 << 20;
 
 /// Each kernel with 32-bit and with 64-bit indices.
-pub(super) struct Kernels {
+struct Kernels {
     copy: [Function; 2],
     fill: [Function; 2],
     shifted: [Function; 2],
@@ -77,14 +80,26 @@ pub(super) unsafe fn fill(
     len: u64,
     element: &[u8],
 ) -> Result<()> {
-    let word = u64::from_le_bytes(std::array::from_fn(|index| element[index % element.len()]));
-    let job = Job { pattern: [word; 2], ..Job::new(plan, 0, len) };
+    let job = Job { pattern: pattern(element)?, ..Job::new(plan, 0, len) };
     // SAFETY: the job covers the memory that the caller vouches for.
     unsafe { job.launch(&kernels(gpu)?.fill, stream) }
 }
 
-fn kernels(gpu: &Gpu) -> Result<&Kernels> {
-    gpu.kernels.get_or_try_init(|| {
+/// The element, repeated over 16 bytes. The fill kernel can write only sizes that divide 16.
+fn pattern(element: &[u8]) -> Result<[u64; 2]> {
+    let size = element.len();
+    if !matches!(size, 1 | 2 | 4 | 8 | 16) {
+        return Err(Reason::Argument.because(format!(
+            "a GPU fills elements of 1, 2, 4, 8 or 16 bytes, and this one has {size}"
+        )));
+    }
+    let word = |start| u64::from_le_bytes(std::array::from_fn(|at| element[(start + at) % size]));
+    Ok([word(0), word(8)])
+}
+
+fn kernels(gpu: &Gpu) -> Result<&'static Kernels> {
+    static LOADED: PerGpu<OnceCell<Kernels>> = PerGpu::new();
+    LOADED.get(gpu).get_or_try_init(|| {
         let find = |name| PTX.function(gpu.device(), name);
         Ok(Kernels {
             copy: [find(c"copy_narrow")?, find(c"copy_wide")?],
@@ -95,6 +110,8 @@ fn kernels(gpu: &Gpu) -> Result<&Kernels> {
 }
 
 impl Job {
+    /// Bytes `first..first + len` of a plan, in the largest unit that keeps every access aligned:
+    /// 1, 2, 4, 8 or 16 bytes. The size of an element plays no part.
     fn new(plan: &Plan, first: u64, len: u64) -> Self {
         let strides = plan.axes.iter().fold(0, |bits, axis| bits | axis.dst | axis.src);
         let unit =
@@ -135,6 +152,29 @@ impl Job {
         // SAFETY: the kernel takes one `Job` by value, and the caller vouches for the stream.
         unsafe {
             function.launch(RawStream::new(stream), Grid::linear(blocks, THREADS), &mut arguments)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+
+    #[test]
+    fn a_pattern_repeats_an_element_of_any_type_or_of_sixteen_bytes() {
+        let bytes: Vec<u8> = (1..=16).collect();
+        for size in DType::ALL.map(|dtype| dtype.size() as usize).into_iter().chain([16]) {
+            let words = pattern(&bytes[..size]).unwrap();
+            assert_eq!(words.map(u64::to_le_bytes).concat(), bytes[..size].repeat(16 / size));
+        }
+    }
+
+    #[test]
+    fn other_sizes_of_element_are_refused() {
+        for size in [0, 3, 12, 32] {
+            let error = pattern(&vec![1; size]).unwrap_err();
+            assert!(error.message.ends_with(&format!("this one has {size}")), "{error}");
         }
     }
 }

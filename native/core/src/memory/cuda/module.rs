@@ -1,4 +1,4 @@
-//! Compiled GPU code, and launching it.
+//! Loads compiled code onto a GPU, and launches its kernels.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -9,14 +9,13 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::driver::cu;
+use super::gpu::{Gpu, gpu};
 pub use super::raw_stream::RawStream;
-use super::{Gpu, gpu};
-use crate::memory::Backend;
 use crate::os::locks::Mutex;
 use crate::os::threads::REAPER;
 use crate::{Device, Reason, Result};
 
-/// What a kernel may use of shared memory without asking.
+/// A kernel that needs more shared memory than this must ask the driver for it before its launch.
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 
 /// The threads of one launch.
@@ -48,6 +47,8 @@ pub struct Function {
 }
 
 impl Module {
+    /// Loads code onto a GPU.
+    ///
     /// # Safety
     /// `image` is a whole cubin, or PTX that ends in a zero.
     pub unsafe fn load(device: Device, image: &[u8]) -> Result<Arc<Self>> {
@@ -74,7 +75,7 @@ impl Drop for Module {
         REAPER.run(move || {
             // SAFETY: nothing can launch its kernels any more, and none is still running.
             let _ = gpu
-                .synchronize()
+                .wait_until_idle()
                 .and_then(|()| unsafe { cu!(cuModuleUnload(raw as sys::CUmodule)) });
         });
     }
@@ -86,6 +87,8 @@ impl Function {
         self.module.gpu.device()
     }
 
+    /// Queues one run of the kernel.
+    ///
     /// # Safety
     /// The stream is on this device. Each argument points to a value of its parameter's size, and
     /// the memory that the kernel touches stays valid until it is done.
@@ -128,6 +131,8 @@ pub struct Ptx {
 }
 
 impl Ptx {
+    /// Kernels in the form of PTX text.
+    ///
     /// # Panics
     /// Unless `text` starts with a printable character and ends in a zero. The driver tells the
     /// kind of an image by its first bytes, and would follow a binary image's offsets unchecked.

@@ -1,9 +1,11 @@
-//! `cuMemAlloc` memory and its IPC handles.
+//! The default kind of GPU memory. It comes from `cuMemAlloc`, and other processes map it through
+//! an IPC handle.
 
 use cudarc::driver::sys;
 
 use super::driver::cu;
-use super::{Gpu, foreign};
+use super::foreign;
+use super::gpu::Gpu;
 use crate::memory::{Export, IpcHandle, Region};
 use crate::{Reason, Result};
 

@@ -1,14 +1,14 @@
 //! Transfers between pageable host memory and a GPU, through a bounded set of pinned buffers.
 //!
-//! A transfer is cut into chunks. Each chunk takes a lane, which is a pinned buffer and a stream,
-//! and is copied twice: by the CPU and by the GPU. The CPU's copy is the slower, so a large
-//! transfer runs several lanes on several threads, and the two kinds of copy overlap.
+//! A transfer is cut into chunks. Each chunk passes through a stage, which is a pinned buffer
+//! with its own stream, and is copied twice: by the CPU and by the GPU. The CPU's copy is the
+//! slower, so a large transfer uses several stages on several threads, and the copies overlap.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
-use super::Gpu;
 use super::driver::cu;
+use super::gpu::{Gpu, PerGpu};
 use super::stream::Stream;
 use crate::Result;
 use crate::memory::Span;
@@ -16,33 +16,35 @@ use crate::memory::host::copy::copy as host_copy;
 use crate::os::locks::{Condvar, Mutex};
 
 const CHUNK: u64 = 2 << 20;
-const MAX_LANES: usize = 8;
+const MAX_STAGES: usize = 8;
 
-/// Made on demand and never freed.
-struct Lane {
+static POOL: PerGpu<Pool> = PerGpu::new();
+
+/// A pinned buffer of `CHUNK` bytes, and a stream to copy it on. Made on demand and never freed.
+struct Stage {
     pinned: u64,
     stream: Stream,
 }
 
 #[derive(Default)]
-pub(super) struct Lanes {
-    /// The idle lanes, and how many exist.
-    state: Mutex<(Vec<Lane>, usize)>,
+struct Pool {
+    /// The idle stages, and how many exist.
+    state: Mutex<(Vec<Stage>, usize)>,
     returned: Condvar,
 }
 
 /// # Safety
 /// See [`crate::memory::Backend::upload`].
 pub(super) unsafe fn upload(gpu: &'static Gpu, dst: &Span, src: &Span) -> Result<()> {
-    each_chunk(gpu, 0, src.bytes, |lane, first, len| {
-        let staged = src.dense_window(lane.pinned, first);
-        // SAFETY: the lane is ours and has room for a chunk; the caller vouches for the spans,
+    each_chunk(gpu, 0, src.bytes, |stage, first, len| {
+        let staged = src.dense_window(stage.pinned, first);
+        // SAFETY: the stage is ours and has room for a chunk; the caller vouches for the spans,
         // and the GPU's work ends before we return.
         unsafe {
             host_copy(&staged, src, first, len);
-            lane.stream.copy_range(dst, &staged, first, len)?;
+            stage.stream.copy_range(dst, &staged, first, len)?;
         }
-        lane.stream.synchronize()
+        stage.stream.synchronize()
     })
 }
 
@@ -55,23 +57,24 @@ pub(super) unsafe fn download(
     first: u64,
     len: u64,
 ) -> Result<()> {
-    each_chunk(gpu, first, len, |lane, first, len| {
-        let staged = src.dense_window(lane.pinned, first);
+    each_chunk(gpu, first, len, |stage, first, len| {
+        let staged = src.dense_window(stage.pinned, first);
         // SAFETY: as in `upload`.
         unsafe {
-            lane.stream.copy_range(&staged, src, first, len)?;
-            lane.stream.synchronize()?;
+            stage.stream.copy_range(&staged, src, first, len)?;
+            stage.stream.synchronize()?;
             host_copy(dst, &staged, first, len);
         }
         Ok(())
     })
 }
 
+/// Calls `transfer(stage, first, len)` for each chunk of a range, on as many threads as pay off.
 fn each_chunk(
     gpu: &'static Gpu,
     first: u64,
     len: u64,
-    transfer: impl Fn(&Lane, u64, u64) -> Result<()> + Sync,
+    transfer: impl Fn(&Stage, u64, u64) -> Result<()> + Sync,
 ) -> Result<()> {
     let next = AtomicU64::new(0);
     let work = || loop {
@@ -79,9 +82,9 @@ fn each_chunk(
         if at >= len {
             return Ok(());
         }
-        let lane = gpu.lanes.take(gpu)?;
-        let result = transfer(&lane, first + at, CHUNK.min(len - at));
-        gpu.lanes.give_back(lane);
+        let stage = POOL.get(gpu).take(gpu)?;
+        let result = transfer(&stage, first + at, CHUNK.min(len - at));
+        POOL.get(gpu).give_back(stage);
         result?;
     };
     thread::scope(|scope| {
@@ -100,31 +103,32 @@ fn threads_for(len: u64) -> usize {
     static HALF_THE_CORES: once_cell::sync::Lazy<usize> = once_cell::sync::Lazy::new(|| {
         thread::available_parallelism().map_or(1, |cores| cores.get() / 2)
     });
-    ((len / CHUNK) as usize).min(MAX_LANES).min((*HALF_THE_CORES).max(2))
+    ((len / CHUNK) as usize).min(MAX_STAGES).min((*HALF_THE_CORES).max(2))
 }
 
-impl Lanes {
-    fn take(&self, gpu: &'static Gpu) -> Result<Lane> {
+impl Pool {
+    /// An idle stage, or else a new one. At the limit, this waits for one to be given back.
+    fn take(&self, gpu: &'static Gpu) -> Result<Stage> {
         let mut state = self.state.lock();
         loop {
-            if let Some(lane) = state.0.pop() {
-                return Ok(lane);
+            if let Some(stage) = state.0.pop() {
+                return Ok(stage);
             }
-            if state.1 < MAX_LANES {
+            if state.1 < MAX_STAGES {
                 let stream = Stream::new(gpu)?;
                 let mut pinned = std::ptr::null_mut();
                 // SAFETY: making the stream bound the context. With unified addressing, the GPU
                 // reaches this memory at the same address.
                 unsafe { cu!(cuMemHostAlloc(&mut pinned, CHUNK as usize, 0))? };
                 state.1 += 1;
-                return Ok(Lane { pinned: pinned as u64, stream });
+                return Ok(Stage { pinned: pinned as u64, stream });
             }
             self.returned.wait(&mut state);
         }
     }
 
-    fn give_back(&self, lane: Lane) {
-        self.state.lock().0.push(lane);
+    fn give_back(&self, stage: Stage) {
+        self.state.lock().0.push(stage);
         self.returned.notify_one();
     }
 }

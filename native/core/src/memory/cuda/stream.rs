@@ -1,4 +1,7 @@
-//! A CUDA stream that keeps what its work uses alive until that work is done.
+//! The GPU's queue: a CUDA stream that keeps its work's memory alive until that work is done.
+//!
+//! Each fence is stored with whatever keeps that memory alive. While a stream has such fences, one
+//! thread of the `WAITERS` pool waits for them in order and drops what was stored with each.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,8 +9,11 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::driver::cu;
-use super::module::RawStream;
-use super::{Fence, Gpu, kernels};
+use super::event::Event;
+use super::gpu::{Gpu, gpu, gpus};
+use super::kernels;
+use super::raw_stream::RawStream;
+use crate::memory::fence::{Fence, Position};
 use crate::memory::span::Plan;
 use crate::memory::{Device, Queue, Span, host::system};
 use crate::os::locks::Mutex;
@@ -21,7 +27,7 @@ const PER_THREAD: u64 = 2;
 pub(crate) struct Stream {
     gpu: &'static Gpu,
     raw: usize,
-    /// False for another library's.
+    /// False for another library's stream, which we must not destroy.
     owned: bool,
     id: u64,
     pending: Mutex<Pending>,
@@ -29,13 +35,16 @@ pub(crate) struct Stream {
 
 #[derive(Default)]
 struct Pending {
+    /// How many fences the stream has had.
     recorded: u64,
+    /// The fences that the waiting thread has yet to take, each with what its work needs alive.
     work: VecDeque<(Fence, Box<dyn Send>)>,
+    /// Whether a thread is running `retire`.
     has_waiter: bool,
 }
 
 impl Stream {
-    /// A stream that does not wait for the legacy default stream, nor it for this.
+    /// A new stream that runs independently of the legacy default stream.
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         gpu.bind()?;
         let mut raw = std::ptr::null_mut();
@@ -46,10 +55,12 @@ impl Stream {
         Ok(Self::wrap(gpu, raw as usize, true))
     }
 
+    /// Wraps another library's stream, after checking it as far as that is possible.
+    ///
     /// # Safety
     /// See [`crate::Stream::borrow`].
     pub unsafe fn borrow(address: u64, ordinal: Option<u32>) -> Result<Self> {
-        let (gpus, first) = (super::gpus()?, super::gpu(ordinal.unwrap_or(0))?);
+        let (gpus, first) = (gpus()?, gpu(ordinal.unwrap_or(0))?);
         let invalid = |why: &str| Reason::InvalidPointer.because(format!("{address:#x} is {why}"));
         match address {
             0 | LEGACY => return Ok(Self::wrap(first, address as usize, false)),
@@ -58,7 +69,7 @@ impl Stream {
             }
             _ => {}
         }
-        // The driver follows the pointer without a check.
+        // The driver would crash on an address that is not mapped, so check that first.
         if !address.is_multiple_of(8) || !system::is_writable(address) {
             return Err(invalid("not a CUDA stream"));
         }
@@ -93,7 +104,7 @@ impl Stream {
         self.raw as u64
     }
 
-    /// Binds the context, as any use of the stream needs.
+    /// The `CUstream`. This also makes its context current, as any use of it needs.
     pub fn raw(&self) -> Result<sys::CUstream> {
         self.gpu.bind().map(|()| self.raw as sys::CUstream)
     }
@@ -147,11 +158,12 @@ impl Queue for Stream {
     }
 
     fn after(&self, fence: &Fence) -> Result<()> {
-        if fence.stream() == self.id {
+        if fence.queue() == self.id {
             return Ok(());
         }
+        let Some(event) = fence.signal::<Event>() else { return fence.wait() };
         // SAFETY: the stream and the event are alive, and the driver captures the event's state now.
-        unsafe { cu!(cuStreamWaitEvent(self.raw()?, fence.event(), 0)) }
+        unsafe { cu!(cuStreamWaitEvent(self.raw()?, event.raw(), 0)) }
     }
 
     unsafe fn copy(&self, dst: &Span, src: &Span) -> Result<()> {
@@ -179,9 +191,10 @@ impl Queue for Stream {
         let mut pending = self.pending.lock();
         pending.recorded += 1;
         // SAFETY: the stream is alive and its context current.
-        let recorded = unsafe { Fence::record(self.gpu, stream, (self.id, pending.recorded)) };
-        // Without a fence, only a wait makes it safe to drop `held`.
-        let fence = recorded.inspect_err(|_| _ = self.synchronize())?;
+        let recorded = unsafe { Event::record(self.gpu, stream) };
+        // A failure drops `held` at once, so the work that uses it must be finished first.
+        let event = recorded.inspect_err(|_| _ = self.synchronize())?;
+        let fence = Fence::new(Position { queue: self.id, sequence: pending.recorded }, event);
         pending.work.push_back((fence.clone(), held));
         if !std::mem::replace(&mut pending.has_waiter, true) {
             let this = self.clone();

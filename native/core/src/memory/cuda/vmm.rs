@@ -1,4 +1,5 @@
-//! `cuMemCreate` memory. It travels as a descriptor and lasts until its last mapping is gone.
+//! GPU memory from the virtual memory API (`cuMemCreate`). Other processes map it through a file
+//! descriptor, and it lasts until its last mapping is gone, even if its owner has died.
 
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -6,8 +7,8 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType};
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::Gpu;
 use super::driver::cu;
+use super::gpu::Gpu;
 use crate::memory::host::system;
 use crate::memory::{Access, Export, Region};
 use crate::os::fork::Descriptor;

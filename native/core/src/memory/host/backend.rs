@@ -1,23 +1,22 @@
-//! The host back end: sealed `memfd`s, mapped shared.
-
-pub(crate) mod copy;
-pub(crate) mod map_budget;
-pub(crate) mod named;
-pub(crate) mod shm;
-pub(crate) mod system;
+//! Implements the back-end traits for the host. Its queue does each piece of work at once, on the
+//! calling thread, and so never records a fence.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use super::{Access, Backend, Device, DeviceInfo, Export, Fence, Memory, Queue, Region, Span};
+use super::{copy, shm, system};
+use crate::memory::{
+    Access, Backend, Device, DeviceInfo, Export, Fence, Memory, Queue, Region, Span,
+};
 use crate::os::fork::Descriptor;
 use crate::os::locks::Mutex;
 use crate::{PerProcess, Reason, Result};
 
 pub(crate) struct Host;
 
-/// The owner keeps the file, to pass it on. A holder needs only its mapping.
+/// Memory that this process allocated. It keeps the file open so as to send it to other
+/// processes, which need only their mappings.
 struct Allocation {
     mapping: shm::Mapping,
     file: Arc<Descriptor>,
@@ -58,7 +57,8 @@ impl Backend for Host {
 
     fn allocate(&'static self, len: u64, _memory: Memory) -> Result<Box<dyn Region>> {
         // The kernel answers a shortage of shared memory by killing a process, not with an
-        // error. So look first and commit the pages at once, one large allocation at a time.
+        // error. So check that there is room, and take the pages straight away. Large
+        // allocations take turns, or two of them could count on the same room.
         static COMMITTING: PerProcess<Mutex<()>> = PerProcess::new();
         let _turn = (len >= system::LARGE).then(|| COMMITTING.get().lock());
         system::check_room(len)?;

@@ -1,4 +1,4 @@
-//! POSIX shared memory that another library has made.
+//! Maps POSIX shared memory that another library has made, given its name.
 
 use std::os::fd::AsFd;
 
@@ -10,8 +10,8 @@ use super::shm::Mapping;
 use crate::memory::Region;
 use crate::{Access, Error, Reason, Result};
 
-/// Maps the first `len` bytes, with no more access than is wanted and than the object's mode
-/// gives anyone: root could write whatever its maker intended.
+/// Maps the first `len` bytes, with no more access than is wanted. An object whose mode lets
+/// nobody write is mapped read-only even for root, whom the kernel would allow to write.
 pub(crate) fn open(
     name: &[u8],
     len: u64,
@@ -25,7 +25,7 @@ pub(crate) fn open(
              belongs to another user or machine"
         )),
     };
-    // The name could be a link's, or a pipe's whose opening waits.
+    // The name could be that of a symbolic link, or of a pipe, which would block the open.
     let careful = OFlags::from_bits_retain((libc::O_NOFOLLOW | libc::O_NONBLOCK) as u32);
     let open =
         |flags, access| shm::open(name, flags | careful, Mode::empty()).map(|it| (it, access));

@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{Access, Error, Reason, Result};
 
-/// From this size on, an allocation is worth a look at what is available.
+/// Allocations of this size or more are checked against the available memory, which takes time.
 pub(crate) const LARGE: u64 = 16 << 20;
 /// Memory left to the rest of the system.
 const SPARE_BYTES: u64 = 64 << 20;
@@ -29,7 +29,7 @@ pub(crate) fn available_bytes() -> u64 {
     machine.into_iter().chain(cgroup_room()).min().unwrap_or_else(total_bytes)
 }
 
-/// Refuses an allocation of host memory that would summon the kernel's out-of-memory killer.
+/// Refuses an allocation of host memory that would make the kernel kill a process for memory.
 pub fn check_room(len: u64) -> Result<()> {
     if len < LARGE {
         return Ok(());
@@ -108,7 +108,8 @@ pub(crate) fn probe(range: &Range<u64>) -> Result<Access> {
     })
 }
 
-/// Whether a word is in writable memory. From Linux 5.14 on, a yes needs no `probe`.
+/// Whether eight bytes are in writable memory. From Linux 5.14 on, `madvise` confirms that
+/// quickly; otherwise the slower `probe` decides.
 pub(crate) fn is_writable(address: u64) -> bool {
     let page = rustix::param::page_size();
     let start = address as usize / page * page;
@@ -130,7 +131,8 @@ fn readable_mapping(line: &str) -> Option<(Range<u64>, Access)> {
     }
 }
 
-/// A mapping that runs past the end of its file faults when touched. Linux 5.14 and later can say.
+/// Refuses a range that runs past the end of a mapped file, where a touch would be a bus error.
+/// Kernels before Linux 5.14 cannot tell, and the range is accepted.
 fn check_backed(range: &Range<u64>) -> Result<()> {
     let page = rustix::param::page_size() as u64;
     let last = range.end.saturating_sub(1).max(range.start) / page * page;

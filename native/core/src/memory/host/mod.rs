@@ -1,0 +1,15 @@
+//! The host back end: shared memory in anonymous files (`memfd`s), whose size is sealed.
+//!
+//! - `system`, `map_budget`: what the kernel has left to give
+//! - `shm`, `named`: mappings of our own files, and of other libraries'
+//! - `copy`: copies and fills on the CPU
+//! - `backend`: the traits, implemented with all of these
+
+mod backend;
+pub(crate) mod copy;
+pub(crate) mod map_budget;
+pub(crate) mod named;
+pub(crate) mod shm;
+pub(crate) mod system;
+
+pub(crate) use backend::Host;

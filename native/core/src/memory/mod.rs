@@ -1,0 +1,25 @@
+//! Raw memory: allocating it, mapping another process's, and copying between places.
+//!
+//! This layer knows nothing of references or leases, so its callers vouch that memory stays valid.
+//!
+//! - `device`, `span`: where memory is, and where an array lies in it
+//! - `fence`: a point in a queue's work that can be waited for
+//! - `backend`: the traits that each kind of memory implements
+//! - `host`, `cuda`: the two implementations
+//! - `discovery`: the implementation for a given device
+//! - `cache`: keeps freed blocks for reuse
+
+mod backend;
+pub(crate) mod cache;
+pub(crate) mod cuda;
+mod device;
+mod discovery;
+mod fence;
+pub(crate) mod host;
+mod span;
+
+pub(crate) use backend::{Backend, Export, Queue, Region};
+pub use device::{Access, Device, DeviceInfo, IpcHandle, Memory};
+pub use discovery::{devices, gpu_count, locate};
+pub(crate) use fence::Fence;
+pub(crate) use span::Span;
