@@ -33,12 +33,13 @@ defmodule GpuMat do
   import GpuMat.Native.Call, only: [unwrap!: 1]
 
   alias GpuMat.{Error, Handle, Preview}
+  alias GpuMat.Args.Type
   alias GpuMat.Diagnostics.{Report, Sample}
   alias GpuMat.Doctor.Checks
   alias GpuMat.Memory.{Buffer, Data, Pointer, View}
   alias GpuMat.Sharing.{Open, Share}
 
-  @type type :: {:u | :s, 8 | 16 | 32 | 64} | {:f, 16 | 32 | 64} | {:bf, 16}
+  @type type :: unquote(Type.all() |> Enum.reverse() |> Enum.reduce(&{:|, [], [&1, &2]}))
   @typedoc "A `t:type/0`, or its short name such as `:u8` or `:bf16`."
   @type type_name :: type() | atom()
   @typedoc "Up to 8 non-negative integers."

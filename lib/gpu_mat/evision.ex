@@ -22,7 +22,7 @@ defmodule GpuMat.Evision do
       <<1, 2, 3, 4, 5, 6>>
   """
 
-  alias GpuMat.Args.{BarePointer, Layout, Options}
+  alias GpuMat.Args.{BarePointer, Layout, Options, Type}
   alias GpuMat.Memory.{Buffer, Pointer}
   alias GpuMat.Native.{Call, Mat}
 
@@ -100,7 +100,7 @@ defmodule GpuMat.Evision do
     end
   end
 
-  defp fields!(%{type: {kind, bits} = type, shape: shape}) do
+  defp fields!(%{type: type, shape: shape}) do
     case Enum.take(Tuple.to_list(shape) ++ [1, 1], 3) do
       [rows, cols, channels]
       when tuple_size(shape) in 1..3 and rows in 1..@max_side and cols in 1..@max_side and
@@ -111,7 +111,7 @@ defmodule GpuMat.Evision do
           cols: cols,
           channels: channels,
           step: Layout.bytes(type, {cols, channels}),
-          type: :"#{kind}#{bits}"
+          type: Type.name(type)
         }
 
       _ ->

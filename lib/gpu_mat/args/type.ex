@@ -1,43 +1,84 @@
 defmodule GpuMat.Args.Type do
   @moduledoc false
-  # Element types, and numbers as their bytes.
+  # Element types, and the conversion between numbers and the bytes of elements.
+  #
+  # The types are read at compile time from the native core's table, so that both know the same
+  # ones. A type that is not in the table raises; none is treated as some other type.
 
   import Bitwise
   alias GpuMat.Args.Options
 
-  @types for(kind <- [:u, :s], bits <- [8, 16, 32, 64], do: {kind, bits}) ++
-           [f: 16, f: 32, f: 64, bf: 16]
+  @table Path.expand("../../../native/core/src/array/dtype_table.rs", __DIR__)
+  @external_resource @table
 
+  # A row reads `F16 = (Float, 16, 5, "f", "float16"),`: the kind of number, its bits, its
+  # exponent's bits, the kind as Nx names it, and the type as Python names it.
+  @row ~S/^\s*\w+ = \((Unsigned|Signed|Float), (\d+), (\d+), "(\w+)", "\w+"\),$/
+
+  rows =
+    for line <- @table |> File.read!() |> String.split(["\r\n", "\n"]), line =~ ~r/^\s*\w+ = / do
+      case Regex.run(Regex.compile!(@row), line, capture: :all_but_first) do
+        [number, bits, exponent_bits, kind] ->
+          format =
+            case number do
+              "Unsigned" -> :unsigned
+              "Signed" -> :signed
+              "Float" -> {:float, String.to_integer(exponent_bits)}
+            end
+
+          {{String.to_atom(kind), String.to_integer(bits)}, :"#{kind}#{bits}", format}
+
+        nil ->
+          raise "cannot read this row of #{@table}: #{line}"
+      end
+    end
+
+  if rows == [], do: raise("#{@table} has no rows")
+
+  @types Enum.map(rows, &elem(&1, 0))
+  @expected "a type (#{Enum.map_join(rows, ", ", &inspect(elem(&1, 1)))}) or its tuple, like {:u, 8}"
+
+  @spec all() :: [GpuMat.type()]
+  def all, do: @types
+
+  @doc "The tuple for a type that is given as a tuple or by its short name."
   @spec normalize!(term()) :: GpuMat.type()
-  for {kind, bits} = type <- @types do
-    def normalize!(type) when type in [unquote(type), unquote(:"#{kind}#{bits}")],
-      do: unquote(type)
+  for {type, name, _format} <- rows do
+    def normalize!(type) when type in [unquote(type), unquote(name)], do: unquote(type)
   end
 
-  def normalize!(other) do
-    Options.malformed!(
-      "a type: {:u | :s, 8 | 16 | 32 | 64}, {:f, 16 | 32 | 64}, {:bf, 16} or a name like :u8",
-      other
-    )
-  end
+  def normalize!(other), do: Options.malformed!(@expected, other)
 
+  @doc "The short name, such as `:u8`."
+  @spec name(GpuMat.type()) :: atom()
+  for {type, name, _format} <- rows, do: def(name(unquote(type)), do: unquote(name))
+
+  @doc "The bytes of one element."
   @spec size(GpuMat.type()) :: pos_integer()
-  def size({_kind, bits}), do: div(bits, 8)
+  def size({_kind, bits} = type) when type in @types, do: div(bits, 8)
+
+  for {type, _name, format} <- rows, do: defp(format(unquote(type)), do: unquote(format))
 
   @doc "One element's bytes. A float is rounded to the nearest; an integer must fit."
   @spec encode!(term(), GpuMat.type()) :: binary()
-  def encode!(value, {kind, bits} = type) when kind in [:u, :s] do
-    {low, high} =
-      if kind == :u, do: {0, 2 ** bits - 1}, else: {-(2 ** (bits - 1)), 2 ** (bits - 1) - 1}
+  def encode!(value, type) do
+    {_kind, bits} = type = normalize!(type)
 
+    case format(type) do
+      :unsigned -> encode_integer!(value, type, 0, 2 ** bits - 1)
+      :signed -> encode_integer!(value, type, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+      {:float, exponent_bits} -> encode_float!(value, bits, exponent_bits)
+    end
+  end
+
+  defp encode_integer!(value, {_kind, bits} = type, low, high) do
     if is_number(value) and value == trunc(value) and value >= low and value <= high,
       do: <<trunc(value)::size(bits)-native>>,
       else:
         Options.malformed!("a whole number from #{low} to #{high} for #{inspect(type)}", value)
   end
 
-  def encode!(value, {_kind, bits} = type) do
-    exponent_bits = exponent_bits(type)
+  defp encode_float!(value, bits, exponent_bits) do
     fraction_bits = bits - 1 - exponent_bits
     infinity = ((1 <<< exponent_bits) - 1) <<< fraction_bits
 
@@ -65,32 +106,40 @@ defmodule GpuMat.Args.Type do
 
   @doc "The inverse of `encode!/2`, for any number of elements."
   @spec decode(binary(), GpuMat.type()) :: [number() | :nan | :infinity | :neg_infinity]
-  def decode(bytes, {:u, bits}), do: for(<<value::size(bits)-native <- bytes>>, do: value)
-  def decode(bytes, {:s, bits}), do: for(<<value::signed-size(bits)-native <- bytes>>, do: value)
+  def decode(bytes, {_kind, bits} = type) do
+    case format(type) do
+      :unsigned ->
+        for <<value::size(bits)-native <- bytes>>, do: value
 
-  def decode(bytes, {:bf, 16}),
-    do: for(<<word::16-native <- bytes>>, do: float(<<word::16, 0::16>>, {:f, 32}))
+      :signed ->
+        for <<value::signed-size(bits)-native <- bytes>>, do: value
 
-  def decode(bytes, {:f, bits} = type),
-    do: for(<<word::size(bits)-native <- bytes>>, do: float(<<word::size(bits)>>, type))
-
-  defp float(big_endian, {:f, bits} = type) do
-    exponent_bits = exponent_bits(type)
-    fraction_bits = bits - 1 - exponent_bits
-
-    case big_endian do
-      <<value::float-size(bits)>> -> value
-      <<0::1, _::size(exponent_bits), 0::size(fraction_bits)>> -> :infinity
-      <<1::1, _::size(exponent_bits), 0::size(fraction_bits)>> -> :neg_infinity
-      _ -> :nan
+      {:float, exponent_bits} ->
+        for <<word::size(bits)-native <- bytes>>, do: decode_float(word, bits, exponent_bits)
     end
   end
 
-  defp exponent_bits({:f, 16}), do: 5
-  defp exponent_bits({:f, 64}), do: 11
-  defp exponent_bits(_f32_or_bf16), do: 8
+  defp decode_float(word, bits, exponent_bits) do
+    fraction_bits = bits - 1 - exponent_bits
+    {sign, fraction} = {word >>> (bits - 1), word &&& (1 <<< fraction_bits) - 1}
+    all_ones = (1 <<< exponent_bits) - 1
 
-  # Rounds a double once, ties to even. The VM has no bf16, and rounds to f16 by way of f32.
+    case word >>> fraction_bits &&& all_ones do
+      ^all_ones when fraction != 0 ->
+        :nan
+
+      ^all_ones ->
+        if sign == 0, do: :infinity, else: :neg_infinity
+
+      exponent ->
+        significand = if exponent == 0, do: fraction, else: fraction ||| 1 <<< fraction_bits
+        scale = :math.pow(2, max(exponent, 1) - div(all_ones, 2) - fraction_bits)
+        significand * scale * (1 - 2 * sign)
+    end
+  end
+
+  # Rounds a double's magnitude to a narrower float, with ties to even. The VM cannot do this: it
+  # has no bf16, and it rounds twice on the way to f16.
   defp narrow(exponent, fraction, exponent_bits, fraction_bits) do
     significand = if exponent == 0, do: fraction, else: fraction ||| 1 <<< 52
     rebased = max(exponent, 1) - 1023 + (1 <<< (exponent_bits - 1)) - 1

@@ -1,13 +1,14 @@
 defmodule GpuMat.Nx.Backend do
   @moduledoc false
-  # All that differs between versions of Nx and between its back ends. Nothing declares whether a
-  # back end has pointers, for which types or on which devices, so the way to ask is to try.
+  # Hides the differences between versions of Nx and between its back ends. Nothing declares
+  # whether a back end has pointers, for which types or on which devices, so this module tries.
   #
+  #     version   Nx.to_pointer gives     Nx.from_pointer gives
   #     Nx 0.8    {:ok, byte_list}        {:ok, tensor}
   #     Nx 0.9    {:ok, %Nx.Pointer{}}    {:ok, tensor}
   #     later     %Nx.Pointer{}           tensor
 
-  alias GpuMat.Args.{BarePointer, Layout, Options, Type}
+  alias GpuMat.Args.{BarePointer, Options, Type}
   alias GpuMat.Native.Call
   alias GpuMat.Nx.Exla
 
@@ -55,7 +56,10 @@ defmodule GpuMat.Nx.Backend do
 
   defp byte_lists?, do: not Code.ensure_loaded?(Nx.Pointer) and Code.ensure_loaded?(Nx)
 
-  @doc "The back end on the mat's device, unless its options name one. True if it is on that."
+  @doc """
+  Sets the back end's options to the mat's device, unless they name a device already. Also returns
+  whether the back end is then on the mat's device.
+  """
   @spec place(t(), GpuMat.device()) :: {t(), boolean()}
   def place({EXLA.Backend, given}, device) do
     {placed, here?} = Exla.place(given, device)
@@ -71,7 +75,7 @@ defmodule GpuMat.Nx.Backend do
       end
 
     cond do
-      # It may not know the GPU at all, and a device pointer would crash it.
+      # An unknown back end may not support the GPU at all, and a device pointer would crash it.
       placed == [] -> {{module, given}, device == :host}
       Enum.all?(given, &same?(&1, placed)) -> {{module, Keyword.merge(given, placed)}, true}
       true -> {{module, given}, false}
@@ -91,7 +95,7 @@ defmodule GpuMat.Nx.Backend do
   def alignment({Torchx.Backend, _}, type), do: Type.size(type)
   def alignment(_backend, _type), do: alignment()
 
-  @doc "What any back end takes. XLA needs this much."
+  @doc "An alignment that every back end accepts. XLA needs this much."
   @spec alignment() :: pos_integer()
   def alignment, do: 64
 
@@ -117,8 +121,9 @@ defmodule GpuMat.Nx.Backend do
 
   @doc "The address of a tensor's dense data, or nil. Torchx pads some unsigned types."
   @spec address(tensor()) :: non_neg_integer() | nil
-  def address(%{type: {_, bits} = type, shape: shape} = tensor) when rem(bits, 8) == 0 do
-    bytes = Layout.bytes(type, shape)
+  def address(%{type: {_, bits}, shape: shape} = tensor) when rem(bits, 8) == 0 do
+    # The tensor may have a type that mats lack, such as a complex one.
+    bytes = Tuple.product(shape) * div(bits, 8)
 
     case attempt(:to_pointer, [tensor, [mode: :local]]) do
       %{kind: :local, address: address, data_size: ^bytes} -> address

@@ -12,6 +12,27 @@ defmodule GpuMat.Args.TypeTest do
     end
   end
 
+  test "the table has the documented types, and no other type is taken for one of them" do
+    assert Enum.sort(Type.all()) == Enum.sort(GpuMat.Test.Helpers.types())
+
+    for type <- [{:f, 8}, {:bf, 32}, {:u, 128}, {:c, 64}] do
+      assert_raise ArgumentError, ~r/a type/, fn -> Type.encode!(1, type) end
+      assert_raise FunctionClauseError, fn -> Type.decode(<<0::128>>, type) end
+      assert_raise FunctionClauseError, fn -> Type.size(type) end
+    end
+  end
+
+  test "floats are decoded as the VM decodes them, subnormals and signed zeroes included" do
+    :rand.seed(:exsss, 1)
+
+    for bits <- [16, 32, 64],
+        word <- [0, 1, 2 ** (bits - 1) | for(_ <- 1..5_000, do: :rand.uniform(2 ** bits) - 1)],
+        <<(expected::float-size(bits) <- <<word::size(bits)>>)>> do
+      assert [value] = Type.decode(<<word::size(bits)-native>>, {:f, bits})
+      assert <<value::float>> == <<expected::float>>
+    end
+  end
+
   test "decode is the inverse of encode" do
     for type <- GpuMat.Test.Helpers.types(), {kind, bits} = type do
       values =
