@@ -90,8 +90,14 @@ defmodule GpuMat.Memory.Pressure do
     relieve = &Native.relieve(&1, lacking == :descriptors, round, elapsed, Deadline.ms(deadline))
 
     case Call.await(relieve) do
-      {:ok, true} -> retry(Call.await(nif), nif, deadline, round + 1, since)
-      _ -> error |> Call.wrap() |> Report.explain(nil)
+      {:ok, true} ->
+        retry(Call.await(nif), nif, deadline, round + 1, since)
+
+      # The core stops when no memory is left to come back. The last of it may have come back since
+      # the attempt that failed, so only an attempt after that verdict is final.
+      _ ->
+        last = if Deadline.left(deadline) == 0, do: error, else: Call.await(nif)
+        last |> Call.wrap() |> Report.explain(nil)
     end
   end
 
