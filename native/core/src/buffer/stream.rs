@@ -1,4 +1,4 @@
-//! A stream that users name.
+//! The streams that users pass to calls, to choose the queue on which the work runs.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ impl Stream {
     /// A stream of our own, which is destroyed when its last clone and its work have ended.
     pub fn new(device: Device) -> Result<Self> {
         match device {
-            Device::Host => Ok(Self { device, address: 0, queue: device.backend()?.queue()? }),
+            Device::Host => device.backend()?.queue().map(Self::on_host),
             Device::Cuda(ordinal) => cuda::Stream::new(cuda::gpu(ordinal)?).map(Self::on_gpu),
         }
     }
@@ -36,6 +36,10 @@ impl Stream {
         unsafe { cuda::Stream::borrow(address, ordinal) }.map(Self::on_gpu)
     }
 
+    pub(crate) fn on_host(queue: Arc<dyn Queue>) -> Self {
+        Self { device: Device::Host, address: 0, queue }
+    }
+
     fn on_gpu(stream: cuda::Stream) -> Self {
         Self { device: stream.device(), address: stream.address(), queue: Arc::new(stream) }
     }
@@ -50,7 +54,7 @@ impl Stream {
         self.address
     }
 
-    /// For another library's calls on this thread, whose context it makes current.
+    /// The CUDA stream, for calls to another library. This makes its context current on this thread.
     pub fn cuda(&self) -> Result<RawStream<'_>> {
         self.queue.cuda_stream()?.ok_or_else(|| Reason::NoCuda.because("the host has no streams"))
     }
@@ -60,7 +64,8 @@ impl Stream {
         self.queue.clone().fence(Box::new(()))?.map_or(Ok(()), |fence| fence.wait())
     }
 
-    /// Refuses a stream that serves none of a call's GPUs. Host memory takes any stream.
+    /// Refuses a stream that is on none of the GPUs that a call uses. A call that uses only host
+    /// memory accepts any stream.
     pub fn check(stream: Option<&Self>, devices: &[Device]) -> Result<()> {
         let gpu = devices.iter().find(|&&device| device != Device::Host);
         match (stream, gpu) {

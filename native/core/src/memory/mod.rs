@@ -6,12 +6,15 @@
 //! - `fence`: a point in a queue's work that can be waited for
 //! - `backend`: the traits that each kind of memory implements
 //! - `host`, `cuda`: the two implementations
+//! - `deferred`: a queue for tests, which makes any missing wait show
 //! - `discovery`: the implementation for a given device
 //! - `cache`: keeps freed blocks for reuse
 
 mod backend;
 pub(crate) mod cache;
 pub(crate) mod cuda;
+#[cfg(test)]
+pub(crate) mod deferred;
 mod device;
 mod discovery;
 mod fence;

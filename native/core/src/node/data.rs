@@ -266,6 +266,17 @@ fn transfer(
         // SAFETY: `submit` holds both uses, which keep the checked spans, until the work is done.
         return submit(source, uses, stream, |queue| unsafe { queue.copy(&dst, &src) });
     }
+    transfer_across((from, src), (to, dst), stream)
+}
+
+/// Copies between the host and another device. No one queue can order both sides, so this waits
+/// for the earlier work on each, and returns when the bytes have arrived.
+fn transfer_across(
+    (from, src): (Use, Span),
+    (to, dst): (Use, Span),
+    stream: Option<&Stream>,
+) -> Result<()> {
+    let (source, target) = (from.buffer().device, to.buffer().device);
     from.buffer().settle(Scope::Writes, stream, Wait::Yes)?;
     to.buffer().settle(Scope::All, stream, Wait::Yes)?;
     // SAFETY: both uses keep their checked spans until these calls return, with the work done.
@@ -279,8 +290,9 @@ fn transfer(
 
 /// Queues work on buffers of one device, after the earlier work that it conflicts with.
 ///
-/// A caller that names a stream has put any foreign work there, and will wait for ours by itself.
-/// For one that does not, we wait on both sides wherever others can see the memory.
+/// A caller that names a stream promises that any foreign work is on it, and waits for our work
+/// itself. Without a stream, if others can see the memory, this waits for foreign work first and
+/// for our own before it returns.
 fn submit(
     device: Device,
     uses: Vec<(Use, Access)>,
@@ -303,3 +315,6 @@ fn submit(
     let observed = stream.is_none() && buffers.iter().any(|(buffer, _)| buffer.order.is_observed());
     if observed { fence.wait() } else { Ok(()) }
 }
+
+#[cfg(test)]
+mod tests;

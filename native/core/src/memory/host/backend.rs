@@ -76,6 +76,10 @@ impl Backend for Host {
     }
 
     fn queue(&'static self) -> Result<Arc<dyn Queue>> {
+        #[cfg(test)]
+        if let Some(queue) = crate::memory::deferred::Deferred::installed() {
+            return Ok(queue);
+        }
         Ok(Arc::new(Host))
     }
 

@@ -77,6 +77,16 @@ mod tests {
     use super::*;
     use crate::{DType, Layout};
 
+    #[test]
+    fn elements_of_sixteen_bytes_are_filled() {
+        let (element, mut memory) = ((1..=16).collect::<Vec<u8>>(), vec![0u8; 16 * 300]);
+        let (address, bytes) = (memory.as_mut_ptr() as u64, memory.len() as u64);
+        let span = Span { address, element: 16, shape: vec![300], strides: vec![16], bytes };
+        // SAFETY: `memory` covers the span.
+        unsafe { fill(&span, &element) };
+        assert_eq!(memory, element.repeat(300));
+    }
+
     proptest! {
         #![proptest_config(crate::seeded(512))]
 
