@@ -21,8 +21,12 @@ defmodule GpuMat.Memory.Collector do
   def collect(deadline) do
     GenServer.call(__MODULE__, :collect, Deadline.left(deadline))
   catch
-    :exit, {:timeout, _} -> :ok
-    :exit, _not_running -> Task.await(Task.async(fn -> sweep(%{}) && :ok end), :infinity)
+    :exit, {:timeout, _} ->
+      :ok
+
+    :exit, _not_running ->
+      Task.await(Task.async(fn -> sweep(%{}) end), :infinity)
+      :ok
   end
 
   @impl true
