@@ -5,11 +5,39 @@ to 12.0, the oldest driver that GpuMat supports.
 """
 
 import ctypes
+import re
 import sys
 import sysconfig
 from pathlib import Path
 
 OPTIONS = [b"--gpu-architecture=compute_50", b"--std=c++17"]
+DTYPE_TABLE = Path("native/core/src/array/dtype_table.rs")
+
+
+def dtypes_header() -> str:
+    """The text that a kernel gets from `#include "dtypes.h"`, made from the table of types.
+
+    `Type` has the values of Rust's `DType`. A `Types` is a set of them, and there is one for each
+    kind, such as `FLOAT_TYPES`. A kernel compares these with the types that it has code for in a
+    `static_assert`, so that a new row in the table stops it from compiling.
+    """
+    rows = re.findall(r"^\s*(\w+) = \((\w+), (\d+),", DTYPE_TABLE.read_text(), re.MULTILINE)
+    sets: dict[str, list[str]] = {}
+    for name, kind, bits in rows:
+        for group in "ALL", kind.upper(), f"BITS_{bits}":
+            sets.setdefault(group, []).append(name)
+    widths = sorted({int(bits) for _, _, bits in rows})
+    size = " + ".join(f"has(BITS_{bits}_TYPES, type) * {bits // 8}" for bits in widths)
+    function = "__host__ __device__ constexpr"
+    lines = [
+        f"enum Type {{ {', '.join(sets['ALL'])} }};",
+        "typedef unsigned Types;",
+        f"template <class... T> {function} Types set_of(T... it) {{ return (... | (1u << it)); }}",
+        f"{function} bool has(Types set, Type type) {{ return set >> type & 1; }}",
+        *(f"constexpr Types {it}_TYPES = set_of({', '.join(sets[it])});" for it in sets),
+        f"{function} int size_of(Type type) {{ return {size}; }}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def load_nvrtc() -> ctypes.CDLL:
@@ -29,7 +57,9 @@ def read_output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
 def compile_ptx(nvrtc: ctypes.CDLL, source: Path) -> str:
     program = ctypes.c_void_p()
     name = source.name.encode()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), name, 0, None, None)
+    headers = (ctypes.c_char_p * 1)(dtypes_header().encode())
+    names = (ctypes.c_char_p * 1)(b"dtypes.h")
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), name, 1, headers, names)
     options = (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)
     if nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options) != 0:
         sys.exit(read_output(nvrtc, program, "ProgramLog"))

@@ -1,10 +1,17 @@
-// Converts elements between any two types and strides. convert.rs has the same for the host.
+// Converts elements between any two types and strides. convert.rs and element.rs do so on the host.
+
+#include "dtypes.h" // Made by bin/ptx from the table of element types.
 
 typedef unsigned long long u64;
 typedef long long i64;
 
-// The order of `DType`.
-enum Type { U8, U16, U32, U64, S8, S16, S32, S64, F16, F32, F64, BF16 };
+constexpr Types INTEGER_TYPES = UNSIGNED_TYPES | SIGNED_TYPES;
+
+// These also make each `__trap` below unreachable.
+static_assert(INTEGER_TYPES == set_of(U8, U16, U32, U64, S8, S16, S32, S64),
+              "load_integer and store_integer need code for the new type");
+static_assert(ALL_TYPES == (INTEGER_TYPES | set_of(F16, BF16, F32, F64)),
+              "load and store need code for the new type");
 
 struct Job {
   char *dst;
@@ -28,7 +35,9 @@ __device__ i64 load_integer(const char *at, Type type) {
   case S8: return get<signed char>(at);
   case S16: return get<short>(at);
   case S32: return get<int>(at);
-  default: return get<i64>(at);
+  case U64:
+  case S64: return get<i64>(at);
+  default: __trap(); return 0;
   }
 }
 
@@ -46,14 +55,16 @@ __device__ double load(const char *at, Type type) {
 
 // `huge` says that the value is an unsigned one of 2^63 or more.
 __device__ void store_integer(char *at, Type type, i64 value, bool huge) {
-  int bytes = 1 << (type & 3), bits = 8 * bytes - (type >= S8);
-  i64 high = (i64)(~0ull >> (64 - min(bits, 63))), low = type >= S8 ? -high - 1 : 0;
+  bool is_signed = has(SIGNED_TYPES, type);
+  int bytes = size_of(type), bits = 8 * bytes - is_signed;
+  i64 high = (i64)(~0ull >> (64 - min(bits, 63))), low = is_signed ? -high - 1 : 0;
   if (!huge) value = max(low, min(high, value));
   else if (type != U64) value = high;
   if (bytes == 1) *at = (char)value;
   else if (bytes == 2) *(short *)at = (short)value;
   else if (bytes == 4) *(int *)at = (int)value;
-  else *(i64 *)at = value;
+  else if (bytes == 8) *(i64 *)at = value;
+  else __trap();
 }
 
 __device__ void store(char *at, Type type, double value) {
@@ -61,16 +72,19 @@ __device__ void store(char *at, Type type, double value) {
     *(double *)at = value;
   } else if (type == F32) {
     *(float *)at = (float)value;
-  } else if (type < F16) {
+  } else if (has(INTEGER_TYPES, type)) {
     bool huge = value >= 9223372036854775808.0;
     store_integer(at, type, value != value ? 0 : huge ? (i64)__double2ull_rn(value) : __double2ll_rn(value), huge);
-  } else {
-    // Rounding to odd first makes the second rounding the only one that counts.
+  } else if (type == F16 || type == BF16) {
+    // Truncate to a float, and set its lowest bit if that lost anything. Rounding that to 16 bits
+    // gives the same value as rounding the double directly would.
     float cut = __double2float_rz(value);
     unsigned odd = __float_as_uint(cut) | ((double)cut != value);
     unsigned short bits = value != value ? 0x7fc0 : (odd + 0x7fff + (odd >> 16 & 1)) >> 16;
     if (type == F16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(__uint_as_float(odd)));
     *(unsigned short *)at = bits;
+  } else {
+    __trap();
   }
 }
 
@@ -88,7 +102,7 @@ extern "C" __global__ void convert(const Job job) {
       src += position * job.src_stride[axis];
       rest = outer;
     }
-    if (!job.scaled && job.from < F16 && job.to < F16) {
+    if (!job.scaled && has(INTEGER_TYPES, job.from) && has(INTEGER_TYPES, job.to)) {
       i64 value = load_integer(src, job.from);
       store_integer(dst, job.to, value, job.from == U64 && value < 0);
     } else {

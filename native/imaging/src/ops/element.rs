@@ -1,10 +1,15 @@
 //! Reads and writes one element of any type in host memory, with the rounding of `convert.cu`.
+//!
+//! No `match` here has a catch-all arm, so a new element type does not compile until it is handled.
 
-use gpu_mat_core::DType;
+use gpu_mat_core::{DType, Kind};
 use half::{bf16, f16};
 
 pub fn is_integer(dtype: DType) -> bool {
-    !matches!(dtype, DType::F16 | DType::F32 | DType::F64 | DType::BF16)
+    match dtype.kind() {
+        Kind::Unsigned | Kind::Signed => true,
+        Kind::Float => false,
+    }
 }
 
 /// Runs an expression with `$int` as the Rust type of an integer `DType`.
@@ -15,7 +20,9 @@ macro_rules! with_integer {
     ($dtype:expr, $int:ident => $body:expr; $($variant:ident $rust:ty),*) => {
         match $dtype {
             $(DType::$variant => { type $int = $rust; $body })*
-            _ => unreachable!("the caller has found it to be an integer"),
+            DType::F16 | DType::BF16 | DType::F32 | DType::F64 => {
+                unreachable!("the caller has found it to be an integer")
+            }
         }
     };
 }
@@ -50,7 +57,14 @@ pub unsafe fn load(at: u64, dtype: DType) -> f64 {
             DType::BF16 => (at as *const bf16).read().into(),
             DType::F32 => (at as *const f32).read().into(),
             DType::F64 => (at as *const f64).read(),
-            _ => with_integer!(dtype, Int => (at as *const Int).read() as f64),
+            DType::U8
+            | DType::U16
+            | DType::U32
+            | DType::U64
+            | DType::S8
+            | DType::S16
+            | DType::S32
+            | DType::S64 => with_integer!(dtype, Int => (at as *const Int).read() as f64),
         }
     }
 }
@@ -67,7 +81,14 @@ pub unsafe fn store(at: u64, dtype: DType, value: f64) {
             DType::BF16 => (at as *mut bf16).write(bf16::from_f32(round_to_odd(value))),
             DType::F32 => (at as *mut f32).write(value as f32),
             DType::F64 => (at as *mut f64).write(value),
-            _ => {
+            DType::U8
+            | DType::U16
+            | DType::U32
+            | DType::U64
+            | DType::S8
+            | DType::S16
+            | DType::S32
+            | DType::S64 => {
                 with_integer!(dtype, Int => (at as *mut Int).write(value.round_ties_even() as Int))
             }
         }

@@ -1,11 +1,10 @@
 // Resizes, pads, reorders and normalises a batch. A thread makes a few rows of one column, with all
 // their channels. taps.rs has the tables, and host.rs the same arithmetic.
 
+#include "dtypes.h" // Made by bin/ptx from the table of element types.
+
 typedef unsigned long long u64;
 typedef unsigned char u8;
-
-// Of `DType`.
-enum Type { U8 = 0, F16 = 8, F32 = 9, BF16 = 11 };
 
 struct Axis {
   const int *table;
@@ -33,6 +32,7 @@ struct Job {
   float scale[4], shift[4];
 };
 
+// `Plan::new` refuses an output of any type that this has no code for.
 template <int C> __device__ void store(const Job &job, int x, int y, bool inside, const int (&levels)[C]) {
   char *at = job.dst + blockIdx.z * job.image + y * job.row + x * job.column;
   float values[C];
@@ -44,7 +44,7 @@ template <int C> __device__ void store(const Job &job, int x, int y, bool inside
   } else if (job.type == U8) {
 #pragma unroll
     for (int c = 0; c < C; c++) *(u8 *)(at + c * job.channel) = min(__float2uint_rn(values[c]), 255u);
-  } else {
+  } else if (job.type == F16 || job.type == BF16) {
 #pragma unroll
     for (int c = 0; c < C; c++) {
       unsigned wide = __float_as_uint(values[c]);
