@@ -1,4 +1,4 @@
-//! Making buffers, moving bytes and releasing.
+//! Functions that allocate buffers, copy bytes into and out of them, and release them.
 
 use std::mem::MaybeUninit;
 
@@ -7,8 +7,9 @@ use rustler::{Atom, Binary, Env, NifTuple, OwnedBinary, Term};
 
 use crate::call::{Orphan, checked, deadline, eventually, later, later_with, now, soon};
 use crate::resource::{self, Maker};
+use crate::runtime::node;
+use crate::streams;
 use crate::terms::{self, Plain};
-use crate::{node, streams};
 
 #[derive(NifTuple)]
 struct Wanted<'a> {

@@ -1,4 +1,4 @@
-//! How a call gets its result.
+//! Runs a call on the scheduler or on a worker thread, and gets its result to the caller.
 //!
 //! A function returns `{:ok, value}` or `{:error, {reason, message, cuda_code}}`. One that takes
 //! a tag may return `:pending` instead, and later sends its caller `{tag, result}`.
@@ -18,7 +18,7 @@ pub fn charge(env: Env<'_>) {
     rustler::schedule::consume_timeslice(env, 1);
 }
 
-/// Whether the workers have one job at most. It also lets other threads run, for a caller that polls.
+/// Whether the workers have at most one job. Callers poll this, so it also yields the CPU to them.
 #[rustler::nif]
 fn quiet(env: Env<'_>) -> bool {
     charge(env);
@@ -176,7 +176,7 @@ impl Caller {
 }
 
 impl Address {
-    /// Not on a scheduler.
+    /// Must not run on a scheduler, where Rustler cannot send from an `OwnedEnv`.
     fn send<T: IntoTerm>(mut self, result: Result<T>) {
         let _ = self.env.send_and_clear(&self.pid, |env| (self.tag.load(env), encode(env, result)));
     }

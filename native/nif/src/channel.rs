@@ -1,4 +1,7 @@
-//! What `GpuMat.Channel` needs: loans, and word of when a buffer is free again.
+//! The native side of `GpuMat.Channel`: loans and receipts.
+//!
+//! A receipt is a numbered token that goes out with one of the channel's buffers. It comes back when
+//! the last user has let go, which tells the channel that it may reuse that buffer.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,8 +13,9 @@ use rustler::{Atom, Encoder, Env, LocalPid, Resource, ResourceArc, Term};
 
 use crate::call::{checked, now, soon, tell};
 use crate::resource::{self, Loan, MatResource};
+use crate::runtime::node;
+use crate::streams;
 use crate::terms::{Plain, atoms};
-use crate::{node, streams};
 
 pub struct ReturnsResource(pub Receipts);
 
@@ -22,7 +26,7 @@ pub struct Receipts {
 }
 
 impl Receipts {
-    /// The receipt that is held under this number, or else a new one.
+    /// The receipt that `hold_receipt` keeps under this number, or else a new one.
     pub fn receipt(&self, number: u64) -> Receipt {
         self.held.lock().get(&number).cloned().unwrap_or_else(|| self.returns.receipt(number))
     }
@@ -80,7 +84,8 @@ fn loan<'a>(
     })
 }
 
-/// A loan's receipt on its way to the channel. If it never arrives, its collection returns it.
+/// Carries a loan's receipt from the publisher to the channel. If the publisher dies first, this
+/// is garbage collected, and the receipt comes back that way.
 struct Sealed(Mutex<Option<Receipt>>);
 
 #[rustler::resource_impl]
@@ -108,7 +113,7 @@ fn end_loan<'a>(
     })
 }
 
-/// Returns the receipt, and says its number.
+/// Lets the receipt come back, and gives its number.
 #[rustler::nif]
 fn redeem(sealed: ResourceArc<Sealed>) -> Option<u64> {
     sealed.0.lock().take().map(|receipt| receipt.number())

@@ -1,4 +1,5 @@
-//! What the native side tells processes unasked.
+//! Messages that no call waits for: requests to collect garbage, the core's events, and the
+//! notice that a mat's owner has died.
 
 use gpu_mat_core::{Collected, Event, OwnerWatch};
 use parking_lot::Mutex;
@@ -6,9 +7,10 @@ use rustler::types::atom::ok;
 use rustler::{Atom, Encoder, Env, LocalPid, Monitor, OwnedEnv, Resource, ResourceArc, Term};
 
 use crate::call::{now, tell};
+use crate::resource;
 use crate::resource::Maker;
+use crate::runtime::node;
 use crate::terms::{IntoTerm, Plain, atoms};
-use crate::{node, resource};
 
 static COLLECTOR: Mutex<Option<LocalPid>> = Mutex::new(None);
 static RELAY: Mutex<Option<LocalPid>> = Mutex::new(None);

@@ -1,4 +1,4 @@
-//! Sharing, opening and revoking.
+//! Functions that share a mat as a handle, and that open, inspect and revoke handles.
 
 use std::ffi::OsStr;
 use std::num::NonZeroU32;
@@ -9,8 +9,9 @@ use rustler::{Atom, Binary, Encoder, Env, NifRecord, NifTuple, ResourceArc, Term
 
 use crate::call::{Orphan, charge, checked, deadline, eventually, later, now, promised};
 use crate::channel::ReturnsResource;
+use crate::runtime::node;
 use crate::terms::{self, IntoTerm};
-use crate::{node, resource, streams};
+use crate::{resource, streams};
 
 #[derive(NifTuple)]
 struct Place<'a> {

@@ -1,12 +1,13 @@
-//! Resizing, conversion, point clouds and users' kernels.
+//! Functions that resize, convert, move point clouds and run users' kernels, all on worker threads.
 
 use gpu_mat_core::{Grid, Reason, Result};
 use gpu_mat_imaging::{Argument, Filter, Kernel, Recipe, Source};
 use rustler::{Atom, Binary, Env, NifUnitEnum, Resource, ResourceArc, Term};
 
 use crate::call::{checked, later, later_from};
+use crate::runtime::node;
 use crate::terms::{self, Plain, argument};
-use crate::{node, resource, streams};
+use crate::{resource, streams};
 
 #[derive(NifUnitEnum)]
 enum FilterName {

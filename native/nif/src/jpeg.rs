@@ -1,4 +1,4 @@
-//! JPEG.
+//! The native side of `GpuMat.JPEG`: decoding, encoding and reading a file's header.
 
 use std::sync::Arc;
 
@@ -11,8 +11,9 @@ use rustler::{Atom, Binary, Encoder, Env, NifTuple, NifUnitEnum, OwnedBinary, Ow
 
 use crate::call::{Caller, checked, later, later_with};
 use crate::resource::{self, Maker};
+use crate::runtime::node;
+use crate::streams;
 use crate::terms::{self, IntoTerm, Plain, argument};
-use crate::{node, streams};
 
 #[derive(NifUnitEnum)]
 enum ModeName {

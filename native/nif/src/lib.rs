@@ -13,30 +13,20 @@ mod jpeg;
 mod pointers;
 mod report;
 mod resource;
+mod runtime;
 mod streams;
 mod terms;
 mod watches;
 
-use gpu_mat_core::{Limits, Node};
-use once_cell::sync::OnceCell;
 use rustler::{Env, Term};
 
-static NODE: OnceCell<&'static Node> = OnceCell::new();
-
-fn node() -> &'static Node {
-    NODE.get().expect("set when the library is loaded")
-}
-
 fn load(_env: Env, _info: Term) -> bool {
-    let start = || {
-        Node::start(Limits::default()).inspect(|node| {
-            node.on_collect(events::ask_to_collect);
-            node.on_event(events::relay);
-        })
-    };
-    NODE.get_or_try_init(start)
-        .inspect_err(|error| eprintln!("GpuMat cannot start: {error}"))
-        .is_ok()
+    runtime::start(|node| {
+        node.on_collect(events::ask_to_collect);
+        node.on_event(events::relay);
+    })
+    .inspect_err(|error| eprintln!("GpuMat cannot start: {error}"))
+    .is_ok()
 }
 
 rustler::init!("Elixir.GpuMat.Native", load = load);

@@ -1,4 +1,4 @@
-//! Bare pointers and pins.
+//! Functions that exchange bare pointers with other libraries, and pin a mat while one is in use.
 
 use std::any::Any;
 
@@ -8,8 +8,9 @@ use rustler::{Atom, Binary, Env, LocalPid, OwnedBinary, OwnedEnv, Term};
 
 use crate::call::{checked, later, now, soon};
 use crate::resource::{self, MatResource};
+use crate::runtime::node;
+use crate::streams;
 use crate::terms::{self, Plain, argument, atoms};
-use crate::{node, streams};
 
 #[rustler::nif]
 fn address<'a>(

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use rustler::{Binary, Encoder, Env, OwnedEnv, Term};
 
 use crate::call::{Orphan, checked, deadline, eventually, later, promised};
-use crate::node;
 use crate::resource::{self, Maker};
+use crate::runtime::node;
 use crate::terms::{IntoTerm, Plain, map};
 
 const REMEMBERED_KEYS: usize = 1 << 16;

@@ -1,4 +1,5 @@
-//! The resource behind a `%GpuMat{}`, and its pins.
+//! The NIF resource behind a `%GpuMat{}`. It keeps the memory until the mat is released or
+//! collected, and records which processes have pinned it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,13 +8,15 @@ use gpu_mat_core::{Mat, Note, Pin, Reason, Reference, Result, WORKERS, Wait};
 use parking_lot::Mutex;
 use rustler::{Encoder, Env, LocalPid, Monitor, Resource, ResourceArc, Term};
 
+use crate::runtime::node;
 use crate::terms::{self, IntoTerm, argument};
 
-/// Its destructor drops the reference, which only enqueues.
+/// Collecting it drops the reference. That only queues work for the core's threads, so it never
+/// blocks a scheduler.
 pub struct MatResource {
     pub reference: Reference,
-    /// A pin holds the resource itself, which keeps the collector from it.
-    pins: Mutex<HashMap<LocalPid, Held>>,
+    /// Each pin refers to this resource, so the resource is not collected while it is pinned.
+    pins: Mutex<HashMap<LocalPid, Pinned>>,
     pub loan: Option<Loan>,
 }
 
@@ -24,8 +27,8 @@ pub struct Loan {
     pub borrower: LocalPid,
 }
 
-/// The references are to copies whose pointers were given out instead.
-type Held = (Monitor, Pin, ResourceArc<MatResource>, Vec<Reference>);
+/// One process's pin. The list keeps the copies whose pointers it was given in place of the mat's.
+type Pinned = (Monitor, Pin, ResourceArc<MatResource>, Vec<Reference>);
 
 /// The process behind a buffer or a pin, and the buffer's label in the external term format.
 pub struct Maker {
@@ -48,7 +51,7 @@ impl Resource for MatResource {
     fn down<'a>(&'a self, _env: Env<'a>, pid: LocalPid, _monitor: Monitor) {
         if self.loan.is_some_and(|loan| loan.borrower == pid) {
             let reference = self.reference.clone();
-            WORKERS.run(move || _ = crate::node().release(&reference, None, Wait::Yes));
+            WORKERS.run(move || _ = node().release(&reference, None, Wait::Yes));
             self.unpin_all();
         }
         let pin = self.pins.lock().remove(&pid);
@@ -110,7 +113,7 @@ impl IntoTerm for Reference {
     }
 }
 
-/// A reference that is not a live resource once was one, or never named any memory.
+/// A term that is not a live resource counts as released, since its memory is gone either way.
 pub fn resource(term: Term<'_>) -> Result<ResourceArc<MatResource>> {
     term.decode().map_err(|_| {
         Reason::Released.because("this mat's memory is gone: its reference has been collected")

@@ -1,4 +1,4 @@
-//! `GpuMat.CudaStream`.
+//! The native side of `GpuMat.CudaStream`: making, borrowing and waiting for CUDA streams.
 
 use gpu_mat_core::{Reason, Result, Stream};
 use rustler::{Encoder, Env, Resource, ResourceArc, Term};
@@ -6,7 +6,7 @@ use rustler::{Encoder, Env, Resource, ResourceArc, Term};
 use crate::call::{checked, later, now};
 use crate::terms::{self, IntoTerm, Plain};
 
-/// Its destructor only enqueues.
+/// Collecting it only queues work for the core's threads, so it never blocks a scheduler.
 struct StreamResource(Stream);
 
 #[rustler::resource_impl]

@@ -1,14 +1,14 @@
 //! Conversions between terms and the core's types.
 
 use gpu_mat_core::{Access, DType, Device, Layout, MAX_RANK, Memory, Origin, Reason, Result};
+use once_cell::sync::OnceCell;
 use rustler::types::tuple::{get_tuple, make_tuple};
 use rustler::{Atom, Decoder, Encoder, Env, NewBinary, OwnedBinary, Term, TermType};
 
 pub mod atoms {
     rustler::atoms! {
-        allocated, bf, borrowed, collect, cuda, default, expired, f, gpu_mat_owner_down,
-        gpu_mat_released, holder_down, host, owner_down, pending, read, returned, s, shared, u,
-        vmm, write,
+        allocated, borrowed, collect, cuda, default, expired, gpu_mat_owner_down, gpu_mat_released,
+        holder_down, host, owner_down, pending, read, returned, shared, vmm, write,
     }
 }
 
@@ -100,7 +100,7 @@ impl IntoTerm for &Layout {
         let tuple = |sizes: &[u64]| {
             make_tuple(env, &sizes.iter().map(|size| size.encode(env)).collect::<Vec<_>>())
         };
-        let dtype = (kind(self.dtype()), self.dtype().size() * 8);
+        let dtype = (kind(env, self.dtype()), self.dtype().bits());
         (dtype, tuple(self.shape()), tuple(self.strides()), self.offset()).encode(env)
     }
 }
@@ -112,12 +112,12 @@ pub fn map<'a>(env: Env<'a>, pairs: &[(&str, Term<'a>)]) -> Term<'a> {
     Term::map_from_pairs(env, &pairs).expect("distinct keys")
 }
 
-/// Decodes an argument that `GpuMat` has not checked, or has checked already.
+/// Decodes an argument, or fails with an error that says what was `expected`.
 pub fn argument<'a, T: Decoder<'a>>(term: Term<'a>, expected: &str) -> Result<T> {
     term.decode().map_err(|_| Reason::Argument.because(format!("expected {expected}")))
 }
 
-/// Rustler decodes nil as `Some` when any term will do.
+/// `None` for nil. Rustler's own `Option<Term>` would decode nil as `Some`.
 pub fn present(term: Term<'_>) -> Option<Term<'_>> {
     (rustler::types::atom::nil() != term).then_some(term)
 }
@@ -163,17 +163,16 @@ fn sizes(term: Term<'_>) -> Result<Vec<u64>> {
 
 fn dtype(term: Term<'_>) -> Result<DType> {
     const EXPECTED: &str = "the mat's type to be one of Nx's, such as {:u, 8}";
-    let (wanted, bits): (Atom, u64) = argument(term, EXPECTED)?;
-    let found =
-        DType::ALL.into_iter().find(|&dtype| kind(dtype) == wanted && dtype.size() * 8 == bits);
+    let (wanted, bits): (Atom, u32) = argument(term, EXPECTED)?;
+    let found = DType::ALL
+        .into_iter()
+        .find(|&dtype| dtype.bits() == bits && kind(term.get_env(), dtype) == wanted);
     found.ok_or_else(|| Reason::Argument.because(format!("expected {EXPECTED}")))
 }
 
-fn kind(dtype: DType) -> Atom {
-    match dtype {
-        DType::U8 | DType::U16 | DType::U32 | DType::U64 => atoms::u(),
-        DType::S8 | DType::S16 | DType::S32 | DType::S64 => atoms::s(),
-        DType::F16 | DType::F32 | DType::F64 => atoms::f(),
-        DType::BF16 => atoms::bf(),
-    }
+/// The atom in Nx's `{kind, bits}`. The atoms are made once, because every call decodes a type.
+fn kind(env: Env<'_>, dtype: DType) -> Atom {
+    static KINDS: OnceCell<[Atom; DType::ALL.len()]> = OnceCell::new();
+    let atom = |dtype: DType| Atom::from_str(env, dtype.nx_kind()).expect("a short name");
+    KINDS.get_or_init(|| DType::ALL.map(atom))[dtype as usize]
 }

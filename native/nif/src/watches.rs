@@ -1,4 +1,4 @@
-//! What `GpuMat.Watcher` must remember across its restarts.
+//! What `GpuMat.Sharing.Watcher` must remember across its restarts.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use rustler::{Atom, Binary, Env, Term};
 
 use crate::terms::{IntoTerm, Plain};
 
-/// The tag of each process that `GpuMat.Watcher` monitors. Kept here because the handles that
+/// The tag of each process that `GpuMat.Sharing.Watcher` monitors. Kept here because the handles that
 /// carry these tags outlive the application.
 static WATCHES: Mutex<BTreeMap<Vec<u8>, Tag>> = Mutex::new(BTreeMap::new());
 

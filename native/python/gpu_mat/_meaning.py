@@ -10,7 +10,7 @@ from typing import Any
 
 
 def prepare(array: Any) -> tuple[object, str | None]:
-    """An array whose memory holds the values of `array`, and the dtype that it claims, if any.
+    """An array whose memory holds the values of `array`, and the dtype that it declares, if any.
 
     The caller refuses the array if its protocol then reports another dtype.
     """

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable
 from typing import SupportsIndex
 
-from gpu_mat import _native
 from gpu_mat._error import Error
+from gpu_mat._native import gpu_count
 
 MAX_COUNT = 2**32 - 1
 MAX_SIZE = 2**63 - 1
@@ -68,7 +68,7 @@ def gpu(device: object) -> int | None:
 @functools.cache
 def _any_gpu() -> int | None:
     try:
-        _native.gpu_count()
+        gpu_count()
     except Error as error:
         logging.getLogger("gpu_mat").info("using host shared memory, because %s", error.message)
         return None

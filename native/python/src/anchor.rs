@@ -1,4 +1,5 @@
-//! What keeps a mat's memory: the Python object and each tensor exported from it have one.
+//! Keeps a mat's memory alive. The `Mat` object and each tensor exported from it share one
+//! [`Anchor`], so the memory is released when the last of them goes.
 
 use std::sync::Arc;
 
@@ -6,20 +7,20 @@ use gpu_mat_core::{Allocation, Device, Wait};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
-use crate::call::{OrRaise, blocking, soon, with_room};
-use crate::process::{is_exiting, node};
+use crate::runtime::{OrRaise, blocking, is_exiting, node, soon, with_room};
 
-/// Dropping it needs no GIL and never waits, as a DLPack deleter must not.
-pub struct Hold(pub gpu_mat_core::Mat);
+/// Releases the mat's reference when dropped. That needs no GIL and never waits, because a DLPack
+/// deleter may run on any thread.
+pub struct Anchor(pub gpu_mat_core::Mat);
 
-/// A layout as C has it.
+/// A shape and strides in the signed integers that Python's protocols use.
 pub struct Axes {
     pub shape: Vec<isize>,
     /// In bytes.
     pub strides: Vec<isize>,
 }
 
-impl Hold {
+impl Anchor {
     /// The first element's address, once our own work on it is done.
     pub fn address(&self, py: Python<'_>) -> PyResult<u64> {
         let node = node()?;
@@ -42,7 +43,8 @@ impl Hold {
         Ok(Arc::new(Self(copy)))
     }
 
-    /// A stride that is never used may be anything, and is given the value that consumers expect.
+    /// The shape and strides to export. An axis of one element never uses its stride, but consumers
+    /// check it, so it gets the stride that a dense array would have.
     pub fn axes(&self) -> PyResult<Axes> {
         let layout = &self.0.layout;
         let signed = |value: u64| {
@@ -64,9 +66,10 @@ impl Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for Anchor {
     fn drop(&mut self) {
-        // What needs a wait is left to the core's threads or, at the very end, to our death.
+        // A release that has to wait is normally finished by the core's threads. They must not call
+        // CUDA while the process exits, so then the reference is leaked, and the exit frees it.
         if self.0.reference.release(Wait::No).is_err() && is_exiting() {
             std::mem::forget(self.0.reference.clone());
         }

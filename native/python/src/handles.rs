@@ -1,4 +1,4 @@
-//! Sharing, opening and revoking.
+//! The native side of `share`, `open` and `revoke`, which pass mats between processes as handles.
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -7,10 +7,9 @@ use gpu_mat_core::{Access, Handle, Memory, OpenOptions, Reason, ShareOptions, Si
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::array::Array;
-use crate::call::{self, OrRaise, deadline, resolve, soon, with_room_until};
 use crate::mat::{self, Mat};
-use crate::process::node;
+use crate::protocols;
+use crate::runtime::{self, OrRaise, deadline, node, resolve, soon, with_room_until};
 
 /// The name has no `@`, so no BEAM takes it for a node's.
 fn site(socket_dir: Option<PathBuf>) -> Site {
@@ -33,7 +32,7 @@ pub fn share<'py>(
             terms: Terms { access, opens, ttl_ms, moved, tags: Vec::new() },
             copy: true,
             site: site(socket_dir.clone()),
-            stream: call::stream(py, stream, mat.reference.device())?,
+            stream: runtime::stream(py, stream, mat.reference.device())?,
             receipt: None,
             deadline,
         };
@@ -44,10 +43,10 @@ pub fn share<'py>(
         with_room_until(py, deadline, attempt).map(|handle| (handle, options.stream))
     };
     let (handle, _) = match array.cast::<Mat>() {
-        Ok(mat) if moved => mat.get().give_up(|hold| issue(&hold.0))?,
-        Ok(mat) => issue(&mat.get().hold()?.0)?,
-        Err(_) => match Array::import(array, stream)? {
-            // Its address may be null.
+        Ok(mat) if moved => mat.get().give_up(|anchor| issue(&anchor.0))?,
+        Ok(mat) => issue(&mat.get().anchor()?.0)?,
+        Err(_) => match protocols::import(array, stream)? {
+            // An empty array may have a null address, so share a new empty mat instead.
             empty if empty.layout.bytes() == 0 => {
                 issue(&mat::allocate(py, &empty.layout, empty.device, Memory::Default)?)?
             }
@@ -81,7 +80,7 @@ pub fn open(
     let node = node()?;
     let reference = match node.open_now(&handle, false) {
         Err(error) if error.reason == Reason::WouldBlock => {
-            // Provisional, so that an open that is interrupted is given back.
+            // The open counts only once it is confirmed, so Ctrl-C does not use up the handle.
             let (deadline, site) = (deadline(timeout_ms), site(socket_dir));
             let options = OpenOptions { deadline, provisional: true, site };
             let attempt = || resolve(py, node.open(handle.clone(), options.clone()));

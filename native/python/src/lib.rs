@@ -1,14 +1,11 @@
 //! The native half of the Python package. `gpu_mat/__init__.py` checks options and has the docs.
 
-mod array;
-mod buffer_protocol;
-mod call;
-mod cuda_array;
-mod dlpack;
+mod anchor;
 mod handles;
-mod hold;
 mod mat;
 mod process;
+mod protocols;
+mod runtime;
 mod types;
 
 #[pyo3::pymodule]

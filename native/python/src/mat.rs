@@ -1,4 +1,4 @@
-//! The class `gpu_mat.Mat`.
+//! The class `gpu_mat.Mat`, which other libraries read through the `protocols`, and `empty`.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -11,10 +11,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyMemoryView, PyTuple};
 use pyo3::{ffi, intern};
 
-use crate::call::{self, OrRaise, blocking, soon, with_room};
-use crate::hold::Hold;
-use crate::process::node;
-use crate::{buffer_protocol, cuda_array, dlpack, types};
+use crate::anchor::Anchor;
+use crate::protocols::{buffer, cuda_array, dlpack};
+use crate::runtime::{self, OrRaise, blocking, node, soon, with_room};
+use crate::types;
 
 /// An array on a GPU or in shared memory, from `open` or `empty`.
 ///
@@ -26,9 +26,9 @@ pub struct Mat {
     device: Device,
     access: Access,
     /// `None` once released. Locked only under the GIL, so never across a fork.
-    hold: Mutex<Option<Arc<Hold>>>,
+    anchor: Mutex<Option<Arc<Anchor>>>,
     /// For consumers that keep this object and never say when they are done.
-    hold_for_life: OnceLock<Arc<Hold>>,
+    anchor_for_life: OnceLock<Arc<Anchor>>,
 }
 
 #[pyfunction]
@@ -39,7 +39,7 @@ pub fn empty(
     gpu: Option<u32>,
     vmm: bool,
 ) -> PyResult<Mat> {
-    let dtype = types::find(|it| types::name(it) == dtype, || format!("{dtype:?}"))?;
+    let dtype = types::find(|it| it.python_name() == dtype, || format!("{dtype:?}"))?;
     let memory = if vmm { Memory::Vmm } else { Memory::Default };
     let layout = Layout::dense(dtype, shape).or_raise()?;
     allocate(py, &layout, gpu.map_or(Device::Host, Device::Cuda), memory).map(Mat::new)
@@ -62,34 +62,35 @@ impl Mat {
             layout: mat.layout.clone(),
             device: mat.reference.device(),
             access: mat.reference.access(),
-            hold: Mutex::new(Some(Arc::new(Hold(mat)))),
-            hold_for_life: OnceLock::new(),
+            anchor: Mutex::new(Some(Arc::new(Anchor(mat)))),
+            anchor_for_life: OnceLock::new(),
         }
     }
 
-    pub fn hold(&self) -> PyResult<Arc<Hold>> {
-        let hold = self
+    pub fn anchor(&self) -> PyResult<Arc<Anchor>> {
+        let anchor = self
             .slot()
             .clone()
             .ok_or_else(|| Reason::Released.because("this mat was released or moved"));
-        hold.and_then(|hold| hold.0.check().map(|()| hold)).or_raise()
+        anchor.and_then(|anchor| anchor.0.check().map(|()| anchor)).or_raise()
     }
 
-    /// Runs a step that ends the reference if it succeeds, with no tensor on it before or meanwhile.
-    pub fn give_up<T>(&self, step: impl FnOnce(&Hold) -> PyResult<T>) -> PyResult<T> {
-        let hold = self.hold()?;
+    /// Runs a step that moves the mat away. Fails if a tensor made from the mat is alive, and lets
+    /// none be made meanwhile. If the step fails, the mat stays usable.
+    pub fn give_up<T>(&self, step: impl FnOnce(&Anchor) -> PyResult<T>) -> PyResult<T> {
+        let anchor = self.anchor()?;
         *self.slot() = None;
-        let result = match Arc::strong_count(&hold) {
-            1 => step(&hold),
+        let result = match Arc::strong_count(&anchor) {
+            1 => step(&anchor),
             _ => Err(Reason::Shared
                 .because("a mat cannot be moved while tensors made from it are alive"))
             .or_raise(),
         };
-        result.inspect_err(|_| *self.slot() = Some(hold))
+        result.inspect_err(|_| *self.slot() = Some(anchor))
     }
 
-    fn slot(&self) -> MutexGuard<'_, Option<Arc<Hold>>> {
-        self.hold.lock().unwrap_or_else(PoisonError::into_inner)
+    fn slot(&self) -> MutexGuard<'_, Option<Arc<Anchor>>> {
+        self.anchor.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -109,8 +110,8 @@ impl Mat {
 
     /// A name such as "uint8", "float32" or "bfloat16".
     #[getter]
-    fn dtype(&self) -> String {
-        types::name(self.layout.dtype())
+    fn dtype(&self) -> &'static str {
+        self.layout.dtype().python_name()
     }
 
     /// "host" or "cuda:N".
@@ -127,12 +128,12 @@ impl Mat {
 
     /// A dense copy of the bytes, from any device.
     fn tobytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let (node, hold, len) = (node()?, self.hold()?, self.layout.bytes());
+        let (node, anchor, len) = (node()?, self.anchor()?, self.layout.bytes());
         check_host_room(len).or_raise()?;
         PyBytes::new_with(py, len as usize, |bytes| {
             // SAFETY: `read` only writes initialised bytes.
             let bytes = unsafe { &mut *(std::ptr::from_mut(bytes) as *mut [MaybeUninit<u8>]) };
-            blocking(py, || node.read(&hold.0, 0, bytes, None)).or_raise()
+            blocking(py, || node.read(&anchor.0, 0, bytes, None)).or_raise()
         })
     }
 
@@ -142,20 +143,21 @@ impl Mat {
     /// a live CUDA stream, or else on the whole device.
     #[pyo3(signature = (*, stream = None))]
     fn release(&self, py: Python<'_>, stream: Option<u64>) -> PyResult<()> {
-        let stream = call::stream(py, stream, self.device)?;
-        let hold = self.slot().take();
+        let stream = runtime::stream(py, stream, self.device)?;
+        let anchor = self.slot().take();
         // In a forked child the check fails, and the lease is the parent's to release.
-        let Some(hold) = hold.and_then(Arc::into_inner).filter(|hold| hold.0.check().is_ok())
+        let Some(anchor) =
+            anchor.and_then(Arc::into_inner).filter(|anchor| anchor.0.check().is_ok())
         else {
             return Ok(());
         };
         let node = node()?;
-        let released = soon(py, |wait| node.release(&hold.0.reference, stream.as_ref(), wait));
-        call::resolve(py, released.or_raise()?)?.or_raise()
+        let released = soon(py, |wait| node.release(&anchor.0.reference, stream.as_ref(), wait));
+        runtime::resolve(py, released.or_raise()?)?.or_raise()
     }
 
     fn __enter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
-        this.get().hold().map(|_| this)
+        this.get().anchor().map(|_| this)
     }
 
     #[pyo3(signature = (*_exception))]
@@ -174,7 +176,7 @@ impl Mat {
     ) -> PyResult<Bound<'py, PyAny>> {
         dlpack::export(
             py,
-            self.hold()?,
+            self.anchor()?,
             &ExportRequest::parse(stream, max_version, dl_device, copy)?,
         )
     }
@@ -189,8 +191,8 @@ impl Mat {
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let typestr = cuda_array::typestr(self.device, self.layout.dtype())?;
-        let hold = self.hold()?;
-        cuda_array::export(py, &hold, typestr).inspect(|_| _ = self.hold_for_life.set(hold))
+        let anchor = self.anchor()?;
+        cuda_array::export(py, &anchor, typestr).inspect(|_| _ = self.anchor_for_life.set(anchor))
     }
 
     unsafe fn __getbuffer__(
@@ -199,15 +201,20 @@ impl Mat {
         flags: c_int,
     ) -> PyResult<()> {
         // SAFETY: Python passes a view to be filled.
-        unsafe { buffer_protocol::export(&this, &mut *view, flags) }
+        let view = unsafe { &mut *view };
+        // The protocol asks for this after any failure.
+        view.obj = std::ptr::null_mut();
+        // SAFETY: Python calls `__releasebuffer__` once for each view that is filled.
+        unsafe { buffer::export(this.as_any(), this.get().anchor()?, view, flags) }
     }
 
     unsafe fn __releasebuffer__(&self, view: *mut ffi::Py_buffer) {
         // SAFETY: Python passes each view that was filled, once.
-        unsafe { buffer_protocol::release(&mut *view) }
+        unsafe { buffer::release(&mut *view) }
     }
 
-    /// NumPy hides why the buffer protocol failed, and would wrap this object in an array.
+    /// NumPy calls this when the buffer protocol fails. Without it, NumPy would hide that error and
+    /// make an array of one object.
     #[pyo3(signature = (*args, **kwargs))]
     fn __array__<'py>(
         this: Bound<'py, Self>,

@@ -1,42 +1,13 @@
-//! This process's node, and the calls about it as a whole.
+//! The package's functions about the whole process: its counters, its limits and its exit.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-
-use gpu_mat_core::{Limits, Node, PerProcess, WORKERS};
-use once_cell::sync::OnceCell;
 use pyo3::prelude::*;
 
-use crate::call::{OrRaise, blocking, collect_garbage, deadline, resolve};
+use crate::runtime::{OrRaise, begin_exit, blocking, deadline, node, resolve};
 
-static NODE: PerProcess<OnceCell<&'static Node>> = PerProcess::new();
-static EXITING: PerProcess<AtomicBool> = PerProcess::new();
-
-/// Starts at first use, and again in a forked child.
-pub fn node() -> PyResult<&'static Node> {
-    let start = || {
-        Node::start(Limits::default()).inspect(|node| {
-            node.on_collect(|collected| {
-                WORKERS.run(move || {
-                    if !is_exiting() {
-                        Python::try_attach(|py| _ = collect_garbage(py));
-                    }
-                    drop(collected);
-                });
-            });
-        })
-    };
-    NODE.get().get_or_try_init(start).copied().or_raise()
-}
-
-pub fn is_exiting() -> bool {
-    EXITING.get().load(SeqCst)
-}
-
-/// For `atexit`. Our threads must not be calling the driver while it is torn down.
+/// Runs from `atexit`. Waits for the core's threads, which must not call CUDA while it shuts down.
 #[pyfunction]
 pub fn exiting(py: Python<'_>) {
-    EXITING.get().store(true, SeqCst);
-    if let Some(node) = NODE.get().get() {
+    if let Some(node) = begin_exit() {
         blocking(py, || node.settle());
     }
 }

@@ -1,17 +1,51 @@
-//! How a call into the core waits, and how it fails.
+//! Connects the core to the interpreter: starts this process's node, releases the GIL around
+//! waits, retries when memory is short, and turns the core's errors into exceptions.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use gpu_mat_core::{Device, Promise, Reason, Result, Shortage, Stream, Wait, keeping_context};
+use gpu_mat_core::{
+    Device, Limits, Node, PerProcess, Promise, Reason, Result, Shortage, Stream, WORKERS, Wait,
+    keeping_context,
+};
+use once_cell::sync::OnceCell;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-
-use crate::process::node;
 
 pyo3::import_exception!(gpu_mat._error, Error);
 
 /// How often a wait for another process looks for Ctrl-C.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+static NODE: PerProcess<OnceCell<&'static Node>> = PerProcess::new();
+static EXITING: PerProcess<AtomicBool> = PerProcess::new();
+
+/// This process's node. It starts at first use, and a forked child starts one of its own.
+pub fn node() -> PyResult<&'static Node> {
+    let start = || {
+        Node::start(Limits::default()).inspect(|node| {
+            node.on_collect(|collected| {
+                WORKERS.run(move || {
+                    if !is_exiting() {
+                        Python::try_attach(|py| _ = collect_garbage(py));
+                    }
+                    drop(collected);
+                });
+            });
+        })
+    };
+    NODE.get().get_or_try_init(start).copied().or_raise()
+}
+
+pub fn is_exiting() -> bool {
+    EXITING.get().load(SeqCst)
+}
+
+/// Records that the interpreter is exiting, and gives the node if one was ever started.
+pub fn begin_exit() -> Option<&'static Node> {
+    EXITING.get().store(true, SeqCst);
+    NODE.get().get().copied()
+}
 
 /// Turns the core's errors into exceptions.
 pub trait OrRaise<T> {
@@ -34,7 +68,8 @@ pub fn blocking<T: Send>(py: Python<'_>, job: impl FnOnce() -> T + Send) -> T {
     py.detach(|| keeping_context(job))
 }
 
-/// Keeps the GIL if the job needs no wait: getting it back can take milliseconds.
+/// Runs a job, and releases the GIL only if the job has to wait. Getting the GIL back can take
+/// milliseconds.
 pub fn soon<T: Send>(py: Python<'_>, job: impl Fn(Wait) -> Result<T> + Sync) -> Result<T> {
     match job(Wait::No) {
         Err(error) if error.reason == Reason::WouldBlock => blocking(py, || job(Wait::Yes)),
@@ -42,7 +77,8 @@ pub fn soon<T: Send>(py: Python<'_>, job: impl Fn(Wait) -> Result<T> + Sync) -> 
     }
 }
 
-/// Waits for a promise without the GIL. Ctrl-C abandons it, and is the outer error.
+/// Waits for a promise without the GIL. Ctrl-C abandons the promise and gives the outer error;
+/// the inner result is the promise's own.
 pub fn resolve<T: Send + 'static>(py: Python<'_>, promise: Promise<T>) -> PyResult<Result<T>> {
     let mut outcome = promise.now();
     loop {
@@ -77,7 +113,7 @@ pub fn with_room_until<T>(
         match call()? {
             Err(error) if error.reason.is_shortage() => {
                 let (node, elapsed) = (node()?, since.get_or_insert_with(Instant::now).elapsed());
-                // Round 0 is often enough, and a collection can take a tenth of a second.
+                // Collect garbage only if the first retry failed: it can take a tenth of a second.
                 if round == 1 {
                     collect_garbage(py)?;
                 }
@@ -94,7 +130,7 @@ pub fn with_room_until<T>(
     }
 }
 
-pub fn collect_garbage(py: Python<'_>) -> PyResult<()> {
+fn collect_garbage(py: Python<'_>) -> PyResult<()> {
     py.import("gc")?.call_method0("collect").map(drop)
 }
 

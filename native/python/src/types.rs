@@ -1,59 +1,58 @@
 //! Element types and devices, as Python's protocols name them.
 
+use std::ffi::CStr;
+
 use dlpark::ffi::{DLDataType, DLDataTypeCode as Code};
-use gpu_mat_core::{Access, DType, Device};
+use gpu_mat_core::{Access, DType, Device, Kind};
 use pyo3::PyErr;
 use pyo3::exceptions::PyTypeError;
 
-/// NumPy's and PyTorch's name.
-pub fn name(dtype: DType) -> String {
-    let kind = match code(dtype) {
-        Code::UINT => "uint",
-        Code::INT => "int",
-        Code::FLOAT => "float",
-        _ => "bfloat",
-    };
-    format!("{kind}{}", dtype.size() * 8)
+// Evaluated by the compiler, so a new element type does not build until `spelling` has an arm for it.
+const _: () = {
+    let mut index = 0;
+    while index < DType::ALL.len() {
+        spelling(DType::ALL[index]);
+        index += 1;
+    }
+};
+
+/// DLPack's code, and the `struct` module's format if Python has the type.
+const fn spelling(dtype: DType) -> (Code, Option<&'static CStr>) {
+    match (dtype.kind(), dtype.bits(), dtype.exponent_bits()) {
+        (Kind::Unsigned, 8, _) => (Code::UINT, Some(c"B")),
+        (Kind::Unsigned, 16, _) => (Code::UINT, Some(c"H")),
+        (Kind::Unsigned, 32, _) => (Code::UINT, Some(c"I")),
+        (Kind::Unsigned, 64, _) => (Code::UINT, Some(c"L")),
+        (Kind::Signed, 8, _) => (Code::INT, Some(c"b")),
+        (Kind::Signed, 16, _) => (Code::INT, Some(c"h")),
+        (Kind::Signed, 32, _) => (Code::INT, Some(c"i")),
+        (Kind::Signed, 64, _) => (Code::INT, Some(c"l")),
+        (Kind::Float, 16, 5) => (Code::FLOAT, Some(c"e")),
+        (Kind::Float, 32, 8) => (Code::FLOAT, Some(c"f")),
+        (Kind::Float, 64, 11) => (Code::FLOAT, Some(c"d")),
+        (Kind::Float, 16, 8) => (Code::BFLOAT, None),
+        _ => panic!("the new element type needs a DLPack code and a format"),
+    }
 }
 
 pub fn dlpack(dtype: DType) -> DLDataType {
-    DLDataType::scalar(code(dtype), dtype.size() as u8 * 8)
+    DLDataType::scalar(spelling(dtype).0, dtype.bits() as u8)
 }
 
-/// The array interface's `typestr`, which bfloat16 lacks.
+/// The buffer protocol's format, or `None` for a type that Python lacks, such as bfloat16.
+pub fn format(dtype: DType) -> Option<&'static CStr> {
+    spelling(dtype).1
+}
+
+/// The array interface's `typestr`. The types that have no `format` have none.
 pub fn typestr(dtype: DType) -> Option<String> {
-    let kind = [(Code::UINT, 'u'), (Code::INT, 'i'), (Code::FLOAT, 'f')];
-    let (_, kind) = kind.into_iter().find(|&(it, _)| it == code(dtype))?;
-    Some(format!("{}{kind}{}", if dtype.size() == 1 { '|' } else { '<' }, dtype.size()))
-}
-
-/// The `struct` module's format, which bfloat16 lacks.
-pub fn format(dtype: DType) -> Option<&'static std::ffi::CStr> {
-    use DType::*;
-    Some(match dtype {
-        U8 => c"B",
-        U16 => c"H",
-        U32 => c"I",
-        U64 => c"L",
-        S8 => c"b",
-        S16 => c"h",
-        S32 => c"i",
-        S64 => c"l",
-        F16 => c"e",
-        F32 => c"f",
-        F64 => c"d",
-        BF16 => return None,
-    })
-}
-
-fn code(dtype: DType) -> Code {
-    use DType::*;
-    match dtype {
-        U8 | U16 | U32 | U64 => Code::UINT,
-        S8 | S16 | S32 | S64 => Code::INT,
-        F16 | F32 | F64 => Code::FLOAT,
-        BF16 => Code::BFLOAT,
-    }
+    let order = if dtype.size() == 1 { '|' } else { '<' };
+    let kind = match dtype.kind() {
+        Kind::Unsigned => 'u',
+        Kind::Signed => 'i',
+        Kind::Float => 'f',
+    };
+    format(dtype).map(|_| format!("{order}{kind}{}", dtype.size()))
 }
 
 /// The type that passes a test, or an error that shows `given`.
@@ -62,7 +61,7 @@ pub fn find(
     given: impl FnOnce() -> String,
 ) -> Result<DType, PyErr> {
     DType::ALL.into_iter().find(|&dtype| matches(dtype)).ok_or_else(|| {
-        let known = DType::ALL.map(name).join(", ");
+        let known = DType::ALL.map(DType::python_name).join(", ");
         PyTypeError::new_err(format!(
             "GpuMat has no dtype {}; it has little-endian {known}",
             given()

@@ -1,16 +1,14 @@
-//! Another library's array, by whichever protocol it speaks.
+//! The description of another library's array, which importing by any protocol gives.
 
 use std::any::Any;
 
 use gpu_mat_core::{DType, Device, Layout, MAX_RANK};
-use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
-use pyo3::intern;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::call::OrRaise;
-use crate::{buffer_protocol, cuda_array, dlpack, types};
+use crate::runtime::OrRaise;
 
-/// Its producer vouches for the memory until this is dropped, which needs the GIL.
+/// The array's library keeps the memory valid until this is dropped. Dropping it needs the GIL.
 pub struct Array {
     pub address: u64,
     pub layout: Layout,
@@ -18,50 +16,7 @@ pub struct Array {
     pub _keep: Box<dyn Any>,
 }
 
-impl Array {
-    /// Memory that holds the object's values, or an error. `stream` is where the array's pending
-    /// work is, if the caller knows.
-    pub fn import(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Self> {
-        let py = object.py();
-        let (object, claimed): (Bound<'_, PyAny>, Option<String>) = py
-            .import(intern!(py, "gpu_mat._meaning"))?
-            .call_method1(intern!(py, "prepare"), (object,))?
-            .extract()?;
-        let array = Self::by_protocol(&object, stream)?;
-        let exported = types::name(array.layout.dtype());
-        if let Some(claimed) = claimed.filter(|claimed| *claimed != exported) {
-            return Err(PyTypeError::new_err(format!(
-                "the array has dtype {claimed}, but exports its memory as {exported}: \
-                 convert it to another dtype first"
-            )));
-        }
-        if array.address == 0 && array.layout.bytes() > 0 {
-            return Err(PyBufferError::new_err("the array has elements, but no memory"));
-        }
-        Ok(array)
-    }
-
-    fn by_protocol(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Self> {
-        let py = object.py();
-        // First, because it has any stride and read-only arrays in every version of NumPy.
-        if let Some(array) = buffer_protocol::import(object)? {
-            Ok(array)
-        } else if object.hasattr(intern!(py, "__dlpack__"))? {
-            dlpack::import(object, stream)
-        } else if let Some(interface) =
-            object.getattr_opt(intern!(py, "__cuda_array_interface__"))?
-        {
-            cuda_array::import(object, &interface)
-        } else {
-            Err(PyTypeError::new_err(format!(
-                "expected an array with __dlpack__, __cuda_array_interface__ or the buffer protocol, got {}",
-                object.get_type().name()?
-            )))
-        }
-    }
-}
-
-/// A layout from signed numbers. No strides, which are in bytes, means dense.
+/// Checks the signed numbers that a protocol reports. Strides are in bytes, and `None` means dense.
 pub fn layout(dtype: DType, shape: Vec<i128>, strides: Option<Vec<i128>>) -> PyResult<Layout> {
     if shape.len() > MAX_RANK {
         let why =

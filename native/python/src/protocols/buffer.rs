@@ -1,4 +1,4 @@
-//! Python's buffer protocol, out and in, for host memory.
+//! Exports and imports host memory through Python's buffer protocol.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -10,32 +10,34 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use crate::array::{self, Array};
-use crate::hold::{Axes, Hold};
-use crate::mat::Mat;
+use super::array::{self, Array};
+use crate::anchor::{Anchor, Axes};
 use crate::types;
 
 /// What a view's `internal` points to.
-type Kept = (Axes, Arc<Hold>);
+type Kept = (Axes, Arc<Anchor>);
 
+/// Fills a view of the Python object `mat`. The view keeps the anchor until it is released.
+///
 /// # Safety
 /// On success, `release` is called with the view exactly once.
 pub unsafe fn export(
-    mat: &Bound<'_, Mat>,
+    mat: &Bound<'_, PyAny>,
+    anchor: Arc<Anchor>,
     view: &mut ffi::Py_buffer,
     flags: c_int,
 ) -> PyResult<()> {
-    view.obj = null_mut();
-    let (hold, wants) = (mat.get().hold()?, |flag| flags & flag == flag);
-    let (layout, reference) = (&hold.0.layout, &hold.0.reference);
+    let wants = |flag| flags & flag == flag;
+    let (layout, reference) = (&anchor.0.layout, &anchor.0.reference);
     let refuse = |why: &str| Err(PyBufferError::new_err(format!("the mat {why}")));
     if reference.device() != Device::Host {
         return refuse("is on a GPU: use from_dlpack, or copy it with tobytes()");
     }
     let Some(format) = types::format(layout.dtype()) else {
-        return refuse(
-            "is bfloat16, which NumPy and the buffer protocol lack: use PyTorch's or JAX's from_dlpack",
-        );
+        return refuse(&format!(
+            "is {}, which NumPy and the buffer protocol lack: use PyTorch's or JAX's from_dlpack",
+            layout.dtype().python_name()
+        ));
     };
     if wants(ffi::PyBUF_WRITABLE) && reference.access() == Access::Read {
         return refuse("is read-only");
@@ -48,9 +50,9 @@ pub unsafe fn export(
     {
         return refuse("is not contiguous in the order asked for");
     }
-    let mut axes = hold.axes()?;
+    let mut axes = anchor.axes()?;
     let ranked = |flag| wants(flag) && !layout.shape().is_empty();
-    view.buf = hold.address(mat.py())? as *mut _;
+    view.buf = anchor.address(mat.py())? as *mut _;
     view.len = layout.bytes() as isize;
     view.itemsize = layout.dtype().size() as isize;
     view.readonly = c_int::from(reference.access() == Access::Read);
@@ -59,7 +61,7 @@ pub unsafe fn export(
     view.shape = if ranked(ffi::PyBUF_ND) { axes.shape.as_mut_ptr() } else { null_mut() };
     view.strides = if ranked(ffi::PyBUF_STRIDES) { axes.strides.as_mut_ptr() } else { null_mut() };
     view.suboffsets = null_mut();
-    view.internal = Box::into_raw(Box::<Kept>::new((axes, hold))).cast();
+    view.internal = Box::into_raw(Box::<Kept>::new((axes, anchor))).cast();
     view.obj = mat.clone().into_ptr();
     Ok(())
 }
@@ -89,7 +91,7 @@ pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
         Ok(dtype) => dtype.to_string(),
         Err(_) => format!("with format {format:?} and {size}-byte elements"),
     };
-    let dtype = types::find(|it| types::name(it) == format!("{kind}{}", size * 8), given)?;
+    let dtype = types::find(|it| it.python_name() == format!("{kind}{}", size * 8), given)?;
     let layout = array::layout(
         dtype,
         view.getattr("shape")?.extract()?,

@@ -1,13 +1,13 @@
-//! `__cuda_array_interface__`, out and in.
+//! Exports and imports GPU memory through `__cuda_array_interface__`.
 
 use gpu_mat_core::{Access, DType, Device, locate};
 use pyo3::exceptions::{PyAttributeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::array::{self, Array};
-use crate::call::{OrRaise, blocking};
-use crate::hold::{Axes, Hold};
+use super::array::{self, Array};
+use crate::anchor::{Anchor, Axes};
+use crate::runtime::{OrRaise, blocking};
 use crate::types;
 
 /// Fails with the exception that makes `hasattr` false, so that consumers try another protocol.
@@ -19,16 +19,20 @@ pub fn typestr(device: Device, dtype: DType) -> PyResult<String> {
     })
 }
 
-pub fn export<'py>(py: Python<'py>, hold: &Hold, typestr: String) -> PyResult<Bound<'py, PyDict>> {
+pub fn export<'py>(
+    py: Python<'py>,
+    anchor: &Anchor,
+    typestr: String,
+) -> PyResult<Bound<'py, PyDict>> {
     let (Axes { shape, strides }, layout, interface) =
-        (hold.axes()?, &hold.0.layout, PyDict::new(py));
-    hold.await_writes(py)?;
-    let address = if layout.bytes() == 0 { 0 } else { hold.address(py)? };
+        (anchor.axes()?, &anchor.0.layout, PyDict::new(py));
+    anchor.await_writes(py)?;
+    let address = if layout.bytes() == 0 { 0 } else { anchor.address(py)? };
     let strides = (!layout.is_contiguous()).then(|| PyTuple::new(py, strides)).transpose()?;
     interface.set_item("shape", PyTuple::new(py, shape)?)?;
     interface.set_item("strides", strides)?;
     interface.set_item("typestr", typestr)?;
-    interface.set_item("data", (address, hold.0.reference.access() == Access::Read))?;
+    interface.set_item("data", (address, anchor.0.reference.access() == Access::Read))?;
     interface.set_item("stream", py.None())?;
     interface.set_item("version", 3)?;
     Ok(interface)

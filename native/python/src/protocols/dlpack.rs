@@ -1,4 +1,4 @@
-//! DLPack, out and in.
+//! Exports and imports host and GPU memory through DLPack.
 
 use std::sync::Arc;
 
@@ -14,9 +14,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::array::{self, Array};
-use crate::call::OrRaise;
-use crate::hold::{Axes, Hold};
+use super::array::{self, Array};
+use crate::anchor::{Anchor, Axes};
+use crate::runtime::OrRaise;
 use crate::types;
 
 pub fn device(device: Device) -> DLDevice {
@@ -36,13 +36,13 @@ fn our_device(device: DLDevice) -> Option<Device> {
     }
 }
 
-/// A capsule whose data is ready on every stream, so also on the consumer's.
+/// Makes a capsule. It waits for pending writes first, so the consumer may read on any stream.
 pub fn export<'py>(
     py: Python<'py>,
-    hold: Arc<Hold>,
+    anchor: Arc<Anchor>,
     request: &ExportRequest<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let source = hold.0.reference.device();
+    let source = anchor.0.reference.device();
     let target = request
         .device()
         .map_or(Some(source), our_device)
@@ -54,43 +54,44 @@ pub fn export<'py>(
         )));
     }
     if source != Device::Host && !matches!(request.cuda_stream(), Ok(CudaStreamRequest::NoSync)) {
-        hold.await_writes(py)?;
+        anchor.await_writes(py)?;
     }
-    let hold = if copied { hold.copy(py, target)? } else { hold };
+    let anchor = if copied { anchor.copy(py, target)? } else { anchor };
     let mut flags = DlpackFlags::empty();
     flags.set(DlpackFlags::IS_COPIED, copied);
-    flags.set(DlpackFlags::READ_ONLY, hold.0.reference.access() == Access::Read);
+    flags.set(DlpackFlags::READ_ONLY, anchor.0.reference.access() == Access::Read);
     match request.abi() {
         ExportAbi::Versioned => {
-            tensor::<DLManagedTensorVersioned>(py, hold, flags)?.into_pyobject(py)
+            tensor::<DLManagedTensorVersioned>(py, anchor, flags)?.into_pyobject(py)
         }
-        // It has no flags. Refusing read-only mats, as NumPy does, would shut JAX out.
-        ExportAbi::Legacy => tensor::<DLManagedTensor>(py, hold, flags)?.into_pyobject(py),
+        // The old format cannot say "read-only". NumPy refuses to export in that case, but we do
+        // not, because JAX asks for this format.
+        ExportAbi::Legacy => tensor::<DLManagedTensor>(py, anchor, flags)?.into_pyobject(py),
     }
 }
 
 fn tensor<M: ManagedTensorBase>(
     py: Python<'_>,
-    hold: Arc<Hold>,
+    anchor: Arc<Anchor>,
     flags: DlpackFlags,
 ) -> PyResult<Managed<M>> {
-    let (dtype, place) = (hold.0.layout.dtype(), device(hold.0.reference.device()));
+    let (dtype, place) = (anchor.0.layout.dtype(), device(anchor.0.reference.device()));
     let (Axes { shape, strides }, address, size) =
-        (hold.axes()?, hold.address(py)?, dtype.size() as isize);
+        (anchor.axes()?, anchor.address(py)?, dtype.size() as isize);
     if strides.iter().chain(&[address as isize]).any(|bytes| bytes % size != 0) {
         return Err(PyBufferError::new_err(format!(
             "DLPack needs whole, aligned elements, and this {} mat has byte strides {strides:?} \
              and offset {}: pass copy=True",
-            types::name(dtype),
-            hold.0.layout.offset()
+            dtype.python_name(),
+            anchor.0.layout.offset()
         )));
     }
     let shape: Vec<_> = shape.iter().map(|&length| length as i64).collect();
     let strides: Vec<_> = strides.iter().map(|bytes| (bytes / size) as i64).collect();
-    let mut tensor = Dynamic::new(shape, strides).initialize_as::<M>(hold).map_err(malformed)?;
+    let mut tensor = Dynamic::new(shape, strides).initialize_as::<M>(anchor).map_err(malformed)?;
     tensor.set_data(address as *mut _).set_device(place).set_dtype(types::dlpack(dtype));
-    // SAFETY: the tensor owns the hold, which keeps this layout's memory. The flags are those of
-    // the hold's reference, and a copy has no other holder.
+    // SAFETY: the tensor owns the anchor, which keeps this layout's memory. The flags are those of
+    // the anchor's reference, and a copy has no other user.
     unsafe {
         tensor.set_flags_unchecked(flags);
         Ok(tensor.finish())
