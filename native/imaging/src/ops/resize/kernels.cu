@@ -44,7 +44,7 @@ template <int C> __device__ void store(const Job &job, int x, int y, bool inside
   } else if (job.type == U8) {
 #pragma unroll
     for (int c = 0; c < C; c++) *(u8 *)(at + c * job.channel) = min(__float2uint_rn(values[c]), 255u);
-  } else if (job.type == F16 || job.type == BF16) {
+  } else { // F16 or BF16
 #pragma unroll
     for (int c = 0; c < C; c++) {
       unsigned wide = __float_as_uint(values[c]);
