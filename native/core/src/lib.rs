@@ -36,11 +36,12 @@ pub use memory::cuda::{driver_info, keeping_context};
 pub use memory::host::system::check_room as check_host_room;
 pub use memory::{Access, Device, DeviceInfo, IpcHandle, Memory, devices, gpu_count, locate};
 pub use node::{
-    Allocation, Borrow, BufferInfo, Foreign, Node, OpenOptions, ShareOptions, Shortage, Stats,
+    Allocation, Borrow, BufferInfo, Foreign, Node, OpenOptions, ShareOptions, Shares, Shortage,
+    Stats,
 };
 pub use os::fork::PerProcess;
 pub use os::ids::unique_id;
-pub use os::promise::Promise;
+pub use os::promise::{LONG_LIST, Promise};
 pub use os::threads::{Pool, WORKERS};
 pub use owner::Limits;
 pub use wire::{Handle, Identity, Tag, Terms, fuzz};

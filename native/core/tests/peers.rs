@@ -33,7 +33,7 @@ fn share(owner: &'static Node, mat: &Mat) -> Result<Handle> {
             mat,
             &ShareOptions {
                 terms,
-                copy: false,
+                copy: None,
                 site: Site::default(),
                 stream: None,
                 receipt: None,

@@ -117,6 +117,22 @@ impl Buffer {
         }
     }
 
+    /// Like `finish_foreign`, for one of many buffers. That wait covers a whole device or stream,
+    /// so it is skipped if `waited` lists the device.
+    pub fn finish_foreign_once(
+        &self,
+        stream: Option<&Stream>,
+        waited: &mut Vec<Device>,
+        wait: Wait,
+    ) -> Result<()> {
+        if self.device != Device::Host && self.order.is_exposed() && !waited.contains(&self.device)
+        {
+            self.finish_foreign(stream, wait)?;
+            waited.push(self.device);
+        }
+        Ok(())
+    }
+
     /// Makes a queue's later work wait for ours.
     pub fn precede(&self, queue: &dyn Queue, scope: Scope) -> Result<()> {
         self.order.pending(scope).iter().try_for_each(|fence| queue.after(fence))

@@ -54,6 +54,9 @@ pub(crate) trait RemoteOwner: Send + Sync {
     /// Resolves when the owner can see all that we have sent, or has been found stalled.
     fn flushed(&self) -> Promise<()>;
 
+    /// Resolves when the owner has acted on all that we have sent, or at the deadline.
+    fn synced(&self, deadline: Option<Instant>) -> Promise<()>;
+
     /// Calls `callback`, on one of the library's threads, when the owner has died.
     fn watch(self: Arc<Self>, callback: Box<dyn FnOnce() + Send>) -> OwnerWatch;
 }

@@ -44,6 +44,11 @@ impl Stream {
         Self { device: stream.device(), address: stream.address(), queue: Arc::new(stream) }
     }
 
+    /// The stream that a device's work goes to when no other is named.
+    pub(crate) fn of_device(device: Device) -> Result<Self> {
+        Ok(Self { device, address: 0, queue: device.backend()?.queue()? })
+    }
+
     /// Where its work runs.
     pub fn device(&self) -> Device {
         self.device

@@ -228,7 +228,10 @@ impl RemoteOwner for Connection {
         if !self.socket.is_catching_up() {
             return Promise::ready(());
         }
-        let deadline = Some(Instant::now() + STALLED);
+        self.synced(Some(Instant::now() + STALLED))
+    }
+
+    fn synced(&self, deadline: Option<Instant>) -> Promise<()> {
         self.ask(|request| ToOwner::Sync { request }, deadline).map(|_| Ok(()))
     }
 

@@ -1,6 +1,7 @@
 //! A holder's dealings with one owner: opening its handles, mapping its blocks, and acting on what
 //! it sends.
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,7 +10,7 @@ use std::time::Instant;
 use super::connection::{Connection, unfitting_answer};
 use super::mappings::{Mappings, mapped_access};
 use super::remote_lease::RemoteLease;
-use crate::buffer::{Buffer, Heap, Reference};
+use crate::buffer::{Buffer, Heap, Reference, RemoteOwner};
 use crate::ipc::endpoint::owner_down;
 use crate::ipc::open_table::{self, OpenTable};
 use crate::ipc::reactor::Source;
@@ -21,7 +22,7 @@ use crate::os::fork::Descriptor;
 use crate::os::locks::Mutex;
 use crate::os::threads::{COLLECTOR, Standby};
 use crate::wire::{Answer, LeaseId, OwnerId, ToHolder, ToOwner};
-use crate::{Error, Handle, Reason, Result, unique_id};
+use crate::{Error, Handle, Promise, Reason, Result, unique_id};
 
 /// What a session needs of the process that it is in.
 pub(super) trait Context: Sync {
@@ -86,9 +87,44 @@ impl Session {
         deadline: Option<Instant>,
         done: impl FnOnce(Result<Reference>) + Send + 'static,
     ) {
+        let this = self.clone();
+        self.lease(handle, false, deadline, move |leased| done(this.reference(leased)));
+    }
+
+    /// Like `open` for each handle. All the requests are sent before any answer is awaited, and
+    /// only the first for each block maps it.
+    pub fn open_all(
+        self: Arc<Self>,
+        handles: Vec<Handle>,
+        deadline: Option<Instant>,
+    ) -> Promise<Vec<Result<Reference>>> {
+        let mut blocks = BTreeSet::new();
+        let lease = |handle: Handle| {
+            let (resolver, promise) = Promise::pending();
+            let mapped_by_another = !blocks.insert((handle.body.block, mapped_access(&handle)));
+            self.lease(handle, mapped_by_another, deadline, |leased| resolver.resolve(leased));
+            promise
+        };
+        Promise::all(handles.into_iter().map(lease).collect())
+            .map(move |all| Ok(all?.into_iter().map(|leased| self.reference(leased)).collect()))
+    }
+
+    fn reference(&self, leased: Result<Leased>) -> Result<Reference> {
+        let Leased { handle, lease, buffer } = leased?;
+        let buffer = buffer.or_else(|| self.mapping(&handle)).ok_or_else(owner_down)?;
+        Reference::opened(buffer, &handle, lease)
+    }
+
+    fn lease(
+        self: &Arc<Self>,
+        handle: Handle,
+        mapped_by_another: bool,
+        deadline: Option<Instant>,
+        done: impl FnOnce(Result<Leased>) + Send + 'static,
+    ) {
         // `known` is held until the reply, so that it cannot be dropped as idle meanwhile.
         let (this, id, known) = (self.clone(), unique_id(), self.mapping(&handle));
-        let mapped = known.is_some();
+        let mapped = known.is_some() || mapped_by_another;
         let request = (id, ToOwner::Open { lease: id, ticket: handle.ticket(), mapped });
         let standby = Arc::new(Standby::default());
         let mapper = standby.clone();
@@ -105,18 +141,20 @@ impl Session {
             let under_way = OpenUnderWay(this.connection.clone(), id);
             // From here on, a failure drops the lease, and that gives the open back.
             let lease = RemoteLease::new(this.connection.clone(), id, !mapped);
-            if let Some(buffer) = this.mapping(&handle).or(known) {
-                return done(Reference::opened(buffer, &handle, lease));
+            let buffer = this.mapping(&handle).or(known);
+            if buffer.is_some() || mapped {
+                return done(Ok(Leased { handle, lease, buffer }));
             }
             mapper.run(move || {
                 let buffer = this.map(&handle, answer, file);
                 drop(under_way);
-                match buffer.and_then(move |buffer| Reference::opened(buffer, &handle, lease)) {
-                    Ok(opened) => done(Ok(opened)),
+                match buffer {
+                    Ok(buffer) => done(Ok(Leased { handle, lease, buffer: Some(buffer) })),
                     // The caller may try again at once, so the owner must first get the open back.
-                    Err(error) => (this.connection)
-                        .ask(|request| ToOwner::Sync { request }, deadline)
-                        .then(|_| done(Err(error))),
+                    Err(error) => {
+                        drop(lease);
+                        this.connection.synced(deadline).then(|_| done(Err(error)));
+                    }
                 }
             });
         });
@@ -128,7 +166,7 @@ impl Session {
     }
 
     /// Ends the opens that a handle has left.
-    pub fn revoke(&self, handle: &Handle, deadline: Option<Instant>) -> crate::Promise<()> {
+    pub fn revoke(&self, handle: &Handle, deadline: Option<Instant>) -> Promise<()> {
         self.connection.revoke(handle, deadline)
     }
 
@@ -181,6 +219,14 @@ impl Session {
             (region, _) => region,
         }
     }
+}
+
+/// A lease that the owner has granted.
+struct Leased {
+    handle: Handle,
+    lease: RemoteLease,
+    /// `None` if another open of the same batch maps the block.
+    buffer: Option<Arc<Buffer>>,
 }
 
 /// When dropped, lets the next open that needs a mapping go to the owner.

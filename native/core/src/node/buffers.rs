@@ -1,7 +1,9 @@
 //! Making buffers, releasing them, and freeing the cache.
 
+use std::sync::Arc;
+
 use super::facade::Node;
-use crate::buffer::{Grant, Mat, Note, Origin, Reference};
+use crate::buffer::{Grant, Mat, Note, Origin, Reference, RemoteOwner};
 use crate::os::threads::{COLLECTOR, REAPER};
 use crate::{Access, Device, Layout, Memory, Promise, Result, Stream, Wait};
 
@@ -70,22 +72,43 @@ impl Node {
         stream: Option<&Stream>,
         wait: Wait,
     ) -> Result<Promise<()>> {
-        let mut remote = None;
-        if let Ok(using) = reference.acquire() {
-            remote = using.lease().and_then(|lease| lease.remote_owner());
-            Stream::check(stream, &[reference.device()])?;
-            if stream.is_some() {
-                using.buffer().finish_foreign(stream, wait)?;
-                using.note_foreign_work_done();
-            } else if using.awaits_foreign_work()
-                && using.buffer().finish_foreign(None, wait).is_ok()
-            {
-                // Waiting here saves the two thread switches to the reaper and back.
-                using.note_foreign_work_done();
+        self.release_all(std::slice::from_ref(reference), stream, wait)
+    }
+
+    /// Like [`Self::release`], with one wait for each GPU. After `WouldBlock` some references may
+    /// have been released already.
+    pub fn release_all(
+        &self,
+        references: &[Reference],
+        stream: Option<&Stream>,
+        wait: Wait,
+    ) -> Result<Promise<()>> {
+        let (owners, mut waited) = (self.remote_owners(references), Vec::new());
+        for using in references.iter().filter_map(|reference| reference.acquire().ok()) {
+            Stream::check(stream, &[using.buffer().device])?;
+            if stream.is_some() || using.awaits_foreign_work() {
+                // Waiting here saves the two thread switches to the reaper and back. Without a
+                // stream, a failure leaves the wait to the reaper.
+                match using.buffer().finish_foreign_once(stream, &mut waited, wait) {
+                    Ok(()) => using.note_foreign_work_done(),
+                    Err(error) if stream.is_some() => return Err(error),
+                    Err(_) => {}
+                }
             }
         }
-        reference.release(wait)?;
-        Ok(remote.map_or_else(|| Promise::ready(()), |remote| remote.flushed()))
+        references.iter().try_for_each(|reference| reference.release(wait))?;
+        let slow = owners.iter().filter_map(|owner| owner.flushed().now().err());
+        Ok(Promise::all(slow.collect()).map(|_| Ok(())))
+    }
+
+    /// The other processes that own the buffers of these references, each once.
+    pub(super) fn remote_owners(&self, references: &[Reference]) -> Vec<Arc<dyn RemoteOwner>> {
+        let mut owners = Vec::new();
+        for reference in references {
+            let owner = reference.acquire().ok().and_then(|using| using.lease()?.remote_owner());
+            owners.extend(owner.filter(|new| !owners.iter().any(|known| Arc::ptr_eq(known, new))));
+        }
+        owners
     }
 
     /// Frees the cache. The promise waits for peers to unmap it, but only briefly for one that

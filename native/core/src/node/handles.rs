@@ -1,33 +1,14 @@
-//! Sharing, opening and revoking.
+//! Opening and revoking handles.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::buffers::Allocation;
 use super::facade::Node;
-use crate::buffer::{Forward, Mat, Origin, Reference, Source, Use};
+use crate::buffer::{Origin, Reference};
 use crate::holder::revoked;
-use crate::owner::{Group, LOCAL, listen, open_locally};
-use crate::{
-    Access, Handle, OwnerWatch, Promise, Reason, Receipt, Result, Site, Stream, Tag, Terms,
-    WORKERS, Wait,
-};
-
-/// How to share.
-#[derive(Clone)]
-pub struct ShareOptions {
-    /// What the handle allows.
-    pub terms: Terms,
-    /// Whether foreign memory may be copied, which is the only way to share it.
-    pub copy: bool,
-    /// Where peers find this process.
-    pub site: Site,
-    /// Where any foreign work on the memory is.
-    pub stream: Option<Stream>,
-    /// Comes back when the handle, and all that is opened or forwarded from it, has ended.
-    pub receipt: Option<Receipt>,
-    /// When to stop waiting for the owner of a mat that is forwarded; `None` for never.
-    pub deadline: Option<Instant>,
-}
+use crate::owner::{Group, LOCAL, open_locally};
+use crate::wire::reference_tag;
+use crate::{Error, Handle, OwnerWatch, Promise, Result, Site, Tag, Wait};
 
 /// How to open.
 #[derive(Clone, Default)]
@@ -41,109 +22,6 @@ pub struct OpenOptions {
 }
 
 impl Node {
-    /// A handle to a mat, once the writes made so far are done.
-    pub fn share(
-        &'static self,
-        mat: &Mat,
-        options: &ShareOptions,
-        wait: Wait,
-    ) -> Result<Promise<Handle>> {
-        let (using, span) = mat.acquire()?;
-        let buffer = using.buffer().clone();
-        let mut terms = options.terms.clone();
-        // `revoke_shared_from` finds these handles by this tag. An allocated mat needs none,
-        // since its handles are found by their buffer.
-        terms.tags.extend((using.origin != Origin::Allocated).then_some(using.id));
-        if terms.access > using.access {
-            return Err(
-                Reason::ReadOnly.because("a read-only mat cannot be shared for writing, or moved")
-            );
-        }
-        if terms.moved {
-            check_sole(&using, wait)?;
-        }
-        let layout = mat.layout.at(span.address - buffer.address)?;
-        if !matches!(buffer.source, Source::Mapped(_)) {
-            listen(self.owner, &options.site, wait)?;
-        }
-        let stream = options.stream.as_ref();
-        Stream::check(stream, &[buffer.device])?;
-        buffer.finish_foreign(stream, wait)?;
-        let receipt = options.receipt.as_ref().or_else(|| using.receipt());
-        let handle = match (&buffer.source, using.lease()) {
-            (_, Some(lease)) => {
-                let (callers_tags, deadline) = (&options.terms.tags[..], options.deadline);
-                let request =
-                    Forward { buffer: &buffer, layout, terms: &terms, callers_tags, deadline };
-                match lease.forward(request, wait)?.now() {
-                    Ok(handle) => handle?,
-                    Err(answer) => return Ok(self.finish_forward(answer, mat, options)),
-                }
-            }
-            (Source::Own(_), None) => {
-                self.owner.issue(&buffer, layout, &terms, (LOCAL, None), receipt, wait)?
-            }
-            _ if options.copy => {
-                wait.allowed().and_then(|()| self.share_copy(mat, &terms, stream))?
-            }
-            _ => {
-                return Err(Reason::NotExportable.because(
-                    "borrowed memory can be shared only as a copy, since its real owner could free it",
-                ));
-            }
-        };
-        drop((using, buffer));
-        if terms.moved {
-            let released = self.release(&mat.reference, stream, wait);
-            drop(released.inspect_err(|_| _ = self.owner.revoke(handle.ticket()))?);
-        }
-        Ok(Promise::ready(handle))
-    }
-
-    /// Completes a share once a remote owner has answered: a moved mat is released, and a handle
-    /// that nobody waits for any more is revoked.
-    fn finish_forward(
-        &'static self,
-        answer: Promise<Handle>,
-        mat: &Mat,
-        options: &ShareOptions,
-    ) -> Promise<Handle> {
-        let (resolver, promise) = Promise::pending();
-        // Holding the reference keeps a garbage collector from ending the lease meanwhile.
-        let (reference, stream) = (mat.reference.clone(), options.stream.clone());
-        let moved = options.terms.moved;
-        answer.then(move |answer| match answer {
-            Ok(handle) if resolver.is_abandoned() => {
-                self.holder.known(&handle).inspect(|session| drop(session.revoke(&handle, None)));
-            }
-            Ok(handle) if moved => {
-                WORKERS.run(move || match self.release(&reference, stream.as_ref(), Wait::Yes) {
-                    Ok(released) => match released.now() {
-                        Ok(_) => resolver.resolve(Ok(handle)),
-                        Err(released) => released.then(|_| resolver.resolve(Ok(handle))),
-                    },
-                    Err(error) => {
-                        self.holder.known(&handle).inspect(|it| drop(it.revoke(&handle, None)));
-                        resolver.resolve(Err(error));
-                    }
-                })
-            }
-            answer => resolver.resolve(answer),
-        });
-        promise
-    }
-
-    fn share_copy(&self, mat: &Mat, terms: &Terms, stream: Option<&Stream>) -> Result<Handle> {
-        let copy = self.clone_into_new(
-            mat,
-            &Allocation::like(&mat.layout, mat.reference.device())?,
-            stream,
-        )?;
-        let buffer = copy.reference.acquire()?.buffer().clone();
-        copy.reference.release(Wait::Yes)?;
-        self.owner.issue(&buffer, copy.layout, terms, (LOCAL, None), None, Wait::Yes)
-    }
-
     /// Opens a handle if that needs no answer from another process. Otherwise fails with
     /// `WouldBlock`.
     pub fn open_now(&self, handle: &Handle, provisional: bool) -> Result<Reference> {
@@ -155,7 +33,7 @@ impl Node {
                 .filter(|_| !provisional)
                 .and_then(|session| session.claim(handle))
         };
-        self.finish_open(opened.ok_or_else(crate::Error::would_block)??, provisional)
+        self.finish_open(opened.ok_or_else(Error::would_block)??, provisional)
     }
 
     /// Opens any handle. Never blocks.
@@ -172,6 +50,91 @@ impl Node {
             Err(error) => resolver.resolve(Err(error)),
         });
         promise
+    }
+
+    /// Opens every handle, or none: after a failure each has the opens that it had before. It asks
+    /// all the owners at the same time, and maps each block once. Never blocks, but takes time in
+    /// proportion to the list.
+    pub fn open_all(
+        &'static self,
+        handles: Vec<Handle>,
+        options: OpenOptions,
+    ) -> Promise<Vec<Reference>> {
+        let OpenOptions { deadline, provisional, site } = options;
+        let (mut outcomes, mut to_ask) = (Vec::with_capacity(handles.len()), BTreeMap::new());
+        for (index, handle) in handles.into_iter().enumerate() {
+            let outcome = if handle.body.owner == self.owner.id {
+                Some(open_locally(self.owner, &handle))
+            } else {
+                self.holder.known(&handle).and_then(|session| session.claim(&handle))
+            };
+            if outcome.is_none() {
+                let (indices, handles): &mut (Vec<_>, Vec<_>) =
+                    to_ask.entry(handle.body.owner).or_default();
+                indices.push(index);
+                handles.push(handle);
+            }
+            outcomes.push(outcome);
+        }
+        if to_ask.is_empty() {
+            return self.all_or_none(
+                outcomes.into_iter().flatten().collect(),
+                provisional,
+                deadline,
+            );
+        }
+        let (indices, asked): (Vec<_>, Vec<_>) = (to_ask.into_values())
+            .map(|(indices, handles)| (indices, self.ask_owner(handles, site.clone(), deadline)))
+            .unzip();
+        let (resolver, promise) = Promise::pending();
+        Promise::all(asked).then(move |answers| {
+            for (indices, answer) in indices.into_iter().zip(answers.into_iter().flatten()) {
+                let answer = answer.unwrap_or_else(|error| vec![Err(error)]);
+                indices.into_iter().zip(answer).for_each(|(at, it)| outcomes[at] = Some(it));
+            }
+            let outcomes =
+                outcomes.into_iter().map(|it| it.unwrap_or_else(|| Err(Error::panicked())));
+            resolver.follow(Ok(self.all_or_none(outcomes.collect(), provisional, deadline)));
+        });
+        promise
+    }
+
+    /// Opens handles of one other process, provisionally.
+    fn ask_owner(
+        &'static self,
+        handles: Vec<Handle>,
+        site: Site,
+        deadline: Option<Instant>,
+    ) -> Promise<Vec<Result<Reference>>> {
+        let (resolver, promise) = Promise::pending();
+        self.holder.with_session(handles[0].clone(), site, deadline, move |session, _| {
+            resolver.follow(session.map(|session| session.open_all(handles, deadline)))
+        });
+        promise
+    }
+
+    /// The references if every open has succeeded. Otherwise gives the others back, and fails with
+    /// the first error once their owners have them: the caller may try again at once.
+    fn all_or_none(
+        &self,
+        outcomes: Vec<Result<Reference>>,
+        provisional: bool,
+        deadline: Option<Instant>,
+    ) -> Promise<Vec<Reference>> {
+        let Some(error) = outcomes.iter().find_map(|outcome| outcome.as_ref().err()).cloned()
+        else {
+            let finish = |outcome: Result<_>| self.finish_open(outcome?, provisional);
+            return outcomes.into_iter().map(finish).collect::<Result<_>>().into();
+        };
+        let opened: Vec<_> = outcomes.into_iter().flatten().collect();
+        self.give_back(&opened, deadline).map(|_| Err(error))
+    }
+
+    /// Releases provisional opens that nothing has used. Resolves when their owners have them back.
+    pub fn give_back(&self, opened: &[Reference], deadline: Option<Instant>) -> Promise<()> {
+        let owners = self.remote_owners(opened);
+        opened.iter().for_each(|reference| _ = reference.release(Wait::No));
+        Promise::all(owners.iter().map(|owner| owner.synced(deadline)).collect()).map(|_| Ok(()))
     }
 
     fn finish_open(&self, reference: Reference, provisional: bool) -> Result<Reference> {
@@ -209,10 +172,13 @@ impl Node {
         let using = reference.acquire()?;
         self.owner.revoke_all(match using.origin {
             Origin::Allocated => Group::Buffer(using.buffer().id),
-            _ => Group::Tagged(LOCAL, using.id),
+            _ => Group::Tagged(LOCAL, reference_tag(using.id)),
         });
         let lease = using.lease();
-        Ok(lease.map_or_else(|| Promise::ready(()), |it| it.revoke_forwarded(using.id, deadline)))
+        Ok(lease.map_or_else(
+            || Promise::ready(()),
+            |it| it.revoke_forwarded(reference_tag(using.id), deadline),
+        ))
     }
 
     /// Revokes the handles that this node shared or forwarded under a tag.
@@ -234,22 +200,4 @@ impl Node {
             .and_then(|lease| lease.remote_owner())
             .map(|owner| owner.watch(Box::new(callback))))
     }
-}
-
-/// The part of "sole, writable and unpinned" that this process can see. The ledger checks the rest.
-fn check_sole(using: &Use, wait: Wait) -> Result<()> {
-    debug_assert_eq!(using.access, Access::Write);
-    let buffer = using.buffer();
-    if !buffer.pins.lock().is_empty() {
-        return Err(Reason::Shared.because("a pinned mat cannot be moved: unpin it first"));
-    }
-    if buffer.references() > 1 {
-        wait.allowed()?;
-        crate::os::threads::COLLECTOR.flush();
-    }
-    if buffer.references() > 1 {
-        return Err(Reason::Shared
-            .because("only the sole reference can be moved, and this node has another"));
-    }
-    Ok(())
 }

@@ -7,11 +7,13 @@ mod handles;
 mod loans;
 mod pointers;
 mod report;
+mod sharing;
 mod shortage;
 
 pub use buffers::Allocation;
 pub use facade::Node;
-pub use handles::{OpenOptions, ShareOptions};
+pub use handles::OpenOptions;
 pub use pointers::{Borrow, Foreign};
 pub use report::{BufferInfo, Stats};
+pub use sharing::{ShareOptions, Shares};
 pub use shortage::Shortage;

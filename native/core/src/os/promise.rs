@@ -7,6 +7,10 @@ use crate::os::locks::{Condvar, Mutex};
 use crate::os::threads::WORKERS;
 use crate::{Error, Result};
 
+/// Work on a list that is longer than this is left to a worker. It would take too long on a BEAM's
+/// scheduler, or on the thread that reads every socket.
+pub const LONG_LIST: usize = 64;
+
 /// The result of a call that may need a peer's answer. Dropping it abandons the call.
 #[must_use = "the call may not have finished"]
 pub struct Promise<T>(Inner<T>);
@@ -87,6 +91,25 @@ impl<T: Send + 'static> Promise<T> {
         }
     }
 
+    /// A promise of every outcome, in order, once all are known.
+    pub fn all(promises: Vec<Self>) -> Promise<Vec<Result<T>>> {
+        if promises.iter().all(|promise| matches!(promise.0, Inner::Ready(_))) {
+            return Promise::ready(promises.into_iter().filter_map(|it| it.now().ok()).collect());
+        }
+        let (resolver, promise) = Promise::pending();
+        let outcomes = Mutex::new(promises.iter().map(|_| None).collect());
+        let gathering = Arc::new(Gathering { outcomes, resolver: Some(resolver) });
+        for (index, promise) in promises.into_iter().enumerate() {
+            let gathering = gathering.clone();
+            let store = move |outcome| gathering.outcomes.lock()[index] = Some(outcome);
+            match promise.now() {
+                Ok(outcome) => store(outcome),
+                Err(pending) => pending.then(store),
+            }
+        }
+        promise
+    }
+
     /// Blocks until the result or the deadline, and in the second case gives the promise back.
     /// For a user's own thread, never for one of the library's.
     pub fn wait_until(self, deadline: Option<Instant>) -> Result<Result<T>, Self> {
@@ -108,6 +131,35 @@ impl<T: Send + 'static> Promise<T> {
     /// Like [`Self::wait_until`], with no deadline but the call's own.
     pub fn wait(self) -> Result<T> {
         self.wait_until(None).unwrap_or_else(|_| Err(Error::panicked()))
+    }
+}
+
+/// The outcomes that `Promise::all` has so far. The last callback to drop this resolves it.
+struct Gathering<T: Send + 'static> {
+    outcomes: Mutex<Vec<Option<Result<T>>>>,
+    resolver: Option<Resolver<Vec<Result<T>>>>,
+}
+
+impl<T: Send + 'static> Drop for Gathering<T> {
+    fn drop(&mut self) {
+        let outcomes = std::mem::take(self.outcomes.get_mut());
+        let (is_long, resolver) = (outcomes.len() > LONG_LIST, self.resolver.take());
+        let resolve = move || {
+            let outcomes =
+                outcomes.into_iter().map(|it| it.unwrap_or_else(|| Err(Error::panicked())));
+            resolver.expect("set until drop").resolve(Ok(outcomes.collect()));
+        };
+        if is_long { WORKERS.run(resolve) } else { resolve() }
+    }
+}
+
+impl<T: Send + 'static> Resolver<T> {
+    /// Resolves as another call does.
+    pub fn follow(self, call: Result<Promise<T>>) {
+        match call.map_or_else(|error| Ok(Err(error)), Promise::now) {
+            Ok(result) => self.resolve(result),
+            Err(pending) => pending.then(|result| self.resolve(result)),
+        }
     }
 }
 

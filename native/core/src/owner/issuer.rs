@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use once_cell::sync::OnceCell;
 use siphasher::sip128::SipHasher13;
 
+use super::endings::Ending;
 use super::ledger::{Group, LeaseKey, Limits, Offer, PeerId};
 use super::ledger_lock::{LedgerLock, Payload};
 use super::peers::{COLLECT_PATIENCE, Collection, Peers};
@@ -22,10 +23,15 @@ use crate::os::ids::{own_pid, random};
 use crate::os::locks::{Mutex, RwLock};
 use crate::os::threads::{Alarm, COLLECTOR};
 use crate::os::timers;
-use crate::wire::{Body, LeaseId, OwnerId, Ticket, version};
+use crate::wire::{Body, LeaseId, OwnerId, Ticket, is_reference_tag, version};
 use crate::{
     Access, Device, Handle, Identity, Layout, Promise, Reason, Receipt, Result, Terms, Wait,
 };
+
+/// The name that Python processes give themselves.
+const PYTHON: &str = "python";
+const PYTHON_HINT: &str = ". In Python, an array or tensor that was made from a mat keeps it open, \
+    even after `release` or the end of a `with` block";
 
 pub(crate) struct Owner {
     pub id: OwnerId,
@@ -47,6 +53,20 @@ pub(crate) struct Owner {
     epoch: Instant,
     /// Revokes handles when their time is up.
     alarm: Alarm,
+}
+
+/// A request for a handle.
+pub(crate) struct Issue<'a> {
+    /// Its offset counts from the buffer's start.
+    pub layout: Layout,
+    pub terms: &'a Terms,
+    /// Who shares, and under which lease if that is not the buffer's own mat. If that is a write
+    /// lease and the handle is for reading, the caller has suspended it.
+    pub by: (PeerId, Option<LeaseId>),
+    pub receipt: Option<&'a Receipt>,
+    /// Whether the same call has just moved another view of the buffer. The ledger has then found
+    /// the buffer free of other holds already.
+    pub has_moved_sibling: bool,
 }
 
 impl Owner {
@@ -72,18 +92,10 @@ impl Owner {
         owner.alarm.start(|| owner.expire()).map(|()| owner)
     }
 
-    /// A handle to a view of one of our buffers, once the writes made so far are done. The
-    /// layout counts from the buffer's start. If `by` names a write lease and the handle is for
-    /// reading, the caller has suspended that lease.
-    pub fn issue(
-        &self,
-        buffer: &Arc<Buffer>,
-        layout: Layout,
-        terms: &Terms,
-        by: (PeerId, Option<LeaseId>),
-        receipt: Option<&Receipt>,
-        wait: Wait,
-    ) -> Result<Handle> {
+    /// A handle to a view of one of our buffers, once the writes made so far are done.
+    pub fn issue(&self, buffer: &Arc<Buffer>, issue: Issue<'_>, wait: Wait) -> Result<Handle> {
+        let Issue { layout, terms, by, receipt, has_moved_sibling } = issue;
+        let beside_sibling = has_moved_sibling.then(|| Terms { moved: false, ..terms.clone() });
         let handle = self.draft(buffer, layout, terms, wait)?;
         let (id, digest, scope) =
             (handle.body.id, handle.ticket().digest, Scope::before(terms.access));
@@ -91,6 +103,7 @@ impl Owner {
         buffer.order.finish(scope, wait)?;
         let deadline = self.step_after_releases(buffer.id, wait, |shared| {
             let (payload, receipt) = (buffer.clone(), receipt.cloned());
+            let terms = beside_sibling.as_ref().unwrap_or(terms);
             let offer = Offer { id, digest, buffer: buffer.id, payload, terms, by, receipt };
             let deadline = shared.ledger.share(offer, self.epoch.elapsed())?;
             shared.post(id, digest, terms.ttl_ms.map(Duration::from_millis));
@@ -177,7 +190,9 @@ impl Owner {
             1..=5 => format!("it is open on {}", named.join(", ")),
             count => format!("it is open on {} and {} more", named.join(", "), count - 5),
         };
-        format!("It has {} unopened handle(s), and {opened}", self.open_handles(buffer))
+        let is_python = |&(peer, _, _): &(PeerId, _, _)| self.identity_of(peer).name == PYTHON;
+        let hint = if holders.iter().any(is_python) { PYTHON_HINT } else { "" };
+        format!("It has {} unopened handle(s), and {opened}{hint}", self.open_handles(buffer))
     }
 
     /// Who has a buffer open, with what access and how often.
@@ -207,9 +222,14 @@ impl Owner {
     }
 
     pub fn revoke_all(&self, group: Group) {
+        let ending = match group {
+            Group::Tagged(_, tag) if !is_reference_tag(tag) => Ending::WatchEnded,
+            Group::Tagged(..) | Group::Buffer(_) => Ending::Revoked,
+            Group::Sponsored(_) => Ending::ForwarderDied,
+        };
         while self.lock.shared_in_turn(|shared| {
             let next = shared.ledger.handles_in(group).next();
-            next.map(|id| shared.revoke(id)).is_some()
+            next.map(|id| shared.end(id, ending)).is_some()
         }) {}
     }
 

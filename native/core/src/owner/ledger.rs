@@ -9,9 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use super::endings::{Ending, Endings};
 use crate::buffer::BufferId;
 use crate::wire::{HandleId, LeaseId};
-use crate::{Access, Error, Reason, Receipt, Result, Tag, Terms};
+use crate::{Access, Reason, Receipt, Result, Tag, Terms};
 
 /// Names one connection to this owner.
 pub(crate) type PeerId = u64;
@@ -50,6 +51,7 @@ pub(crate) struct Ledger<T> {
     leases_by_buffer: BTreeMap<(BufferId, PeerId, Access), u64>,
     deadlines: BTreeSet<(Duration, HandleId)>,
     counts: Counts,
+    endings: Endings,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -139,6 +141,7 @@ impl<T> Ledger<T> {
             leases_by_buffer: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             counts: Counts::default(),
+            endings: Endings::default(),
         }
     }
 
@@ -235,10 +238,13 @@ impl<T> Ledger<T> {
         key: LeaseKey,
         now: Duration,
     ) -> Result<()> {
-        let usable = |handle: &&Handle| {
-            handle.opens_left != Some(0) && handle.deadline.is_none_or(|deadline| now < deadline)
-        };
-        let handle = self.handles.get(&id).filter(usable).ok_or_else(expired)?;
+        let handle = self.handles.get(&id).ok_or_else(|| self.endings.refusal(id))?;
+        if handle.opens_left == Some(0) {
+            return Err(Ending::UsedUp.refusal());
+        }
+        if handle.deadline.is_some_and(|deadline| deadline <= now) {
+            return Err(Ending::TimedOut.refusal());
+        }
         if handle.digest != digest || self.leases.contains_key(&key) {
             return Err(Reason::InvalidHandle.because("the handle is not as its owner made it"));
         }
@@ -342,6 +348,11 @@ impl<T> Ledger<T> {
 
     /// Ends the opens that remain. Leases go on.
     pub fn revoke(&mut self, id: HandleId) {
+        self.end(id, Ending::Revoked);
+    }
+
+    /// Like `revoke`, with the cause that later opens are told.
+    pub fn end(&mut self, id: HandleId, ending: Ending) {
         let Some(handle) = self.handles.remove(&id) else { return };
         for group in handle.groups {
             self.handles_by.remove(&(group, id));
@@ -350,6 +361,7 @@ impl<T> Ledger<T> {
             self.deadlines.remove(&(deadline, id));
         }
         if handle.opens_left != Some(0) {
+            self.endings.record(id, ending);
             self.remove_hold_for_handle(handle.buffer, handle.access);
         }
     }
@@ -481,12 +493,6 @@ impl<T> Holds<T> {
     fn total(&self) -> usize {
         self.readers + self.writers + self.suspended
     }
-}
-
-pub(crate) fn expired() -> Error {
-    Reason::Expired.because(
-        "the handle has no opens left: it was used, revoked or timed out (see `opens:` and `ttl:`)",
-    )
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use super::issuer::Owner;
+use super::issuer::{Issue, Owner};
 use super::ledger::{LOCAL, LeaseKey};
 use crate::buffer::{Forward, Lease, Reference};
 use crate::{Access, Handle, Promise, Result, Wait, unique_id};
@@ -35,7 +35,8 @@ impl Lease for LocalLease {
             self.owner.lock.ledger(|ledger| ledger.suspend(self.key));
         }
         let by = (LOCAL, Some(self.key.1));
-        self.owner.issue(buffer, layout, terms, by, None, wait).map(Promise::ready)
+        let issue = Issue { layout, terms, by, receipt: None, has_moved_sibling: false };
+        self.owner.issue(buffer, issue, wait).map(Promise::ready)
     }
 }
 

@@ -5,6 +5,7 @@
 //! pages in the background. The `issuer` makes and ends handles. The `listener` accepts holders,
 //! and a `peer` answers each.
 
+mod endings;
 mod issuer;
 mod ledger;
 mod ledger_lock;
@@ -15,7 +16,7 @@ mod peers;
 mod poller;
 mod shared_ledger;
 
-pub(crate) use issuer::Owner;
+pub(crate) use issuer::{Issue, Owner};
 pub use ledger::Limits;
 pub(crate) use ledger::{Group, LOCAL};
 pub(crate) use listener::listen;

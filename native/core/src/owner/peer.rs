@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::issuer::Owner;
+use super::issuer::{Issue, Owner};
 use super::ledger::{Group, PeerId};
 use super::peers::{COLLECT_PATIENCE, Collection, Connected};
 use crate::ipc::reactor::Source;
@@ -143,14 +143,9 @@ impl Peer {
             return Err(Reason::Shared
                 .because("only the sole reference can be moved, and the owner has one too"));
         }
-        let handle = self.owner.issue(
-            &buffer,
-            layout.clone(),
-            terms,
-            (self.id(), Some(lease)),
-            None,
-            wait,
-        )?;
+        let (layout, by) = (layout.clone(), (self.id(), Some(lease)));
+        let issue = Issue { layout, terms, by, receipt: None, has_moved_sibling: false };
+        let handle = self.owner.issue(&buffer, issue, wait)?;
         Ok(Answer::Forwarded { handle: handle.bytes().to_vec() })
     }
 

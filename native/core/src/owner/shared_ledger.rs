@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use siphasher::sip128::SipHasher13;
 
-use super::ledger::{LeaseKey, Ledger, Limits, PeerId, expired};
+use super::endings::Ending;
+use super::ledger::{LeaseKey, Ledger, Limits, PeerId};
 use crate::Result;
 use crate::ipc::claim_log::{ENTRIES, Entry, Reader, WakeOn};
 use crate::ipc::open_table::{self, MAX_OPENS, OpenTable};
@@ -101,7 +102,7 @@ impl<T> SharedLedger<T> {
             self.withdraw(id);
         }
         if !won && self.ledger.spare_opens(id) == Some(0) {
-            return Err(expired());
+            return Err(Ending::UsedUp.refusal());
         }
         self.ledger.open(id, digest, key, now)?;
         if won {
@@ -117,8 +118,13 @@ impl<T> SharedLedger<T> {
     }
 
     pub fn revoke(&mut self, id: HandleId) {
+        self.end(id, Ending::Revoked);
+    }
+
+    /// Like `revoke`, with the cause that later opens are told.
+    pub(super) fn end(&mut self, id: HandleId, ending: Ending) {
         self.withdraw(id);
-        self.ledger.revoke(id);
+        self.ledger.end(id, ending);
     }
 
     /// Revokes a handle, and gives its payload if it had opens left.
@@ -128,7 +134,7 @@ impl<T> SharedLedger<T> {
     {
         self.withdraw(id);
         let payload = self.ledger.unopened(id).cloned();
-        self.ledger.revoke(id);
+        self.ledger.end(id, Ending::TimedOut);
         payload
     }
 

@@ -15,7 +15,9 @@ pub(crate) mod version;
 pub(crate) use handle::Body;
 pub use handle::Handle;
 pub use ids::Tag;
-pub(crate) use ids::{HandleId, LeaseId, OwnerId, RequestId, Ticket};
+pub(crate) use ids::{
+    HandleId, LeaseId, OwnerId, RequestId, Ticket, is_reference_tag, reference_tag,
+};
 pub use message::Identity;
 pub(crate) use message::{Answer, ToHolder, ToOwner};
 pub use terms::Terms;
