@@ -37,7 +37,7 @@ defmodule GpuMat do
   alias GpuMat.Diagnostics.{Report, Sample}
   alias GpuMat.Doctor.Checks
   alias GpuMat.Memory.{Buffer, Data, Pointer, View}
-  alias GpuMat.Sharing.{Open, Share}
+  alias GpuMat.Sharing.{Open, OpenAll, Share}
 
   @type type :: unquote(Type.all() |> Enum.reverse() |> Enum.reduce(&{:|, [], [&1, &2]}))
   @typedoc "A `t:type/0`, or its short name such as `:u8` or `:bf16`."
@@ -466,6 +466,78 @@ defmodule GpuMat do
   @spec drain(timeout(), keyword()) :: status()
   defdelegate drain(timeout \\ 5_000, opts \\ []), to: Share
 
+  ## Terms with many mats
+
+  @doc """
+  Like `share/2` for every mat in a term. Returns the same term with a handle in place of each.
+  The `_all` functions look inside maps, structs, lists and tuples.
+
+  It is all or nothing: after a failure, or if the caller is killed meanwhile, no handle is left and
+  no mat has been moved. It waits for the GPU once, and for each other owner once.
+
+      iex> ids = GpuMat.upload!(<<1, 2, 3>>, :u8, {3})
+      iex> {:ok, handles} = GpuMat.share_all(%{ids: ids, parts: [GpuMat.slice(ids, [0..1])], step: 3})
+      iex> {:ok, %{parts: [part], step: 3} = opened} = GpuMat.open_all(handles)
+      iex> GpuMat.download!(part)
+      <<1, 2>>
+      iex> GpuMat.release_all(opened)
+      :ok
+  """
+  @spec share_all(term(), keyword()) :: result(term())
+  defdelegate share_all(term, opts \\ []), to: Share
+
+  @doc """
+  Like `open/2` for every handle in a term, with the same options except `:into`. Returns the same
+  term with a mat in place of each.
+
+  It is all or nothing: after a failure, or if the caller is killed meanwhile, every handle has the
+  opens that it had before. Views of one buffer need one mapping.
+
+      iex> [good, used] = GpuMat.share_all!([GpuMat.new!(:u8, {4}), GpuMat.new!(:u8, {4})])
+      iex> GpuMat.release!(GpuMat.open!(used))
+      iex> {:error, %GpuMat.Error{reason: :expired}} = GpuMat.open_all([good, used])
+      iex> GpuMat.open!(good).shape
+      {4}
+  """
+  @spec open_all(term(), keyword()) :: result(term())
+  defdelegate open_all(handles, opts \\ []), to: OpenAll
+
+  @doc """
+  Like `release/2` for every mat in a term.
+
+      iex> GpuMat.release_all({GpuMat.new!(:u8, {4}), [GpuMat.new!(:u8, {4})], "and the rest"})
+      :ok
+  """
+  @spec release_all(term(), keyword()) :: status()
+  defdelegate release_all(term, opts \\ []), to: Buffer
+
+  @doc """
+  Like `revoke/2` for every handle in a term. If some fail, the others are still revoked.
+
+      iex> handles = GpuMat.share_all!(%{mask: GpuMat.new!(:u8, {4})})
+      iex> :ok = GpuMat.revoke_all(handles)
+      iex> {:error, error} = GpuMat.open_all(handles)
+      iex> error.message
+      "the handle has no opens left: it was revoked"
+  """
+  @spec revoke_all(term(), keyword()) :: status()
+  defdelegate revoke_all(handles, opts \\ []), to: Share
+
+  @doc """
+  The same view with a reference of its own, which is released by itself. It copies nothing.
+
+  Views of a mat share its one reference, so releasing any of them releases all. Retain each part
+  that you hand to another process. The buffer lasts until the last reference has ended.
+
+      iex> batch = GpuMat.upload!(<<1, 2, 3, 4>>, :u8, {2, 2})
+      iex> {:ok, row} = GpuMat.retain(GpuMat.slice(batch, [1]))
+      iex> GpuMat.release(batch)
+      iex> GpuMat.download(row)
+      {:ok, <<3, 4>>}
+  """
+  @spec retain(t()) :: result(t())
+  defdelegate retain(mat), to: Buffer
+
   ## The node
 
   @doc """
@@ -619,6 +691,26 @@ defmodule GpuMat do
   @doc "Like `revoke/2`, but raises."
   @spec revoke!(Handle.t() | t(), keyword()) :: :ok
   def revoke!(handle_or_mat, opts \\ []), do: unwrap!(revoke(handle_or_mat, opts))
+
+  @doc "Like `share_all/2`, but raises."
+  @spec share_all!(term(), keyword()) :: term()
+  def share_all!(term, opts \\ []), do: unwrap!(share_all(term, opts))
+
+  @doc "Like `open_all/2`, but raises."
+  @spec open_all!(term(), keyword()) :: term()
+  def open_all!(handles, opts \\ []), do: unwrap!(open_all(handles, opts))
+
+  @doc "Like `release_all/2`, but raises."
+  @spec release_all!(term(), keyword()) :: :ok
+  def release_all!(term, opts \\ []), do: unwrap!(release_all(term, opts))
+
+  @doc "Like `revoke_all/2`, but raises."
+  @spec revoke_all!(term(), keyword()) :: :ok
+  def revoke_all!(handles, opts \\ []), do: unwrap!(revoke_all(handles, opts))
+
+  @doc "Like `retain/1`, but raises."
+  @spec retain!(t()) :: t()
+  def retain!(mat), do: unwrap!(retain(mat))
 
   @doc "Like `drain/2`, but raises."
   @spec drain!(timeout(), keyword()) :: :ok

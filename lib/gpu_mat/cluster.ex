@@ -7,7 +7,14 @@ defmodule GpuMat.Cluster do
       iex> {GpuMat.download!(mat), meta}
       {<<1, 2, 3>>, %{frame: 7}}
 
-  A `GenServer` matches `{:gpu_mat, handle, meta}` in `handle_info/2` and calls `GpuMat.open/2`.
+  A map, struct, list or tuple can carry any number of mats:
+
+      iex> :ok = GpuMat.Cluster.send(self(), %{boxes: GpuMat.new!(:f32, {5, 4}), step: 3})
+      iex> {:ok, %{boxes: boxes, step: 3}, nil} = GpuMat.Cluster.recv()
+      iex> boxes.shape
+      {5, 4}
+
+  A `GenServer` matches `{:gpu_mat, handles, meta}` in `handle_info/2` and calls `GpuMat.open_all/2`.
   """
 
   import Kernel, except: [send: 2]
@@ -15,10 +22,11 @@ defmodule GpuMat.Cluster do
   alias GpuMat.Args.Options
   alias GpuMat.Native.Call
   alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Address, Distribution, InPlace, Open, Share, Watcher}
+  alias GpuMat.Sharing.{Address, Distribution, Open, OpenAll, Share, Versions, Watcher}
 
   @doc """
-  Shares `mat` and sends `{:gpu_mat, handle, meta}` to `dest`.
+  Shares a mat, or every mat in a term, and sends `{:gpu_mat, handles, meta}` to `dest`. `handles`
+  is what `GpuMat.share_all/2` returns. A node whose GpuMat is too old for it gives `:unsupported`.
 
   `dest` is a pid or any name that `GenServer` accepts. An unknown name gives `:unreachable` and
   changes nothing. `{name, node}` costs a round trip on each call; a pid does not.
@@ -28,19 +36,26 @@ defmodule GpuMat.Cluster do
 
   Takes the options of `GpuMat.share/2`, and:
 
-    * `:meta` - any term; `nil` by default
+    * `:meta` - any term; `nil` by default. Mats inside it are not shared
     * `:timeout` - how long to wait for the receiver's node, 5,000 ms by default. A pid waits only
       while the link to its node is full. After `:timeout` nothing was sent and no handle is left,
       unless `move: true` had already released the mat: then the error carries the `handle`
   """
-  @spec send(GenServer.server(), GpuMat.t(), keyword()) :: GpuMat.status()
+  @spec send(GenServer.server(), GpuMat.t() | map() | list() | tuple(), keyword()) ::
+          GpuMat.status()
   def send(dest, mat, opts \\ []) do
     Options.check!(opts, [:meta, :timeout | List.delete(Share.options(), :timeout)])
     deadline = Address.deadline!(opts)
 
+    if is_struct(mat, GpuMat.Handle) or not (is_map(mat) or is_list(mat) or is_tuple(mat)),
+      do: Options.malformed!("a %GpuMat{}, or a map, list or tuple with mats", mat)
+
+    share = if is_struct(mat, :"Elixir.GpuMat"), do: &Share.share/3, else: &Share.share_all/3
+
     with {:ok, pid} <- Address.whereis(dest, deadline, Address.silence(opts)),
+         :ok <- Versions.check(pid, mat, deadline),
          :ok <- Watcher.await({pid, :crash}, deadline),
-         {:ok, handle} <- Share.share(mat, share_options(opts, deadline), [{pid, :crash}]) do
+         {:ok, handle} <- share.(mat, share_options(opts, deadline), [{pid, :crash}]) do
       with :timeout <- Distribution.send(pid, {:gpu_mat, handle, opts[:meta]}, deadline),
            do: take_back(handle, dest, opts, deadline)
     else
@@ -61,7 +76,7 @@ defmodule GpuMat.Cluster do
       {:error, %{error | handle: handle, meta: opts[:meta]}}
     else
       # A forwarded handle is revoked by its owner, who may be the one that is stopped.
-      Distribution.detach(Deadline.at_least(deadline), fn -> InPlace.revoke(handle.token) end)
+      Distribution.detach(Deadline.at_least(deadline), fn -> Share.revoke_all(handle, []) end)
       {:error, error}
     end
   end
@@ -71,31 +86,33 @@ defmodule GpuMat.Cluster do
       Call.error(:timeout, "the link to the node of #{inspect(dest)} stayed full: is it stopped?")
 
   @doc "Like `send/3`, but raises."
-  @spec send!(GenServer.server(), GpuMat.t(), keyword()) :: :ok
+  @spec send!(GenServer.server(), GpuMat.t() | map() | list() | tuple(), keyword()) :: :ok
   def send!(dest, mat, opts \\ []), do: Call.unwrap!(send(dest, mat, opts))
 
   @doc """
-  Waits for a message from `send/3` and opens its handle.
+  Waits for a message from `send/3` and opens its handles, all or nothing.
 
   Takes the options of `GpuMat.open/2`. `:timeout` covers the wait for the message and the open,
   which always gets at least 100 ms. Without it, the message has 5,000 ms to come, and the open
   has its own default. When the open fails, the error carries the `handle` and `meta`, so that you
   can try again.
   """
-  @spec recv(keyword()) :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
+  @spec recv(keyword()) :: {:ok, GpuMat.t() | term(), term()} | {:error, Error.t()}
   def recv(opts \\ []) do
     Open.check!(opts)
     timeout = Keyword.get(opts, :timeout, Deadline.default_timeout())
     deadline = opts[:timeout] && Deadline.new(timeout)
 
     receive do
-      {:gpu_mat, %GpuMat.Handle{} = handle, meta} ->
+      {:gpu_mat, handle, meta} when is_map(handle) or is_list(handle) or is_tuple(handle) ->
         opts =
           if deadline,
             do: Keyword.put(opts, :timeout, Deadline.left_at_least(deadline)),
             else: opts
 
-        case Open.open(handle, opts) do
+        open = if is_struct(handle, GpuMat.Handle), do: &Open.open/2, else: &OpenAll.open_all/2
+
+        case open.(handle, opts) do
           {:ok, mat} -> {:ok, mat, meta}
           {:error, error} -> {:error, %{error | handle: handle, meta: meta}}
         end
@@ -105,6 +122,6 @@ defmodule GpuMat.Cluster do
   end
 
   @doc "Like `recv/1`, but returns `{mat, meta}` or raises."
-  @spec recv!(keyword()) :: {GpuMat.t(), term()}
+  @spec recv!(keyword()) :: {GpuMat.t() | term(), term()}
   def recv!(opts \\ []), do: Call.unwrap!(recv(opts))
 end

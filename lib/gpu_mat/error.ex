@@ -43,7 +43,7 @@ defmodule GpuMat.Error do
           reason: atom(),
           message: String.t(),
           cuda_code: non_neg_integer() | nil,
-          handle: GpuMat.Handle.t() | nil,
+          handle: term(),
           meta: term()
         }
 

@@ -7,6 +7,7 @@ defmodule GpuMat.Memory.Buffer do
   alias GpuMat.Diagnostics.Events
   alias GpuMat.Memory.{Data, Pressure}
   alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Sharing.Tree
 
   @spec new(term(), term(), keyword()) :: Call.result(GpuMat.t())
   def new(type, shape, opts) do
@@ -131,6 +132,24 @@ defmodule GpuMat.Memory.Buffer do
 
     with {:ok, ref} <- Mat.ref(mat), {:ok, bytes} <- Call.run(&Native.release(&1, ref, stream)) do
       Pressure.released(bytes)
+    end
+  end
+
+  @spec release_all(term(), keyword()) :: GpuMat.status()
+  def release_all(term, opts) do
+    stream = CudaStream.only_option!(opts)
+
+    with {:ok, refs} <- Tree.map_ok(Tree.leaves(term, :"Elixir.GpuMat"), &Mat.ref/1),
+         {:ok, sizes} <- Call.run(&Native.release_all(&1, Call.list(refs), stream)),
+         do: Enum.each(sizes, &Pressure.released/1)
+  end
+
+  @spec retain(term()) :: Call.result(GpuMat.t())
+  def retain(mat) do
+    with {:ok, {_, {type, shape, _, _} = layout} = native} <- Mat.to_native(mat),
+         {:ok, made} <- Call.wrap(Native.duplicate(native)) do
+      Pressure.acquired(Layout.bytes(type, shape))
+      {:ok, %{Mat.from_native(made, layout) | origin: mat.origin, frame: mat.frame}}
     end
   end
 

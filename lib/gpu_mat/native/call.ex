@@ -39,6 +39,15 @@ defmodule GpuMat.Native.Call do
 
   defp idle?, do: :erlang.statistics(:total_run_queue_lengths) == 0 and Native.quiet()
 
+  @doc "A list as the NIF takes it. A long one is passed in pieces first, so that no call takes long."
+  @spec list([term()]) :: Native.items()
+  def list(items) do
+    case Enum.chunk_every(items, Native.long_list()) do
+      [_, _ | _] = pieces -> Enum.reduce(pieces, nil, &Native.stage/2)
+      _short -> items
+    end
+  end
+
   @spec run((reference() -> Native.answer(value))) :: result(value) when value: var
   def run(nif), do: nif |> await() |> wrap()
 

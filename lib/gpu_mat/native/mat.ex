@@ -42,7 +42,8 @@ defmodule GpuMat.Native.Mat do
     Call.error(
       :wrong_node,
       "this mat belongs to #{inspect(node(ref))} and cannot be used on #{inspect(node())}: " <>
-        "send the handle that GpuMat.share/2 returns, and open that here"
+        "send the handle that GpuMat.share/2 returns, and open that here. Mats inside `meta:` " <>
+        "are not shared: put them in the term that GpuMat.Cluster.send/3 is given, or use GpuMat.share_all/2"
     )
   end
 

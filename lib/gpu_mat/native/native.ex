@@ -23,6 +23,8 @@ defmodule GpuMat.Native do
   @type place :: {String.t(), String.t() | nil}
   @type stream :: reference() | nil
   @type receipt :: {returns :: reference(), non_neg_integer()}
+  @typedoc "A short list, or a long one that `stage/2` has been given."
+  @type items :: list() | reference()
   @typep tag :: reference()
   @typep ms :: non_neg_integer() | nil
 
@@ -93,6 +95,33 @@ defmodule GpuMat.Native do
 
   @spec share(tag(), mat(), GpuMat.Native.Terms.t(), place()) :: answer(binary())
   def share(_tag, _mat, _terms, _place), do: :erlang.nif_error(:not_loaded)
+
+  @spec long_list() :: pos_integer()
+  def long_list, do: :erlang.nif_error(:not_loaded)
+
+  @spec stage([term()], reference() | nil) :: reference()
+  def stage(_piece, _staged), do: :erlang.nif_error(:not_loaded)
+
+  @spec share_all(tag(), items(), tuple(), place()) :: answer({reference(), [binary()]})
+  def share_all(_tag, _mats, _terms, _place), do: :erlang.nif_error(:not_loaded)
+
+  @spec commit_shares(tag(), reference()) :: answer(nil)
+  def commit_shares(_tag, _uncommitted), do: :erlang.nif_error(:not_loaded)
+
+  @spec open_all(tag(), items(), ms(), place()) :: answer([{made(), layout()}])
+  def open_all(_tag, _handles, _timeout, _place), do: :erlang.nif_error(:not_loaded)
+
+  @spec confirm_all(tag(), items()) :: answer(nil)
+  def confirm_all(_tag, _refs), do: :erlang.nif_error(:not_loaded)
+
+  @spec give_back(tag(), items(), ms()) :: answer(nil)
+  def give_back(_tag, _refs, _timeout), do: :erlang.nif_error(:not_loaded)
+
+  @spec release_all(tag(), items(), stream()) :: answer([non_neg_integer() | nil])
+  def release_all(_tag, _refs, _stream), do: :erlang.nif_error(:not_loaded)
+
+  @spec revoke_all(tag(), items(), ms(), place()) :: answer([result(nil)])
+  def revoke_all(_tag, _tokens, _timeout, _place), do: :erlang.nif_error(:not_loaded)
 
   @spec describe_handle(binary()) :: result({layout(), GpuMat.access(), boolean(), String.t()})
   def describe_handle(_token), do: :erlang.nif_error(:not_loaded)

@@ -13,12 +13,8 @@ defmodule GpuMat.Sharing.Open do
   alias GpuMat.Diagnostics.Events
   alias GpuMat.Memory.{Buffer, Data}
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.{Config, Deadline}
-  alias GpuMat.Sharing.{InPlace, Offer, Remote}
-
-  @unmappable [:unreachable, :wrong_device]
-  # A copy's default deadline grows with its size, as if the link carried 10 MB a second.
-  @copied_bytes_per_ms 10_000
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.{Copying, InPlace, Offer, Remote}
 
   @doc "Checks `open`'s options, and gives the copy mode."
   @spec check!(keyword()) :: :auto | :never | :always
@@ -47,7 +43,8 @@ defmodule GpuMat.Sharing.Open do
   @spec open_token(binary(), keyword()) :: Call.result(GpuMat.t())
   def open_token(token, opts) do
     unclaimed = fn ->
-      with {:ok, offer} <- Offer.read_token(token), do: open(offer, opts[:copy], started(opts))
+      with {:ok, offer} <- Offer.read_token(token),
+           do: open(offer, opts[:copy], Copying.started(opts))
     end
 
     Events.opened(InPlace.claim(token, nil) || unclaimed.(), false)
@@ -55,7 +52,7 @@ defmodule GpuMat.Sharing.Open do
 
   defp open_unclaimed(handle, mode, opts) do
     with {:ok, %{layout: {type, shape, _, _}} = offer} <- Offer.read(handle) do
-      opts = started(opts)
+      opts = Copying.started(opts)
 
       if into = Placement.into!(opts, type, shape),
         do: open_into(offer, mode, into, opts),
@@ -67,32 +64,26 @@ defmodule GpuMat.Sharing.Open do
     do: raise(ArgumentError, ":into copies, so it cannot go with copy: :never")
 
   defp open_into(offer, _mode, into, opts) do
-    with :ok <- copyable(offer, %Error{reason: :not_exportable, message: ":into was given"}),
+    with :ok <- Copying.check(offer, %Error{reason: :not_exportable, message: ":into was given"}),
          :ok <- Data.check_writable(into),
-         {:error, %{reason: reason} = why} when reason in @unmappable <-
-           clone(offer, Keyword.take(opts, [:into, :stream]), timeout(opts, 0)),
+         {:error, why} <-
+           clone(offer, Keyword.take(opts, [:into, :stream]), Copying.timeout(opts, 0)),
          {:ok, copy} <- fall_back(offer, why, [device: :host] ++ opts) do
       Buffer.using(copy, &Buffer.clone(&1, Keyword.take(opts, [:into, :stream])))
     end
   end
 
-  defp open(offer, :never, opts), do: InPlace.open(offer, timeout(opts, 0), false)
+  defp open(offer, :never, opts), do: InPlace.open(offer, Copying.timeout(opts, 0), false)
 
   defp open(offer, :auto, opts) do
-    case open(offer, :never, opts) do
-      {:error, %{reason: reason} = why} when reason in @unmappable ->
-        fall_back(offer, why, opts)
-
-      result ->
-        result
-    end
+    with {:error, why} <- open(offer, :never, opts), do: fall_back(offer, why, opts)
   end
 
   defp open(offer, :always, opts) do
     with :ok <-
-           copyable(offer, %Error{reason: :not_exportable, message: "copy: :always was given"}),
-         {:ok, device} <- device(offer, opts) do
-      deadline = Deadline.new(timeout(opts, offer.bytes))
+           Copying.check(offer, Copying.asked_for()),
+         {:ok, device} <- Copying.device(offer, opts) do
+      deadline = Deadline.new(Copying.timeout(opts, offer.bytes))
 
       case Remote.copy(offer, device, deadline) do
         # Distribution cannot copy from this node itself, nor from an owner that is not a node, such
@@ -115,50 +106,12 @@ defmodule GpuMat.Sharing.Open do
   defp fall_back(offer, why, opts) do
     start = System.monotonic_time()
 
-    with :ok <- copyable(offer, why), {:ok, device} <- device(offer, opts) do
-      case Remote.copy(offer, device, Deadline.new(timeout(opts, offer.bytes))) do
-        {:error, %{reason: :unreachable} = error} ->
-          {:error, %{error | message: "#{why.message}, and #{error.message}"}}
-
-        {:ok, _} = ok ->
-          message =
-            "GpuMat is copying buffers from #{offer.owner} over distribution, because #{why.message}"
-
-          Config.log_once({:copying, offer.owner}, :warning, message)
-          Events.copied(offer, why, start)
-          ok
-
-        error ->
-          error
+    with :ok <- if(Copying.unmappable?(why), do: Copying.check(offer, why), else: {:error, why}),
+         {:ok, device} <- Copying.device(offer, opts) do
+      case Remote.copy(offer, device, Deadline.new(Copying.timeout(opts, offer.bytes))) do
+        {:ok, _} = ok -> tap(ok, fn _ -> Copying.report(offer, why, start) end)
+        {:error, error} -> {:error, Copying.explain(error, why)}
       end
-    end
-  end
-
-  defp copyable(%{access: :write, moved?: false}, why) do
-    advice =
-      "a :write handle is never copied, since its writes would be lost: share with move: true or access: :read"
-
-    {:error, %{why | message: "#{why.message}, and #{advice}"}}
-  end
-
-  defp copyable(_offer, _why), do: :ok
-
-  defp device(offer, opts) do
-    if Keyword.has_key?(opts, :device),
-      do: {:ok, Device.option!(opts)},
-      else: Call.run(&Native.nearest_device(&1, offer.token))
-  end
-
-  defp started(opts), do: [{:started, System.monotonic_time(:millisecond)} | opts]
-
-  # What is left of the call's timeout. It counts from the start of the call, across all the ways of
-  # opening that were tried.
-  defp timeout(opts, copied_bytes) do
-    default = Deadline.default_timeout() + div(copied_bytes, @copied_bytes_per_ms)
-
-    case Keyword.get(opts, :timeout, default) do
-      :infinity -> :infinity
-      timeout -> Deadline.left(opts[:started] + timeout)
     end
   end
 

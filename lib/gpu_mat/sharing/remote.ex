@@ -15,26 +15,46 @@ defmodule GpuMat.Sharing.Remote do
   @committed 1
   @abandoned 2
 
-  # The receiver returns its result as its exit reason, which Dialyzer takes for a fault.
-  @dialyzer {:nowarn_function, copy: 3}
+  # Senders are started while fewer bytes than this may be on their way. Each counts for at most
+  # what its window allows, and for at least so much that no more than 1,024 run at once.
+  @in_flight 32 * 1024 * 1024
+  @sender_window 16 * 1024 * 1024
+  @least_cost div(@in_flight, 1024)
+
   @doc "Copies the offered view into a new mat on `device`."
   @spec copy(Offer.t(), GpuMat.device(), Deadline.t()) :: Call.result(GpuMat.t())
-  def copy(%{layout: {type, shape, _, _}} = offer, device, deadline) do
-    with {:ok, node} <- owner_node(offer),
-         {:ok, mat} <- Buffer.blank(type, shape, device, offer.access) do
-      job = %{ref: mat.ref, caller: self(), state: :atomics.new(1, [])}
+  def copy(offer, device, deadline),
+    do: with({:ok, [mat]} <- copy_all([{offer, device}], deadline), do: {:ok, mat})
+
+  # The receiver returns its result as its exit reason, which Dialyzer takes for a fault.
+  @dialyzer {:nowarn_function, copy_all: 2}
+  @doc "Like `copy/3` for many handles at once. No open is used up unless all have been copied."
+  @spec copy_all([{Offer.t(), GpuMat.device()}], Deadline.t()) :: Call.result([GpuMat.t()])
+  def copy_all(placed, deadline) do
+    with {:ok, copies} <- allocate(placed, []) do
+      job = %{caller: self(), state: :atomics.new(1, [])}
+      mats = Enum.map(copies, & &1.mat)
 
       # A separate process receives, so that the chunks stay out of the caller's mailbox and heap,
       # and a full link cannot suspend the caller past its deadline.
-      receiver = spawn_monitor(fn -> exit({:shutdown, receive_into(job, offer.token, node)}) end)
+      receiver = spawn_monitor(fn -> exit({:shutdown, receive_all(job, copies)}) end)
 
-      with :ok <- outcome(receiver, job, deadline) do
-        {:ok, %{mat | origin: :copied}}
-      else
-        error ->
-          Buffer.release(mat)
-          error
+      case outcome(receiver, job, deadline) do
+        :ok -> {:ok, Enum.map(mats, &%{&1 | origin: :copied})}
+        error -> tap(error, fn _ -> Buffer.release_all(mats, []) end)
       end
+    end
+  end
+
+  defp allocate([], copies), do: {:ok, Enum.reverse(copies)}
+
+  defp allocate([{%{layout: {type, shape, _, _}} = offer, device} | placed], copies) do
+    with {:ok, node} <- owner_node(offer),
+         {:ok, mat} <- Buffer.blank(type, shape, device, offer.access) do
+      cost = offer.bytes |> min(@sender_window) |> max(@least_cost)
+      allocate(placed, [%{node: node, token: offer.token, mat: mat, cost: cost} | copies])
+    else
+      error -> tap(error, fn _ -> Buffer.release_all(Enum.map(copies, & &1.mat), []) end)
     end
   end
 
@@ -68,42 +88,84 @@ defmodule GpuMat.Sharing.Remote do
 
   defp decide(job, state), do: :atomics.compare_exchange(job.state, 1, @copying, state) == :ok
 
-  defp receive_into(job, token, node) do
+  # A sender's messages do not say whom they are from, so each has a process of its own here. Those
+  # are linked to this one, whose exit makes the senders give their opens back.
+  defp receive_all(job, copies) do
     Process.monitor(job.caller)
-    request = :erlang.spawn_request(node, Transfer, :serve, [1, token, self()], [:monitor])
 
-    receive do
-      {:spawn_reply, ^request, :ok, sender} -> receive_chunks(job, sender)
-      {:spawn_reply, ^request, :error, reason} -> lost(node, reason)
-      {:DOWN, _, _, _caller, reason} -> lost(node, reason)
+    with {:ok, finished} <- run(copies, 0, []) do
+      if decide(job, @committed), do: commit(finished), else: timed_out()
     end
   end
 
-  defp receive_chunks(job, sender) do
+  defp run([], 0, finished), do: {:ok, finished}
+
+  defp run([copy | copies], in_flight, finished) when in_flight < @in_flight do
+    parent = self()
+    spawn_link(fn -> receive_one(copy, parent) end)
+    run(copies, in_flight + copy.cost, finished)
+  end
+
+  defp run(copies, in_flight, finished) do
+    receive do
+      {:copied, pid, cost} -> run(copies, in_flight - cost, [pid | finished])
+      {:error, _} = error -> error
+      {:DOWN, _, _, _caller, _reason} -> timed_out()
+    end
+  end
+
+  # The copies have succeeded whatever happens now. Waiting for the senders' exits means that the
+  # owners have let go of the buffers when the caller goes on.
+  defp commit(finished) do
+    deadline = Deadline.new(@commit_timeout)
+    # Unlinked first, so that none is stopped before it has passed the commit on.
+    Enum.each(finished, &(Process.unlink(&1) && send(&1, :commit)))
+
+    for _ <- finished,
+        do: receive(do: (:committed -> :ok), after: (Deadline.left(deadline) -> :ok))
+
+    :ok
+  end
+
+  defp receive_one(%{node: node} = copy, parent) do
+    request = :erlang.spawn_request(node, Transfer, :serve, [1, copy.token, self()], [:monitor])
+
+    with {:ok, sender} <- await_sender(request, node),
+         :ok <- receive_chunks(copy.mat.ref, sender) do
+      send(parent, {:copied, self(), copy.cost})
+      receive(do: (:commit -> :ok))
+      send(sender, :commit)
+      receive(do: ({:DOWN, _, _, ^sender, _} -> send(parent, :committed)))
+    else
+      error -> send(parent, error)
+    end
+  end
+
+  defp await_sender(request, node) do
+    receive do
+      {:spawn_reply, ^request, :ok, sender} -> {:ok, sender}
+      {:spawn_reply, ^request, :error, reason} -> lost(node, reason)
+    end
+  end
+
+  defp receive_chunks(ref, sender) do
     receive do
       {:chunk, first, binary} ->
-        with {:ok, nil} <- Call.run(&Native.initialize(&1, job.ref, first, binary)) do
+        with {:ok, nil} <- Call.run(&Native.initialize(&1, ref, first, binary)) do
           send(sender, :ack)
           :erlang.garbage_collect()
-          receive_chunks(job, sender)
+          receive_chunks(ref, sender)
         end
 
       :end ->
-        if decide(job, @committed), do: commit(sender), else: timed_out()
+        :ok
 
       {:error, reason, message} ->
         Call.error(reason, message)
 
-      {:DOWN, _, _, _sender_or_caller, reason} ->
+      {:DOWN, _, _, _sender, reason} ->
         lost(node(sender), reason)
     end
-  end
-
-  # The copy has succeeded whatever happens now. Waiting for the sender's exit means that the
-  # owner has let go of the buffer when the caller goes on.
-  defp commit(sender) do
-    send(sender, :commit)
-    receive(do: ({:DOWN, _, _, ^sender, _} -> :ok), after: (@commit_timeout -> :ok))
   end
 
   defp lost(node, reason),

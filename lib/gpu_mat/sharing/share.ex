@@ -11,17 +11,62 @@ defmodule GpuMat.Sharing.Share do
   alias GpuMat.Memory.Pressure
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Runtime.{Config, Deadline}
-  alias GpuMat.Sharing.{InPlace, Offer, Remote, Watcher}
+  alias GpuMat.Sharing.{InPlace, Offer, Remote, Tree, Watcher}
 
   @default_ttl 300_000
+  # How many handles are revoked at once over distribution.
+  @remote_revokes 1_024
 
   @spec options() :: [atom()]
   def options, do: [:access, :opens, :ttl, :watch, :move, :copy, :stream, :timeout]
 
   @spec share(term(), keyword(), [Watcher.watch()]) :: Call.result(Handle.t())
   def share(mat, opts, watches \\ []) do
+    {terms, watches, deadline} = check!(opts, watches)
+
+    with {:ok, native} <- Mat.to_native(mat),
+         nif = &Native.share(&1, native, &2, Config.place()),
+         {:ok, token} <- Report.explain(issue(nif, terms, watches, deadline), mat) do
+      shared(native, terms)
+      {:ok, handle(native, token, terms)}
+    end
+  end
+
+  @spec share_all(term(), keyword(), [Watcher.watch()]) :: Call.result(term())
+  def share_all(term, opts, watches \\ []) do
+    mats = Tree.leaves(term, :"Elixir.GpuMat")
+    share_then(mats, opts, watches, &Tree.replace(term, :"Elixir.GpuMat", &1))
+  end
+
+  @doc """
+  Shares every mat, and gives what `build` makes of their handles. The handles become final, and
+  moved mats are released, only after that. So a caller that is killed meanwhile leaves nothing.
+  """
+  @spec share_then([term()], keyword(), [Watcher.watch()], ([Handle.t()] -> value)) ::
+          Call.result(value)
+        when value: var
+  def share_then(mats, opts, watches, build) do
+    {terms, watches, deadline} = check!(opts, watches)
+
+    with {:ok, natives} <- Tree.map_ok(mats, &Mat.to_native/1),
+         nif = &Native.share_all(&1, Call.list(natives), &2, Config.place()),
+         {:ok, {uncommitted, tokens}} <- issue(nif, terms, watches, deadline),
+         built = build.(Enum.zip_with(natives, tokens, &handle(&1, &2, terms))),
+         Enum.each(natives, &shared(&1, terms)),
+         {:ok, nil} <- Call.run(&Native.commit_shares(&1, uncommitted)),
+         do: {:ok, built}
+  end
+
+  defp handle({_ref, {type, shape, _, _}}, token, terms(access: access)),
+    do: %Handle{type: type, shape: shape, access: access, token: token}
+
+  defp shared({_ref, {type, shape, _, _}} = native, terms) do
+    if terms(terms, :move), do: Pressure.released(Layout.bytes(type, shape))
+    Events.shared(native, terms)
+  end
+
+  defp check!(opts, watches) do
     Options.check!(opts, options())
-    deadline = deadline!(opts)
     move? = Options.get!(opts, :move, false, :boolean)
 
     access =
@@ -51,18 +96,13 @@ defmodule GpuMat.Sharing.Share do
         stream: CudaStream.option!(opts)
       )
 
-    with {:ok, {_, {type, shape, _, _}} = native} <- Mat.to_native(mat),
-         {:ok, token} <- Report.explain(issue(native, terms, watches, deadline), mat) do
-      if move?, do: Pressure.released(Layout.bytes(type, shape))
-      Events.shared(native, terms)
-      {:ok, %Handle{type: type, shape: shape, access: access, token: token}}
-    end
+    {terms, watches, deadline!(opts)}
   end
 
-  defp issue(mat, terms, watches, deadline) do
+  defp issue(nif, terms, watches, deadline) do
     Watcher.tagging(watches, fn tags ->
       terms = fn -> terms(terms, tags: tags, timeout: Deadline.ms(deadline)) end
-      Pressure.run(&Native.share(&1, mat, terms.(), Config.place()), deadline)
+      Pressure.run(&nif.(&1, terms.()), deadline)
     end)
   end
 
@@ -92,6 +132,36 @@ defmodule GpuMat.Sharing.Share do
 
   defp revoke_until(other, _deadline),
     do: Options.malformed!("a %GpuMat.Handle{} or a %GpuMat{}", other)
+
+  @spec revoke_all(term(), keyword()) :: GpuMat.status()
+  def revoke_all(term, opts) do
+    Options.check!(opts, [:timeout])
+    deadline = deadline!(opts)
+    tokens = Enum.map(Tree.leaves(term, Handle), &Handle.to_binary/1)
+    nif = &Native.revoke_all(&1, Call.list(tokens), Deadline.ms(deadline), Config.place())
+
+    with {:ok, results} <- Call.run(nif) do
+      failed =
+        for {token, {:error, _} = error} <- Enum.zip(tokens, results),
+            do: {token, Call.wrap(error)}
+
+      failed
+      |> Task.async_stream(&revoke_remotely(&1, deadline),
+        max_concurrency: @remote_revokes,
+        timeout: :infinity
+      )
+      |> Enum.reduce(:ok, fn {:ok, result}, first -> with(:ok <- first, do: result) end)
+    end
+  end
+
+  defp revoke_remotely({token, {:error, %{reason: :unreachable}} = unreachable}, deadline),
+    do:
+      with(
+        {:ok, offer} <- Offer.read_token(token),
+        do: Remote.revoke(offer, deadline) || unreachable
+      )
+
+  defp revoke_remotely({_token, error}, _deadline), do: error
 
   @spec drain(timeout(), keyword()) :: GpuMat.status()
   def drain(timeout, opts) do

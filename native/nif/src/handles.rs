@@ -4,7 +4,9 @@ use std::ffi::OsStr;
 use std::num::NonZeroU32;
 use std::os::unix::ffi::OsStrExt;
 
-use gpu_mat_core::{Device, Handle, OpenOptions, Promise, ShareOptions, Site, Tag, Terms};
+use gpu_mat_core::{
+    Device, Handle, Memory, OpenOptions, Promise, Result, ShareOptions, Site, Tag, Terms,
+};
 use rustler::{Atom, Binary, Encoder, Env, NifRecord, NifTuple, ResourceArc, Term};
 
 use crate::call::{Orphan, charge, checked, deadline, eventually, later, now, promised};
@@ -14,7 +16,7 @@ use crate::terms::{self, IntoTerm};
 use crate::{resource, streams};
 
 #[derive(NifTuple)]
-struct Place<'a> {
+pub struct Place<'a> {
     name: String,
     socket_dir: Option<Binary<'a>>,
 }
@@ -30,7 +32,7 @@ impl From<Place<'_>> for Site {
 
 #[derive(NifRecord)]
 #[tag = "terms"]
-struct Offer<'a> {
+pub struct Offer<'a> {
     access: Atom,
     opens: Option<u32>,
     ttl_ms: Option<u64>,
@@ -41,6 +43,38 @@ struct Offer<'a> {
     /// `{returns, number}` or nil.
     receipt: Option<(ResourceArc<ReturnsResource>, u64)>,
     timeout_ms: Option<u64>,
+}
+
+impl Offer<'_> {
+    pub fn options(self, place: Place<'_>) -> Result<ShareOptions> {
+        let Offer { access, opens, ttl_ms, moved, tags, copy, stream, receipt, timeout_ms } = self;
+        let receipt = receipt.map(|(returns, number)| returns.0.receipt(number));
+        let terms = Terms {
+            access: terms::access(access),
+            opens: opens.and_then(NonZeroU32::new),
+            ttl_ms,
+            moved,
+            tags,
+        };
+        Ok(ShareOptions {
+            terms,
+            copy: copy.then_some(Memory::Default),
+            site: place.into(),
+            stream: streams::decode(stream)?,
+            receipt,
+            deadline: deadline(timeout_ms),
+        })
+    }
+}
+
+/// Whether a handle has the `{type, shape, access}` that its struct says. Nil accepts any.
+pub fn is_as_expected(handle: &Handle, expected: Term<'_>) -> bool {
+    let (env, layout) = (expected.get_env(), handle.layout());
+    let actual =
+        layout.into_term(env).decode().map(|(dtype, shape, _, _): (Term, Term, Term, Term)| {
+            (dtype, shape, handle.access().into_term(env)).encode(env)
+        });
+    terms::present(expected).is_none_or(|expected| actual.is_ok_and(|actual| actual == expected))
 }
 
 /// A handle's bytes.
@@ -74,24 +108,7 @@ fn share<'a>(
     place: Place<'a>,
 ) -> Term<'a> {
     checked(env, || {
-        let mat = resource::mat(mat)?;
-        let Offer { access, opens, ttl_ms, moved, tags, copy, stream, receipt, timeout_ms } = offer;
-        let receipt = receipt.map(|(returns, number)| returns.0.receipt(number));
-        let terms = Terms {
-            access: terms::access(access),
-            opens: opens.and_then(NonZeroU32::new),
-            ttl_ms,
-            moved,
-            tags,
-        };
-        let options = ShareOptions {
-            terms,
-            copy,
-            site: place.into(),
-            stream: streams::decode(stream)?,
-            receipt,
-            deadline: deadline(timeout_ms),
-        };
+        let (mat, options) = (resource::mat(mat)?, offer.options(place)?);
         Ok(eventually(tag, Orphan::Drop, move |wait| {
             Ok(node().share(&mat, &options, wait)?.map(|handle| handle.map(Token)))
         }))
@@ -134,15 +151,12 @@ fn open<'a>(
 fn claim<'a>(env: Env<'a>, token: Term<'a>, expected: Term<'a>) -> Term<'a> {
     let attempt = || {
         let handle = Handle::parse(&token.decode::<Binary>().ok()?).ok()?;
-        let layout = handle.layout().into_term(env);
-        let (dtype, shape, _, _): (Term, Term, Term, Term) = layout.decode().ok()?;
-        let actual = (dtype, shape, handle.access().into_term(env)).encode(env);
-        if terms::present(expected).is_some_and(|expected| expected != actual) {
+        if !is_as_expected(&handle, expected) {
             return None;
         }
         let reference = node().open_now(&handle, false).ok()?;
         let bytes = reference.bytes();
-        Some((reference.into_term(env), layout, bytes))
+        Some((reference.into_term(env), handle.layout().into_term(env), bytes))
     };
     charge(env);
     attempt().encode(env)

@@ -3,6 +3,7 @@
 //! Every function runs on a normal scheduler and returns within microseconds. What may take
 //! longer goes to the core's threads, which answer by message: see `call`.
 
+mod batches;
 mod buffers;
 mod call;
 mod channel;
@@ -10,6 +11,7 @@ mod events;
 mod handles;
 mod imaging;
 mod jpeg;
+mod lists;
 mod pointers;
 mod report;
 mod resource;

@@ -105,6 +105,12 @@ impl IntoTerm for &Layout {
     }
 }
 
+impl IntoTerm for Layout {
+    fn into_term(self, env: Env<'_>) -> Term<'_> {
+        (&self).into_term(env)
+    }
+}
+
 /// A map with atom keys.
 pub fn map<'a>(env: Env<'a>, pairs: &[(&str, Term<'a>)]) -> Term<'a> {
     let key = |name| Atom::from_str(env, name).expect("a short name");

@@ -30,7 +30,7 @@ pub fn share<'py>(
     let issue = |mat: &gpu_mat_core::Mat| {
         let options = ShareOptions {
             terms: Terms { access, opens, ttl_ms, moved, tags: Vec::new() },
-            copy: true,
+            copy: Some(Memory::Default),
             site: site(socket_dir.clone()),
             stream: runtime::stream(py, stream, mat.reference.device())?,
             receipt: None,

@@ -72,6 +72,12 @@ impl Buffer {
         }
     }
 
+    /// Where one of our own buffers starts in the memory that peers map. A handle's layout counts
+    /// from the start of that memory.
+    pub fn export_offset(&self) -> u64 {
+        self.block().map_or(0, |block| block.region().export_offset())
+    }
+
     pub fn references(&self) -> usize {
         self.references.load(SeqCst)
     }

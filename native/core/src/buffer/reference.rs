@@ -89,8 +89,8 @@ impl Reference {
         handle: &Handle,
         lease: impl Lease + 'static,
     ) -> Result<Self> {
-        let extent = handle.layout().extent();
-        if extent.end > buffer.len {
+        let (extent, start) = (handle.layout().extent(), buffer.export_offset());
+        if extent.start < start || extent.end - start > buffer.len {
             return Err(
                 Reason::InvalidHandle.because("the handle's view does not fit into its buffer")
             );
@@ -98,7 +98,10 @@ impl Reference {
         if handle.access() == Access::Write && !handle.moved() {
             buffer.order.contend();
         }
-        Ok(Self::new(Grant::new(buffer, extent, handle.access(), Origin::Shared).with_lease(lease)))
+        let extent = extent.start - start..extent.end - start;
+        let mut grant = Grant::new(buffer, extent, handle.access(), Origin::Shared);
+        grant.base -= start;
+        Ok(Self::new(grant.with_lease(lease)))
     }
 
     /// Where the memory is.

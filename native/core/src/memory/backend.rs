@@ -29,6 +29,11 @@ pub(crate) trait Region: Send + Sync {
         Err(Reason::NotExportable.because("only its owner can export a buffer"))
     }
 
+    /// Where the region starts in the memory that `export` names.
+    fn export_offset(&self) -> u64 {
+        0
+    }
+
     /// The IPC handle that this region is a mapping of, if any.
     fn opened_by(&self) -> Option<IpcHandle> {
         None
@@ -47,8 +52,8 @@ pub(crate) trait Backend: Send + Sync {
 
     fn total_bytes(&self) -> u64;
 
-    /// Sizes given to `allocate` are multiples of this.
-    fn granularity(&self, memory: Memory) -> Result<u64>;
+    /// What `size` is rounded up to a multiple of, before it is given to `allocate`.
+    fn granularity(&self, size: u64, memory: Memory) -> Result<u64>;
 
     fn allocate(&'static self, len: u64, memory: Memory) -> Result<Box<dyn Region>>;
 

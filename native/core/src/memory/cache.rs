@@ -176,7 +176,7 @@ impl Cache {
                 backend.total_bytes()
             )));
         }
-        let len = self.reserve(size, backend.granularity(memory)?)?;
+        let len = self.reserve(size, backend.granularity(size, memory)?)?;
         let region = backend.allocate(len, memory).map_err(|mut error| {
             self.state.lock().reserved_bytes -= len;
             if error.cuda_code.is_some() {

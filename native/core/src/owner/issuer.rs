@@ -130,6 +130,10 @@ impl Owner {
         if layout.extent().end > buffer.len {
             return Err(Reason::OutOfBounds.because("the view does not fit into its buffer"));
         }
+        let layout = match buffer.export_offset() {
+            0 => layout,
+            start => layout.at(start + layout.offset())?,
+        };
         let id = self.next_handle.fetch_add(1, Relaxed);
         Ok(Handle::new(Body {
             owner: self.id,

@@ -127,7 +127,11 @@ impl Peer {
             Export::Descriptor(file) => (Vec::new(), Some(file.clone())),
         };
         self.send_shared_pages();
-        self.reply(lease, Ok(Answer::Opened { block_len: block.len, ipc }), file);
+        self.reply(
+            lease,
+            Ok(Answer::Opened { block_len: buffer.export_offset() + block.len, ipc }),
+            file,
+        );
     }
 
     fn forward(
@@ -143,7 +147,10 @@ impl Peer {
             return Err(Reason::Shared
                 .because("only the sole reference can be moved, and the owner has one too"));
         }
-        let (layout, by) = (layout.clone(), (self.id(), Some(lease)));
+        let offset = layout.offset().checked_sub(buffer.export_offset());
+        let offset = offset
+            .ok_or_else(|| Reason::OutOfBounds.because("the view starts before its buffer"))?;
+        let (layout, by) = (layout.at(offset)?, (self.id(), Some(lease)));
         let issue = Issue { layout, terms, by, receipt: None, has_moved_sibling: false };
         let handle = self.owner.issue(&buffer, issue, wait)?;
         Ok(Answer::Forwarded { handle: handle.bytes().to_vec() })

@@ -33,7 +33,7 @@ impl Backend for Gpu {
         self.total_bytes
     }
 
-    fn granularity(&self, memory: Memory) -> Result<u64> {
+    fn granularity(&self, _size: u64, memory: Memory) -> Result<u64> {
         match memory {
             Memory::Default => Ok(512),
             Memory::Vmm => vmm::granularity(self),

@@ -3,9 +3,9 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use super::{copy, shm, system};
+use super::{copy, shm, slab, system};
 use crate::memory::{
     Access, Backend, Device, DeviceInfo, Export, Fence, Memory, Queue, Region, Span,
 };
@@ -20,6 +20,22 @@ pub(crate) struct Host;
 struct Allocation {
     mapping: shm::Mapping,
     file: Arc<Descriptor>,
+}
+
+/// How many `Allocation`s exist.
+static FILES: PerProcess<AtomicU64> = PerProcess::new();
+const MANY_FILES: u64 = 256;
+
+/// Small blocks are packed into slabs only once this holds. Until then each has a file of its own,
+/// so that a holder maps nothing but the buffer that it was given.
+fn has_many_files() -> bool {
+    FILES.get().load(Relaxed) >= MANY_FILES.min(system::descriptor_limit() / 4)
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        FILES.get().fetch_sub(1, Relaxed);
+    }
 }
 
 impl Region for Allocation {
@@ -51,11 +67,16 @@ impl Backend for Host {
         system::total_bytes()
     }
 
-    fn granularity(&self, _memory: Memory) -> Result<u64> {
-        Ok(rustix::param::page_size() as u64)
+    fn granularity(&self, size: u64, _memory: Memory) -> Result<u64> {
+        let page = rustix::param::page_size() as u64;
+        Ok(if size < page && has_many_files() { slab::ALIGNMENT } else { page })
     }
 
     fn allocate(&'static self, len: u64, _memory: Memory) -> Result<Box<dyn Region>> {
+        let whole_pages = len.is_multiple_of(rustix::param::page_size() as u64);
+        if len <= slab::LARGEST && (!whole_pages || has_many_files()) {
+            return Ok(Box::new(slab::Slot::new(len)?));
+        }
         // The kernel answers a shortage of shared memory by killing a process, not with an
         // error. So check that there is room, and take the pages straight away. Large
         // allocations take turns, or two of them could count on the same room.
@@ -65,6 +86,7 @@ impl Backend for Host {
         let file = shm::create("gpu_mat", len)?;
         shm::commit(file.as_fd(), len)?;
         let mapping = shm::Mapping::new(file.as_fd(), len, Access::Write)?;
+        FILES.get().fetch_add(1, Relaxed);
         Ok(Box::new(Allocation { mapping, file: Arc::new(file) }))
     }
 

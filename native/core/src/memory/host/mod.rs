@@ -2,6 +2,7 @@
 //!
 //! - `system`, `map_budget`: what the kernel has left to give
 //! - `shm`, `named`: mappings of our own files, and of other libraries'
+//! - `slab`: many small blocks in one file
 //! - `copy`: copies and fills on the CPU
 //! - `backend`: the traits, implemented with all of these
 
@@ -10,6 +11,7 @@ pub(crate) mod copy;
 pub(crate) mod map_budget;
 pub(crate) mod named;
 pub(crate) mod shm;
+mod slab;
 pub(crate) mod system;
 
 pub(crate) use backend::Host;

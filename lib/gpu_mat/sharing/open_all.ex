@@ -1,0 +1,168 @@
+defmodule GpuMat.Sharing.OpenAll do
+  @moduledoc false
+  # Opens many handles, all or nothing.
+  #
+  # Every open is provisional until the last step, so a failure or the caller's death gives them all
+  # back. Usually one call of the NIF opens them all. If some cannot be mapped, the others are opened
+  # owner by owner, and the rest are copied over distribution.
+
+  alias GpuMat.{Handle, Native}
+  alias GpuMat.Args.Layout
+  alias GpuMat.Diagnostics.Events
+  alias GpuMat.Memory.{Buffer, Pressure}
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.{Config, Deadline}
+  alias GpuMat.Sharing.{Copying, Offer, Open, Remote, Tree}
+
+  @typedoc "A handle's bytes, and the `{type, shape, access}` that they must have, if any."
+  @type wanted :: {binary(), tuple() | nil}
+
+  @spec open_all(term(), keyword()) :: Call.result(term())
+  def open_all(term, opts) do
+    wanted = for it <- Tree.leaves(term, Handle), do: {it.token, {it.type, it.shape, it.access}}
+    with {:ok, mats} <- open(wanted, opts), do: {:ok, Tree.replace(term, Handle, mats)}
+  end
+
+  @spec open([wanted()], keyword()) :: Call.result([GpuMat.t()])
+  def open(wanted, opts) do
+    mode = if opts == [], do: :auto, else: check!(opts)
+    opts = Copying.started(opts)
+
+    with {:ok, mats} <- open(wanted, mode, opts) do
+      Enum.each(mats, &Events.opened({:ok, &1}, false))
+      {:ok, mats}
+    end
+  end
+
+  @doc "Checks the options, and gives the copy mode."
+  @spec check!(keyword()) :: :auto | :never | :always
+  def check!(opts) do
+    mode = Open.check!(opts)
+    if opts[:into], do: raise(ArgumentError, ":into takes one handle: use GpuMat.open/2")
+    mode
+  end
+
+  defp open(wanted, :always, opts), do: open_or_copy(wanted, :always, opts)
+
+  defp open(wanted, mode, opts) do
+    case in_place(wanted, opts) do
+      {:ok, mats} ->
+        with :ok <- confirm(mats), do: {:ok, mats}
+
+      {:error, error} ->
+        if mode == :auto and Copying.unmappable?(error),
+          do: open_or_copy(wanted, mode, opts),
+          else: {:error, error}
+    end
+  end
+
+  defp in_place(wanted, opts) do
+    deadline = Deadline.new(Copying.timeout(opts, 0))
+    nif = &Native.open_all(&1, Call.list(wanted), Deadline.ms(deadline), Config.place())
+    Pressure.collect_if_due()
+
+    with {:ok, opened} <- Pressure.run(nif, deadline) do
+      {:ok,
+       for {made, {type, shape, _, _} = layout} <- opened do
+         Pressure.acquired(Layout.bytes(type, shape))
+         Mat.from_native(made, layout)
+       end}
+    end
+  end
+
+  defp confirm(mats), do: Call.done(Call.run(&Native.confirm_all(&1, refs(mats))))
+
+  defp refs(mats), do: Call.list(Enum.map(mats, & &1.ref))
+
+  defp open_or_copy(wanted, mode, opts) do
+    with {:ok, offers} <- Tree.map_ok(wanted, fn {token, _} -> Offer.read_token(token) end) do
+      jobs =
+        for {{wanted, offer}, index} <- Enum.with_index(Enum.zip(wanted, offers)),
+            do: %{index: index, wanted: wanted, offer: offer, mat: nil, why: nil}
+
+      tried = jobs |> Enum.group_by(& &1.offer.owner) |> Enum.flat_map(&map(elem(&1, 1), opts))
+      {mapped, unmapped} = Enum.split_with(tried, & &1.mat)
+      provisional = Enum.map(mapped, & &1.mat)
+
+      with :ok <- check_copyable(if(mode == :always, do: tried, else: unmapped)),
+           {:ok, done} <- copy(mapped, unmapped, mode, opts),
+           :ok <- confirm(provisional) do
+        if mode == :always, do: Buffer.release_all(provisional, [])
+        {:ok, done |> Enum.sort_by(& &1.index) |> Enum.map(& &1.mat)}
+      else
+        error ->
+          timeout = Deadline.ms(Deadline.at_least(Deadline.new(Copying.timeout(opts, 0))))
+          Call.run(&Native.give_back(&1, refs(provisional), timeout))
+          error
+      end
+    end
+  end
+
+  # Gives each job of one owner its provisional mat, or the reason why it has none.
+  defp map(jobs, opts) do
+    case in_place(Enum.map(jobs, & &1.wanted), opts) do
+      {:ok, mats} ->
+        Enum.zip_with(jobs, mats, &%{&1 | mat: &2})
+
+      # The owner is in reach, so only some of its buffers may be on a GPU that we cannot see.
+      {:error, %{reason: :wrong_device}} when tl(jobs) != [] ->
+        Enum.flat_map(jobs, &map([&1], opts))
+
+      {:error, why} ->
+        Enum.map(jobs, &%{&1 | why: why})
+    end
+  end
+
+  defp check_copyable(jobs) do
+    Enum.find_value(jobs, :ok, fn %{offer: offer, why: why} ->
+      if why == nil or Copying.unmappable?(why),
+        do: with(:ok <- Copying.check(offer, why || Copying.asked_for()), do: nil),
+        else: {:error, why}
+    end)
+  end
+
+  # The copies over distribution come last, because they use their opens up when they succeed.
+  defp copy(mapped, unmapped, mode, opts) do
+    with {:ok, mapped} <- if(mode == :always, do: clone(mapped, opts, []), else: {:ok, mapped}) do
+      case fetch(unmapped, mode, opts) do
+        {:ok, copies} ->
+          {:ok, mapped ++ Enum.zip_with(unmapped, copies, &%{&1 | mat: &2})}
+
+        error ->
+          if mode == :always, do: Buffer.release_all(Enum.map(mapped, & &1.mat), [])
+          error
+      end
+    end
+  end
+
+  defp clone([], _opts, done), do: {:ok, done}
+
+  defp clone([%{offer: offer} = job | jobs], opts, done) do
+    with {:ok, device} <- Copying.device(offer, opts),
+         {:ok, copy} <-
+           Buffer.clone(job.mat, [device: device] ++ Keyword.take(opts, [:stream]), offer.access) do
+      clone(jobs, opts, [%{job | mat: %{copy | origin: :copied}} | done])
+    else
+      error -> tap(error, fn _ -> Buffer.release_all(Enum.map(done, & &1.mat), []) end)
+    end
+  end
+
+  defp fetch([], _mode, _opts), do: {:ok, []}
+
+  defp fetch(jobs, mode, opts) do
+    start = System.monotonic_time()
+    bytes = jobs |> Enum.map(& &1.offer.bytes) |> Enum.sum()
+    place = &with({:ok, device} <- Copying.device(&1.offer, opts), do: {:ok, {&1.offer, device}})
+
+    with {:ok, placed} <- Tree.map_ok(jobs, place) do
+      case Remote.copy_all(placed, Deadline.new(Copying.timeout(opts, bytes))) do
+        {:ok, copies} ->
+          if mode == :auto, do: Enum.each(jobs, &Copying.report(&1.offer, &1.why, start))
+          {:ok, copies}
+
+        {:error, error} ->
+          {:error, Copying.explain(error, hd(jobs).why)}
+      end
+    end
+  end
+end
