@@ -9,7 +9,7 @@ use super::directory::{Directory, Key};
 use super::heap::{Buffer, Source};
 use super::lease::Lease;
 use super::receipt::Receipt;
-use crate::memory::{Device, Span};
+use crate::memory::Span;
 use crate::os::locks::Mutex;
 use crate::os::threads::REAPER;
 use crate::{Access, Layout, PerProcess, Reason, Result, unique_id};
@@ -195,7 +195,7 @@ impl Grant {
 
     /// Whether foreign code may have GPU work on the memory, which must end before this grant does.
     pub fn awaits_foreign_work(&self) -> bool {
-        self.buffer().device != Device::Host
+        self.buffer().device.defers_work()
             && self.exposure.lock().is_some()
             && !self.foreign_work_done.load(SeqCst)
     }

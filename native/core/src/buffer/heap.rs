@@ -113,7 +113,7 @@ impl Buffer {
     /// Waits for what foreign code may have queued on the memory: on the stream that the caller
     /// names or, failing that, anywhere.
     pub fn finish_foreign(&self, stream: Option<&Stream>, wait: Wait) -> Result<()> {
-        if self.device == Device::Host || !self.order.is_exposed() {
+        if !self.device.defers_work() || !self.order.is_exposed() {
             return Ok(());
         }
         wait.allowed()?;

@@ -27,12 +27,24 @@ pub(crate) struct Deferred {
     finished: AtomicU64,
 }
 
-thread_local!(static DEFAULT: RefCell<Option<Arc<Deferred>>> = const { RefCell::new(None) });
+thread_local! {
+    static DEFAULT: RefCell<Option<Arc<Deferred>>> = const { RefCell::new(None) };
+    static MADE: RefCell<Vec<Arc<Deferred>>> = const { RefCell::new(Vec::new()) };
+}
 
 impl Deferred {
     pub fn new() -> Arc<Self> {
         let (steps, running, finished) = Default::default();
-        Arc::new(Self { id: unique_id(), steps, running, finished })
+        let queue = Arc::new(Self { id: unique_id(), steps, running, finished });
+        MADE.with_borrow_mut(|made| made.push(queue.clone()));
+        queue
+    }
+
+    /// Runs all the work on every queue that this thread has made.
+    pub fn finish_all() {
+        for queue in MADE.with_borrow(Clone::clone) {
+            queue.run_until(queue.push(|| ()));
+        }
     }
 
     /// Runs `test` while this thread's host work that names no stream goes to a deferred queue.

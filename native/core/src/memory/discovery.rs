@@ -6,6 +6,15 @@ use super::{cuda, host};
 use crate::Result;
 
 impl Device {
+    /// Whether work on this device may still be running after the call that began it has returned.
+    pub(crate) fn defers_work(self) -> bool {
+        #[cfg(test)]
+        if super::deferred::Deferred::installed().is_some() {
+            return true;
+        }
+        self != Self::Host
+    }
+
     /// Initialises the device on first use, which for a GPU takes a large part of a second.
     pub(crate) fn backend(self) -> Result<&'static dyn Backend> {
         match self {

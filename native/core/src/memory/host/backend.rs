@@ -106,6 +106,8 @@ impl Backend for Host {
     }
 
     fn synchronize(&self) -> Result<()> {
+        #[cfg(test)]
+        crate::memory::deferred::Deferred::finish_all();
         Ok(())
     }
 

@@ -300,3 +300,46 @@ fn work_that_names_no_stream_is_finished_only_if_others_can_see_the_memory() {
         assert_eq!((peek(&private), read(node, &private)), (1, 2));
     });
 }
+
+/// A mat that holds 1, on which foreign code has queued a write of 2 that left no fence.
+fn being_written_by_foreign_code(node: &Node) -> (Mat, Stream, Arc<Deferred>) {
+    let (mat, (stream, queue)) = (mat(node, 1), stream());
+    node.address(&mat, false, None, Wait::Yes).unwrap();
+    // SAFETY: nodes are never dropped, so the block stays mapped, in use or in the cache.
+    unsafe { queue.fill(&mat.acquire().unwrap().1, &[2]).unwrap() };
+    (mat, stream, queue)
+}
+
+#[test]
+fn calls_wait_for_foreign_work_on_the_named_stream_or_else_on_all() {
+    let node = node();
+    type Call<'a> = &'a dyn Fn(&Mat, Option<&Stream>);
+    let calls: [Call<'_>; 3] = [
+        &|mat, stream| node.synchronize(&mat.reference, stream, Wait::Yes).unwrap(),
+        &|mat, stream| drop(node.release(&mat.reference, stream, Wait::Yes).unwrap()),
+        &|mat, stream| node.read(mat, 0, &mut [MaybeUninit::new(0)], stream).unwrap(),
+    ];
+    Deferred::by_default(|_| {
+        for (call, named) in calls.iter().flat_map(|call| [(call, true), (call, false)]) {
+            let (mat, stream, queue) = being_written_by_foreign_code(node);
+            let (_other, _, unrelated) = being_written_by_foreign_code(node);
+            call(&mat, named.then_some(&stream));
+            assert_eq!((queue.is_idle(), unrelated.is_idle()), (true, !named));
+            Deferred::finish_all();
+        }
+    });
+}
+
+#[test]
+fn a_copy_and_a_share_wait_for_foreign_work() {
+    let node = node();
+    Deferred::by_default(|_| {
+        let ((source, ..), copy) = (being_written_by_foreign_code(node), mat(node, 0));
+        node.copy(&source, &copy, None).unwrap();
+        assert_eq!(peek(&copy), 2);
+
+        let (shared, ..) = being_written_by_foreign_code(node);
+        share(node, &shared, Access::Read);
+        assert_eq!(peek(&shared), 2);
+    });
+}
