@@ -278,7 +278,7 @@ defmodule GpuMat.DeathTest do
       end)
 
       Peer.partition(b)
-      eventually(fn -> :sys.get_state(GpuMat.Sharing.Watcher).monitors == %{} end)
+      eventually(fn -> :sys.get_state(GpuMat.Watcher).monitors == %{} end)
       assert stat(:handles) == 2
 
       assert run(b, fn ->

@@ -18,7 +18,7 @@ defmodule GpuMat.LimitsTest do
 
     run(a, fn ->
       for _ <- 1..2 do
-        {error, mats} = until_error(fn -> GpuMat.new(:u8, {16}, device: :host) end)
+        {error, mats} = until_error(fn -> GpuMat.new(:u8, {100_000}, device: :host) end)
         assert error.reason == :limit
         assert error.message =~ "descriptors" and not (error.message =~ "memory")
         assert length(mats) > 16

@@ -65,7 +65,7 @@ defmodule GpuMat.ClusterTest do
     ref = Process.monitor(pid)
     Cluster.send!(pid, mat)
     assert_receive {:DOWN, ^ref, _, _, :normal}
-    eventually(fn -> :sys.get_state(GpuMat.Sharing.Watcher).monitors == %{} end)
+    eventually(fn -> :sys.get_state(GpuMat.Watcher).monitors == %{} end)
 
     # This one finds it dead. That must not take the first with it.
     Cluster.send!(pid, mat)

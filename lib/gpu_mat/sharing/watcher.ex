@@ -19,13 +19,15 @@ defmodule GpuMat.Sharing.Watcher do
   alias GpuMat.Sharing.Distribution
   alias GpuMat.Sharing.Watcher.Relay
 
+  @name GpuMat.Watcher
+
   @typedoc "`:exit` revokes on any exit. `:crash` spares a normal one. `:down` counts a lost link too."
   @type watch :: {pid(), :exit | :crash | :down}
 
   @type entry :: {key :: binary(), tag :: integer()}
 
   @spec start_link(term()) :: GenServer.on_start()
-  def start_link(_arg), do: GenServer.start_link(__MODULE__, nil, name: __MODULE__)
+  def start_link(_arg), do: GenServer.start_link(__MODULE__, nil, name: @name)
 
   @doc "Calls `share` with the tags that the handle must carry."
   @spec tagging([watch()], ([integer()] -> result)) :: result when result: var
@@ -57,7 +59,7 @@ defmodule GpuMat.Sharing.Watcher do
     do:
       if(Native.watch_get(key) == tag,
         do: :ok,
-        else: GenServer.cast(__MODULE__, {:monitor, key, tag})
+        else: GenServer.cast(@name, {:monitor, key, tag})
       )
 
   @doc """
@@ -74,7 +76,7 @@ defmodule GpuMat.Sharing.Watcher do
     # Callers wait for a full link by themselves, so that they do not pile up in the server.
     with nil <- Native.watch_get(key),
          :ok <- Distribution.await_room(node(pid), deadline),
-         server when is_pid(server) <- Process.whereis(__MODULE__),
+         server when is_pid(server) <- Process.whereis(@name),
          :timeout <- Distribution.call(server, {:await, key}, Deadline.at_least(deadline)) do
       :timeout
     else
@@ -84,7 +86,7 @@ defmodule GpuMat.Sharing.Watcher do
   end
 
   defp start_watching(key) do
-    GenServer.call(__MODULE__, {:watch, key}, :infinity)
+    GenServer.call(@name, {:watch, key}, :infinity)
   catch
     # The server is not running. It monitors the processes of all stored tags when it starts.
     :exit, _not_running -> Native.watch_put(key)

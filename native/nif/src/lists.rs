@@ -7,7 +7,7 @@
 use gpu_mat_core::{LONG_LIST, Promise, Result, Wait};
 use parking_lot::Mutex;
 use rustler::env::SavedTerm;
-use rustler::{Env, OwnedEnv, Resource, ResourceArc, Term};
+use rustler::{Encoder, Env, OwnedEnv, Resource, ResourceArc, Term};
 
 use crate::call::{Orphan, checked, eventually};
 use crate::terms::{IntoTerm, argument};
@@ -25,18 +25,13 @@ fn long_list() -> usize {
 
 /// Adds a piece to a staged list, or starts one.
 #[rustler::nif]
-fn stage(
-    env: Env<'_>,
-    piece: Term<'_>,
-    staged: Option<ResourceArc<Staged>>,
-) -> ResourceArc<Staged> {
+fn stage<'a>(env: Env<'a>, piece: Term<'a>, staged: Option<ResourceArc<Staged>>) -> Term<'a> {
     rustler::schedule::consume_timeslice(env, 2);
     let staged = staged.unwrap_or_else(|| ResourceArc::new(Staged::default()));
     let mut contents = staged.0.lock();
-    let (env, pieces) = contents.get_or_insert_with(|| (OwnedEnv::new(), Vec::new()));
-    pieces.push(env.save(piece));
-    drop(contents);
-    staged
+    let (owned, pieces) = contents.get_or_insert_with(|| (OwnedEnv::new(), Vec::new()));
+    pieces.push(owned.save(piece));
+    staged.encode(env)
 }
 
 /// Like `eventually`, for a job on the items of a list or of a staged list.
