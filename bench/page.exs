@@ -25,6 +25,7 @@ large =
 sections = [
   handoff: {"bench/handoff.exs", [], "", []},
   python_handoff: {"bench/python_handoff.exs", [], "", []},
+  terms: {"bench/terms.exs", [], "", []},
   channel: {"bench/channel.exs", [], "", []},
   jpeg: {"bench/jpeg.exs", [photos], " FOLDER", []},
   kernels: {"bench/kernels.exs", [], "", []},
