@@ -10,8 +10,9 @@ use rustler::{Binary, Encoder, Env, Resource, ResourceArc, Term};
 use crate::call::{Orphan, checked, deadline, eventually};
 use crate::handles::{Offer, Place, is_as_expected};
 use crate::lists::with_list;
+use crate::runtime::node;
 use crate::terms::{IntoTerm, Plain, argument};
-use crate::{node, resource, streams};
+use crate::{resource, streams};
 
 /// Handles that are revoked when this is collected, unless `commit_shares` has come first.
 struct Uncommitted {

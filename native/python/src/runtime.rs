@@ -121,7 +121,9 @@ pub fn with_room_until<T>(
                 let shortage = Shortage { of_descriptors, round, elapsed, deadline };
                 let again = blocking(py, || node.relieve(shortage));
                 if !resolve(py, again)?.or_raise()? {
-                    return Err(error).or_raise();
+                    // The last block may have come back since the attempt above.
+                    let in_time = deadline.is_none_or(|deadline| Instant::now() < deadline);
+                    return if in_time { call()? } else { Err(error) }.or_raise();
                 }
                 round += 1;
             }
