@@ -36,7 +36,7 @@ defmodule GpuMat do
   alias GpuMat.Args.Type
   alias GpuMat.Diagnostics.{Report, Sample}
   alias GpuMat.Doctor.Checks
-  alias GpuMat.Memory.{Buffer, Data, Pointer, View}
+  alias GpuMat.Memory.{Buffer, Data, Join, Pointer, View}
   alias GpuMat.Sharing.{Open, OpenAll, Share}
 
   @type type :: unquote(Type.all() |> Enum.reverse() |> Enum.reduce(&{:|, [], [&1, &2]}))
@@ -192,6 +192,31 @@ defmodule GpuMat do
   """
   @spec convert(t(), type_name(), keyword()) :: result(t())
   defdelegate convert(mat, type, opts \\ []), to: Buffer
+
+  @doc """
+  Joins mats along axis 0 into a new mat on their device. They must have one type, one device, and
+  one shape after that axis, and may have any strides.
+
+  On a GPU, one kernel launch copies up to 96 mats. Takes `:pitch`, `:memory` and `:label` too.
+  `:into` must not overlap any of the mats.
+
+      iex> mats = [GpuMat.upload!(<<1, 2>>, :u8, {1, 2}), GpuMat.upload!(<<3, 4, 5, 6>>, :u8, {2, 2})]
+      iex> {:ok, batch} = GpuMat.concatenate(mats)
+      iex> {batch.shape, GpuMat.download!(batch)}
+      {{3, 2}, <<1, 2, 3, 4, 5, 6>>}
+  """
+  @spec concatenate([t(), ...], keyword()) :: result(t())
+  defdelegate concatenate(mats, opts \\ []), to: Join
+
+  @doc """
+  Like `concatenate/2` for mats of one shape, which become the rows of a new axis 0.
+
+      iex> picture = GpuMat.new!(:u8, {480, 640, 3})
+      iex> GpuMat.stack!([picture, picture]).shape
+      {2, 480, 640, 3}
+  """
+  @spec stack([t(), ...], keyword()) :: result(t())
+  defdelegate stack(mats, opts \\ []), to: Join
 
   @doc """
   Ends this reference and its pins, once its GPU work is done. It can be repeated.
@@ -644,6 +669,14 @@ defmodule GpuMat do
   @doc "Like `convert/3`, but raises."
   @spec convert!(t(), type_name(), keyword()) :: t()
   def convert!(mat, type, opts \\ []), do: unwrap!(convert(mat, type, opts))
+
+  @doc "Like `concatenate/2`, but raises."
+  @spec concatenate!([t(), ...], keyword()) :: t()
+  def concatenate!(mats, opts \\ []), do: unwrap!(concatenate(mats, opts))
+
+  @doc "Like `stack/2`, but raises."
+  @spec stack!([t(), ...], keyword()) :: t()
+  def stack!(mats, opts \\ []), do: unwrap!(stack(mats, opts))
 
   @doc "Like `release/2`, but raises."
   @spec release!(t(), keyword()) :: :ok

@@ -31,6 +31,7 @@ defmodule GpuMat.ConventionsTest do
     [
       clone: &GpuMat.clone/2,
       convert: &GpuMat.convert(&1, :u8, &2),
+      concatenate: &GpuMat.concatenate([&1], &2),
       resize: &Image.resize(&1, {8, 8}, &2)
     ]
   end

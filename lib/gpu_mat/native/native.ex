@@ -262,6 +262,9 @@ defmodule GpuMat.Native do
   @spec convert(tag(), mat(), mat(), {float(), float()}, stream()) :: answer(nil)
   def convert(_tag, _src, _dst, _scale_shift, _stream), do: :erlang.nif_error(:not_loaded)
 
+  @spec concatenate(tag(), items(), mat(), stream()) :: answer(nil)
+  def concatenate(_tag, _sources, _dst, _stream), do: :erlang.nif_error(:not_loaded)
+
   @spec transform(tag(), mat(), mat(), [float()], stream()) :: answer(nil)
   def transform(_tag, _src, _dst, _matrix, _stream), do: :erlang.nif_error(:not_loaded)
 

@@ -12,5 +12,6 @@ mod picture;
 
 pub use ops::cloud::transform;
 pub use ops::convert::convert;
+pub use ops::join::concatenate;
 pub use ops::kernel::{Argument, Kernel};
 pub use ops::resize::{Filter, Recipe, Source, preprocess};

@@ -1,10 +1,11 @@
-//! Functions that resize, convert, move point clouds and run users' kernels, all on worker threads.
+//! Functions that resize, convert, join, move point clouds and run users' kernels, all on worker threads.
 
-use gpu_mat_core::{Grid, Reason, Result};
+use gpu_mat_core::{Grid, Promise, Reason, Result};
 use gpu_mat_imaging::{Argument, Filter, Kernel, Recipe, Source};
 use rustler::{Atom, Binary, Env, NifUnitEnum, Resource, ResourceArc, Term};
 
-use crate::call::{checked, later, later_from};
+use crate::call::{Orphan, checked, later, later_from};
+use crate::lists::with_list;
 use crate::runtime::node;
 use crate::terms::{self, Plain, argument};
 use crate::{resource, streams};
@@ -84,6 +85,23 @@ fn convert<'a>(
             (resource::mat(src)?, resource::mat(dst)?, streams::decode(stream)?);
         Ok(later(tag, move || {
             gpu_mat_imaging::convert(node(), &src, &dst, scale_shift, stream.as_ref())
+        }))
+    })
+}
+
+#[rustler::nif]
+fn concatenate<'a>(
+    env: Env<'a>,
+    tag: Term<'a>,
+    sources: Term<'a>,
+    dst: Term<'a>,
+    stream: Term<'a>,
+) -> Term<'a> {
+    checked(env, || {
+        let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
+        Ok(with_list((tag, Orphan::Drop), sources, resource::mat, move |sources, wait| {
+            wait.allowed()?;
+            gpu_mat_imaging::concatenate(node(), sources, &dst, stream.as_ref()).map(Promise::ready)
         }))
     })
 }

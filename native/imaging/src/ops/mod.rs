@@ -4,5 +4,6 @@
 pub mod cloud;
 pub mod convert;
 mod element;
+pub mod join;
 pub mod kernel;
 pub mod resize;
