@@ -15,6 +15,7 @@ defmodule GpuMat.Error do
   | `:foreign_frame` | The mat is not a loan from this channel |
   | `:invalid_handle` | The handle is damaged or edited |
   | `:invalid_image` | The bytes are not a JPEG that can be decoded |
+  | `:invalid_message` | The bytes are not a `GpuMat.Message`, or are past its limits |
   | `:invalid_pointer` | The address or IPC handle names no usable memory |
   | `:limit` | Too many peers, handles, leases, descriptors or mappings; a ring that is too small; a picture that is too large; a full queue |
   | `:no_cuda` | There is no driver, or no such GPU |

@@ -44,6 +44,8 @@ reasons! {
     InvalidHandle = "invalid_handle",
     /// The bytes are not a picture that can be decoded.
     InvalidImage = "invalid_image",
+    /// The bytes are not a message, or are past its limits.
+    InvalidMessage = "invalid_message",
     /// The address or IPC handle names no usable memory.
     InvalidPointer = "invalid_pointer",
     /// A stated limit, or one of the operating system's, is reached.

@@ -13,14 +13,26 @@ waits releases the GIL, and Ctrl-C interrupts a wait for another process.
 import atexit
 import os
 from collections.abc import Iterable
-from typing import Literal, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 from gpu_mat import _native, _options
 from gpu_mat._error import Error
 from gpu_mat._native import Mat
 
 # `open` is left out, so that `import *` does not hide the built-in one.
-__all__ = ["Error", "Mat", "configure", "drain", "empty", "revoke", "share", "stats", "trim"]
+__all__ = [
+    "Error",
+    "Mat",
+    "configure",
+    "drain",
+    "dumps",
+    "empty",
+    "loads",
+    "revoke",
+    "share",
+    "stats",
+    "trim",
+]
 
 _socket_dir: str | None = None
 
@@ -33,7 +45,7 @@ def open(handle: bytes | bytearray | memoryview, *, timeout: int | None = 5_000)
     A failed open uses none of the handle's opens. The owner must be on this machine.
     """
     limit = _options.milliseconds(timeout, "timeout")
-    return _native.open(_options.handle(handle), limit, _socket_dir)
+    return _native.open(_options.data(handle, "a handle"), limit, _socket_dir)
 
 
 def empty(
@@ -64,6 +76,7 @@ def share(
     opens: int | None = 1,
     ttl: int | None = 300_000,
     move: bool = False,
+    memory: Literal["default", "vmm"] = "default",
     stream: int | None = None,
     timeout: int | None = 5_000,
 ) -> bytes:
@@ -76,24 +89,55 @@ def share(
     opens: how often the handle can be opened.
     ttl: how long the remaining opens last. An opened mat never expires.
     move: hands over write access and releases the mat, which must have no tensor left.
+    memory: the kind of memory that an array is copied to, as for `empty`.
     stream: the address of the live CUDA stream that has all pending work on the array.
         Without it, this waits for the whole device.
     timeout: how long to wait for the owner of a mat that this process has opened.
     """
-    write = bool(move) if access is None else _options.is_second(access, "access", "read", "write")
-    if opens is not None:
-        opens = _options.integer(opens, "opens", 1, _options.MAX_COUNT)
-    if move and (write, opens) != (True, 1):
-        raise ValueError("move=True hands write access to one receiver: leave access and opens out")
-    terms = (write, opens, _options.milliseconds(ttl, "ttl"), bool(move))
-    return _native.share(
-        array, terms, stream, _options.milliseconds(timeout, "timeout"), _socket_dir
-    )
+    offer = _options.offer(access, opens, ttl, move, memory, stream, timeout)
+    return _native.share(array, offer, _socket_dir)
+
+
+def dumps(
+    value: object,
+    *,
+    access: Literal["read", "write"] | None = None,
+    opens: int | None = 1,
+    ttl: int | None = 300_000,
+    move: bool = False,
+    memory: Literal["default", "vmm"] = "default",
+    stream: int | None = None,
+    timeout: int | None = 5_000,
+) -> bytes:
+    """A message for `loads` or `GpuMat.Message.decode/2`, with a handle for each array in `value`.
+
+    `value` is made of None, bools, numbers, NumPy's scalars, str, bytes, lists, tuples, mappings,
+    dataclasses, and the arrays of any library. Anything else raises an error that says where it
+    is. The options are those of `share`, and apply to every array. If this fails, no handle is
+    left and no mat is moved.
+
+    >>> loads(dumps({"size": (640, 480), "scores": empty(3, "float32", "host")}))
+    {'size': (640, 480), 'scores': <gpu_mat.Mat float32[3] host read>}
+    """
+    offer = _options.offer(access, opens, ttl, move, memory, stream, timeout)
+    return _native.dumps(value, offer, _socket_dir)
+
+
+def loads(data: bytes | bytearray | memoryview, *, timeout: int | None = 5_000) -> Any:
+    """Reads the result of `dumps` or `GpuMat.Message.encode/2`, and opens each handle as a `Mat`.
+
+    If this fails, it has used none of the handles' opens. Bytes that are not a message, or are
+    past its limits, raise an `Error` whose reason is "invalid_message".
+    """
+    limit = _options.milliseconds(timeout, "timeout")
+    return _native.loads_with_mats(_options.data(data, "a message"), limit, _socket_dir)[0]
 
 
 def revoke(handle: bytes | bytearray | memoryview, *, timeout: int | None = 5_000) -> None:
     """Ends the opens that a handle has left. Mats that it has opened go on."""
-    _native.revoke(_options.handle(handle), _options.milliseconds(timeout, "timeout"), _socket_dir)
+    _native.revoke(
+        _options.data(handle, "a handle"), _options.milliseconds(timeout, "timeout"), _socket_dir
+    )
 
 
 def drain(timeout: int | None = None, *, leases: bool = False) -> None:

@@ -14,6 +14,9 @@ from gpu_mat._native import gpu_count
 MAX_COUNT = 2**32 - 1
 MAX_SIZE = 2**63 - 1
 
+# ((write, opens, ttl, move), vmm, stream, timeout)
+Offer = tuple[tuple[bool, int | None, int | None, bool], bool, int | None, int | None]
+
 
 def integer(value: object, name: str, least: int, most: int, unit: str = "") -> int:
     if type(value) is int and least <= value <= most:
@@ -36,9 +39,30 @@ def is_second(value: object, name: str, first: str, second: str) -> bool:
     return value == second
 
 
-def handle(value: object) -> bytes:
+def offer(
+    access: object,
+    opens: object,
+    ttl: object,
+    move: object,
+    memory: object,
+    stream: int | None,
+    timeout: object,
+) -> Offer:
+    """The options of `share` and `dumps`."""
+    write = bool(move) if access is None else is_second(access, "access", "read", "write")
+    count = None if opens is None else integer(opens, "opens", 1, MAX_COUNT)
+    if move and (write, count) != (True, 1):
+        raise ValueError("move=True hands write access to one receiver: leave access and opens out")
+    terms = (write, count, milliseconds(ttl, "ttl"), bool(move))
+    vmm = is_second(memory, "memory", "default", "vmm")
+    return terms, vmm, stream, milliseconds(timeout, "timeout")
+
+
+def data(value: object, what: str) -> bytes:
+    if type(value) is bytes:
+        return value
     if not isinstance(value, bytes | bytearray | memoryview):
-        raise TypeError(f"expected a handle's bytes, got {type(value).__name__}")
+        raise TypeError(f"expected {what}'s bytes, got {type(value).__name__}")
     return bytes(value)
 
 

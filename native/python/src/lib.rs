@@ -3,9 +3,11 @@
 mod anchor;
 mod handles;
 mod mat;
+mod message;
 mod process;
 mod protocols;
 mod runtime;
+mod sharing;
 mod types;
 
 #[pyo3::pymodule]
@@ -14,6 +16,8 @@ mod _native {
     use crate::handles::{open, revoke, share};
     #[pymodule_export]
     use crate::mat::{Mat, empty};
+    #[pymodule_export]
+    use crate::message::{dumps, loads_with_mats};
     #[pymodule_export]
     use crate::process::{drain, exiting, gpu_count, set_memory_limit, stats, trim};
 }

@@ -75,18 +75,22 @@ impl Mat {
         anchor.and_then(|anchor| anchor.0.check().map(|()| anchor)).or_raise()
     }
 
-    /// Runs a step that moves the mat away. Fails if a tensor made from the mat is alive, and lets
-    /// none be made meanwhile. If the step fails, the mat stays usable.
-    pub fn give_up<T>(&self, step: impl FnOnce(&Anchor) -> PyResult<T>) -> PyResult<T> {
+    /// Takes the anchor away for a move, so that no tensor can be made meanwhile. Fails if a tensor
+    /// made from the mat is alive.
+    pub fn give_up(&self) -> PyResult<Arc<Anchor>> {
         let anchor = self.anchor()?;
+        // One is in the slot, and one is ours.
+        if Arc::strong_count(&anchor) > 2 {
+            let why = "a mat cannot be moved while tensors made from it are alive";
+            return Err(Reason::Shared.because(why)).or_raise();
+        }
         *self.slot() = None;
-        let result = match Arc::strong_count(&anchor) {
-            1 => step(&anchor),
-            _ => Err(Reason::Shared
-                .because("a mat cannot be moved while tensors made from it are alive"))
-            .or_raise(),
-        };
-        result.inspect_err(|_| *self.slot() = Some(anchor))
+        Ok(anchor)
+    }
+
+    /// Undoes `give_up`, after a move has failed.
+    pub fn restore(&self, anchor: Arc<Anchor>) {
+        *self.slot() = Some(anchor);
     }
 
     fn slot(&self) -> MutexGuard<'_, Option<Arc<Anchor>>> {

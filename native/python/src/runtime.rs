@@ -1,12 +1,13 @@
 //! Connects the core to the interpreter: starts this process's node, releases the GIL around
 //! waits, retries when memory is short, and turns the core's errors into exceptions.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use gpu_mat_core::{
-    Device, Limits, Node, PerProcess, Promise, Reason, Result, Shortage, Stream, WORKERS, Wait,
-    keeping_context,
+    Device, Limits, Node, PerProcess, Promise, Reason, Result, Shortage, Site, Stream, WORKERS,
+    Wait, keeping_context,
 };
 use once_cell::sync::OnceCell;
 use pyo3::exceptions::PyValueError;
@@ -90,6 +91,11 @@ pub fn resolve<T: Send + 'static>(py: Python<'_>, promise: Promise<T>) -> PyResu
             }
         }
     }
+}
+
+/// Where peers find this process. The name has no `@`, so no BEAM takes it for a node's.
+pub fn site(socket_dir: Option<PathBuf>) -> Site {
+    Site { name: "python".into(), socket_dir }
 }
 
 /// The time `timeout_ms` from now; `None` stands for never.

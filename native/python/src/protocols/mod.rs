@@ -7,4 +7,5 @@ pub mod cuda_array;
 mod dispatch;
 pub mod dlpack;
 
+pub use array::Array;
 pub use dispatch::import;

@@ -1,0 +1,77 @@
+defmodule GpuMat.Message.Codec do
+  @moduledoc false
+  # Joins the bytes of a message to the sharing and opening of its mats.
+  #
+  # The bytes are read and written in plain Elixir. So a small message costs no switch of threads,
+  # and the VM can pause the work on a big one.
+
+  import GpuMat.Native.MatStruct
+  alias GpuMat.{Error, Handle}
+  alias GpuMat.Args.Options
+  alias GpuMat.Memory.Buffer
+  alias GpuMat.Message.{Check, Reader, Writer}
+  alias GpuMat.Native.Call
+  alias GpuMat.Nx.Tensor
+  alias GpuMat.Sharing.{OpenAll, Share, Tree, Watcher}
+
+  @doc "Also gives the handles that it has made, which leaves out those that the term held already."
+  @spec encode(term(), keyword(), [Watcher.watch()]) ::
+          {:ok, binary(), [Handle.t()]} | {:error, Error.t()}
+  def encode(term, opts, watches) do
+    case Check.arrays!(term) do
+      [] when opts == [] ->
+        {:ok, Writer.write(term, []), []}
+
+      arrays ->
+        build = &{:ok, Writer.write(term, &1), &1}
+        share = &Share.share_then(&1, opts, watches, build)
+        with {:ok, built} <- with_mats(arrays, [], opts, share), do: built
+    end
+  end
+
+  # Each tensor becomes a mat for the length of the call.
+  defp with_mats([], mats, _opts, fun), do: fun.(:lists.reverse(mats))
+
+  defp with_mats([mat_struct() = mat | arrays], mats, opts, fun),
+    do: with_mats(arrays, [mat | mats], opts, fun)
+
+  defp with_mats([tensor | arrays], mats, opts, fun) do
+    Options.check!(opts, Share.options())
+    # Tensors are immutable, so a receiver that may write gets a copy.
+    copy = if opts[:move] == true or opts[:access] == :write, do: :always, else: :auto
+
+    with {:ok, mat} <- Tensor.from_tensor(tensor, copy: copy),
+         do: Buffer.using(mat, &with_mats(arrays, [&1 | mats], opts, fun))
+  end
+
+  @doc "Raises as `encode/3` would for this term, and shares nothing."
+  @spec check!(term()) :: :ok
+  def check!(term) do
+    Check.arrays!(term)
+    :ok
+  end
+
+  @spec decode(binary(), keyword()) :: Call.result(term())
+  def decode(binary, opts) do
+    if opts != [], do: OpenAll.check!(opts)
+
+    with {:ok, term} <- read(binary), do: open(term, Tree.leaves(term, Handle), opts)
+  end
+
+  defp open(term, [], _opts), do: {:ok, term}
+
+  defp open(term, handles, opts) do
+    with {:ok, mats} <- OpenAll.open(Enum.map(handles, &{&1.token, nil}), opts),
+         do: {:ok, Tree.replace(term, Handle, mats)}
+  end
+
+  @doc "The handles in a message. It opens nothing."
+  @spec handles(binary()) :: Call.result([Handle.t()])
+  def handles(binary) do
+    with {:ok, term} <- read(binary),
+         do: Tree.map_ok(Tree.leaves(term, Handle), &Handle.from_binary(&1.token))
+  end
+
+  defp read(binary) when is_binary(binary), do: Reader.read(binary)
+  defp read(other), do: Options.malformed!("a binary", other)
+end

@@ -1,0 +1,45 @@
+"""Tells `dumps` what to send for a value that is not of a built-in type."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+
+def plain(value: Any) -> tuple[object, bool]:
+    """What to send in the value's place, and whether that is an array."""
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    # A library that another thread is still importing has no arrays yet.
+    ndarray: Any = getattr(numpy, "ndarray", ())
+    scalar: Any = getattr(numpy, "generic", ())
+    tensor: Any = getattr(torch, "Tensor", ())
+    if isinstance(value, ndarray):
+        return value, True
+    if isinstance(value, tensor):
+        return value.detach() if value.requires_grad else value, True
+    if isinstance(value, scalar):
+        return _number(value), False
+    if isinstance(value, Mapping):
+        return dict(value.items()), False
+    if _is_array(value):
+        return value, True
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {it.name: getattr(value, it.name) for it in dataclasses.fields(value)}, False
+    raise TypeError(f"a message has no value of type {type(value).__name__}")
+
+
+def _number(scalar: Any) -> object:
+    # The item of a date or a duration may be a bare count, which has lost its unit.
+    if scalar.dtype.kind in "mM" or not isinstance(item := scalar.item(), int | float):
+        raise TypeError(f"a message has no value of type {type(scalar).__name__}")
+    return item
+
+
+def _is_array(value: Any) -> bool:
+    if hasattr(type(value), "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+        return True
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True
