@@ -128,6 +128,7 @@ defmodule GpuMat.ConventionsTest do
           GpuMat.Handle,
           Image,
           JPEG,
+          GpuMat.Message,
           GpuMat.Nx,
           PointCloud
         ],

@@ -132,7 +132,7 @@ defmodule GpuMat.ManualTest do
 
   @tag needs(:torch)
   test "libraries: Python" do
-    {python, [code]} = {Python.start(), Manual.blocks("docs/libraries.md", "python")}
+    {python, [code, _messages]} = {Python.start(), Manual.blocks("docs/libraries.md", "python")}
     handle = GpuMat.Handle.to_binary(GpuMat.share!(GpuMat.upload!(<<1, 2, 3>>, :u8, {3})))
     reply = Python.ask(python, "handle, model = data, lambda frame: frame * 2\n" <> code, handle)
     assert read!(GpuMat.Handle.from_binary!(reply)) == <<2, 4, 6>>

@@ -263,8 +263,6 @@ class OnMetal:
         (lambda: gpu_mat.share(np.zeros(2, ">u2")), TypeError, "no dtype >u2"),
         (lambda: gpu_mat.share(np.zeros(2, object)), TypeError, "no dtype object"),
         (lambda: gpu_mat.share(np.zeros((1,) * 9)), ValueError, "rank 9"),
-        (lambda: gpu_mat.share(noise()[::-1]), ValueError, "negative strides"),
-        (lambda: gpu_mat.share(OnlyDlpack(noise()[:, ::-1])), ValueError, "negative strides"),
         (lambda: gpu_mat.share([1]), TypeError, "got list"),
         (lambda: gpu_mat.share(OnMetal()), gpu_mat.Error, "DLPack type 8"),
         (lambda: gpu_mat.share(b"a", access="all"), ValueError, "'read' or 'write'"),

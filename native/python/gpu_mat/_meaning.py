@@ -31,6 +31,8 @@ def prepare(array: Any) -> tuple[object, str | None]:
     if isinstance(array, ndarray):
         _check_mask(array)
     _check_unit(array)
+    if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        array = _straighten_cupy(array)
     return array, dtype.name if like_numpy else None
 
 
@@ -63,6 +65,18 @@ def _check_unit(array: object) -> None:
                 f"GpuMat has no units, and this {type(array).__name__} is in {str(unit)!r}: "
                 "share its bare numbers, and send the unit beside them"
             )
+
+
+def _straighten_cupy(array: Any) -> Any:
+    """GpuMat's kernels take no negative strides, so CuPy copies a flipped array first."""
+    if all(stride >= 0 for stride in array.strides):
+        return array
+    # As in `_resolve_tensor`, the copy runs on a stream that we do not know.
+    with array.device as device:
+        device.synchronize()
+        copy = array.copy(order="C")
+        device.synchronize()
+    return copy
 
 
 def _resolve_tensor(torch: Any, tensor: Any) -> object:

@@ -1,6 +1,8 @@
-"""Tells `dumps` what to send for a value that is not of a built-in type."""
+"""Tells `dumps` what to send for a value that is not of a built-in type, and checks keys."""
 
 import dataclasses
+import math
+import numbers
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +30,22 @@ def plain(value: Any) -> tuple[object, bool]:
     raise TypeError(f"a message has no value of type {type(value).__name__}")
 
 
+def check_keys(mapping: Mapping[object, object]) -> None:
+    """Raises if Elixir would take two keys for one. To it a str is its bytes, and NaN is an atom."""
+    seen: dict[object, object] = {}
+    for key in mapping:
+        if (first := seen.setdefault(_received(key), key)) is not key:
+            raise ValueError(f"the keys {first!r:.40} and {key!r:.40} would arrive as one")
+
+
+def _received(key: Any) -> object:
+    if isinstance(key, tuple):
+        return tuple(map(_received, key))
+    if isinstance(key, str):
+        return key.encode()
+    return math.nan if isinstance(key, numbers.Real) and math.isnan(key) else key
+
+
 def _number(scalar: Any) -> object:
     # The item of a date or a duration may be a bare count, which has lost its unit.
     if scalar.dtype.kind in "mM" or not isinstance(item := scalar.item(), int | float):
@@ -36,7 +54,7 @@ def _number(scalar: Any) -> object:
 
 
 def _is_array(value: Any) -> bool:
-    if hasattr(type(value), "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+    if hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
         return True
     try:
         memoryview(value).release()

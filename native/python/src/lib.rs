@@ -2,6 +2,7 @@
 
 mod anchor;
 mod handles;
+mod index;
 mod mat;
 mod message;
 mod process;

@@ -14,12 +14,15 @@ use pyo3::{ffi, intern};
 use crate::anchor::Anchor;
 use crate::protocols::{buffer, cuda_array, dlpack};
 use crate::runtime::{self, OrRaise, blocking, node, soon, with_room};
-use crate::types;
+use crate::{index, types};
 
 /// An array on a GPU or in shared memory, from `open` or `empty`.
 ///
 /// Give it to `torch.from_dlpack`, or NumPy's, CuPy's or JAX's. The memory lasts until it is
 /// released or collected, and every such tensor is gone too.
+///
+/// Indexing by ints, slices with positive steps, `...` and None gives a view of the same memory.
+/// The view is a mat of its own: it keeps the memory, and is released by itself.
 #[pyclass(frozen, weakref, module = "gpu_mat")]
 pub struct Mat {
     layout: Layout,
@@ -112,6 +115,18 @@ impl Mat {
         PyTuple::new(py, self.layout.strides())
     }
 
+    /// The number of axes.
+    #[getter]
+    fn ndim(&self) -> usize {
+        self.layout.shape().len()
+    }
+
+    /// The size of the elements, without any gaps between them.
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.layout.bytes()
+    }
+
     /// A name such as "uint8", "float32" or "bfloat16".
     #[getter]
     fn dtype(&self) -> &'static str {
@@ -160,6 +175,34 @@ impl Mat {
         runtime::resolve(py, released.or_raise()?)?.or_raise()
     }
 
+    fn __len__(&self) -> PyResult<usize> {
+        let first = self.layout.shape().first().map(|&size| size as usize);
+        first.ok_or_else(|| PyTypeError::new_err("a Mat with no axes has no length"))
+    }
+
+    /// A mat is true whatever its length, so that `if mat:` tells it from None.
+    fn __bool__(&self) -> bool {
+        true
+    }
+
+    fn __getitem__(&self, index: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let layout = index::select(&self.layout, index)?;
+        let view = gpu_mat_core::Mat { reference: self.anchor()?.0.reference.clone(), layout };
+        let reference = node()?.duplicate(&view).or_raise()?;
+        Ok(Self::new(gpu_mat_core::Mat { reference, ..view }))
+    }
+
+    fn __iter__<'py>(this: Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let builtins = this.py().import("builtins")?;
+        let rows = builtins.call_method1("range", (this.len()?,))?;
+        builtins.call_method1("map", (this.getattr("__getitem__")?, rows))
+    }
+
+    /// Without this, `in` would compare with each row, and always be false.
+    #[classattr]
+    #[allow(non_upper_case_globals)]
+    const __contains__: Option<Py<PyAny>> = None;
+
     fn __enter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
         this.get().anchor().map(|_| this)
     }
@@ -175,9 +218,14 @@ impl Mat {
         py: Python<'py>,
         stream: Option<&Bound<'py, PyAny>>,
         max_version: Option<(u32, u32)>,
-        dl_device: Option<(u32, i32)>,
+        dl_device: Option<(i64, i64)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
+        let narrow = |(kind, id): (i64, i64)| {
+            kind.try_into().ok().zip(id.try_into().ok().filter(|&id| id >= 0))
+        };
+        let dl_device =
+            dl_device.map(|it| narrow(it).ok_or_else(dlpack::impossible_device)).transpose()?;
         dlpack::export(
             py,
             self.anchor()?,

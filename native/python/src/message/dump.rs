@@ -159,7 +159,14 @@ impl<'py> Draft<'py> {
                 self.failed_at
                     .push(format!("{key:?}").chars().take(CHARACTERS_OF_A_STEP).collect());
             })
-        })
+        })?;
+        if !dict
+            .iter()
+            .all(|(key, _)| key.is_instance_of::<PyString>() || key.is_instance_of::<PyInt>())
+        {
+            dict.py().import("gpu_mat._values")?.call_method1("check_keys", (dict,))?;
+        }
+        Ok(())
     }
 
     fn array(&mut self, array: &Bound<'py, PyAny>, place: Place<'_>) -> PyResult<()> {

@@ -10,14 +10,22 @@ use crate::runtime::OrRaise;
 
 /// The array's library keeps the memory valid until this is dropped. Dropping it needs the GIL.
 pub struct Array {
+    /// Of the element whose indices are all 0.
     pub address: u64,
     pub layout: Layout,
+    /// The axes whose strides in `layout` count backwards. `import` gives arrays that have none.
+    pub flipped: Vec<usize>,
     pub device: Device,
     pub _keep: Box<dyn Any>,
 }
 
 /// Checks the signed numbers that a protocol reports. Strides are in bytes, and `None` means dense.
-pub fn layout(dtype: DType, shape: Vec<i128>, strides: Option<Vec<i128>>) -> PyResult<Layout> {
+/// Gives an array's `layout` and `flipped`.
+pub fn layout(
+    dtype: DType,
+    shape: Vec<i128>,
+    strides: Option<Vec<i128>>,
+) -> PyResult<(Layout, Vec<usize>)> {
     if shape.len() > MAX_RANK {
         let why =
             format!("GpuMat has at most {MAX_RANK} axes, and this array has rank {}", shape.len());
@@ -26,15 +34,10 @@ pub fn layout(dtype: DType, shape: Vec<i128>, strides: Option<Vec<i128>>) -> PyR
     let sizes = shape.iter().map(|&size| u64::try_from(size)).collect::<Result<Vec<_>, _>>();
     let sizes = sizes.map_err(|_| PyValueError::new_err(format!("{shape:?} is not a shape")))?;
     let Some(strides) = strides.filter(|_| !sizes.contains(&0)) else {
-        return Layout::dense(dtype, sizes).or_raise();
+        return Ok((Layout::dense(dtype, sizes).or_raise()?, Vec::new()));
     };
-    let unsigned = strides.iter().enumerate().map(|(axis, &stride)| {
-        u64::try_from(if sizes.get(axis) == Some(&1) { stride.max(0) } else { stride })
-    });
-    let unsigned = unsigned.collect::<Result<_, _>>().map_err(|_| {
-        PyValueError::new_err(format!(
-            "GpuMat has no negative strides, and this array has {strides:?}: share a contiguous copy"
-        ))
-    })?;
-    Layout::new(dtype, sizes, unsigned, 0).or_raise()
+    let is_flipped = |&axis: &usize| strides[axis] < 0 && sizes.get(axis) != Some(&1);
+    let flipped = (0..strides.len()).filter(is_flipped).collect();
+    let unsigned = strides.iter().map(|it| u64::try_from(it.unsigned_abs()).unwrap_or(u64::MAX));
+    Ok((Layout::new(dtype, sizes, unsigned.collect(), 0).or_raise()?, flipped))
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use gpu_mat_core::{Access, Device};
+use gpu_mat_core::{Access, Device, Layout};
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -42,11 +42,11 @@ pub unsafe fn export(
     if wants(ffi::PyBUF_WRITABLE) && reference.access() == Access::Read {
         return refuse("is read-only");
     }
-    let dense = !wants(ffi::PyBUF_STRIDES)
-        || wants(ffi::PyBUF_C_CONTIGUOUS)
-        || wants(ffi::PyBUF_ANY_CONTIGUOUS);
-    if (dense || wants(ffi::PyBUF_F_CONTIGUOUS)) && !layout.is_contiguous()
-        || wants(ffi::PyBUF_F_CONTIGUOUS) && layout.shape().len() > 1
+    // A consumer that takes no strides assumes C's order.
+    let (c_order, f_order) = (layout.is_contiguous(), is_fortran_ordered(layout));
+    if (!wants(ffi::PyBUF_STRIDES) || wants(ffi::PyBUF_C_CONTIGUOUS)) && !c_order
+        || wants(ffi::PyBUF_F_CONTIGUOUS) && !f_order
+        || wants(ffi::PyBUF_ANY_CONTIGUOUS) && !c_order && !f_order
     {
         return refuse("is not contiguous in the order asked for");
     }
@@ -64,6 +64,12 @@ pub unsafe fn export(
     view.internal = Box::into_raw(Box::<Kept>::new((axes, anchor))).cast();
     view.obj = mat.clone().into_ptr();
     Ok(())
+}
+
+fn is_fortran_ordered(layout: &Layout) -> bool {
+    let reversed = |values: &[u64]| values.iter().rev().copied().collect();
+    Layout::new(layout.dtype(), reversed(layout.shape()), reversed(layout.strides()), 0)
+        .is_ok_and(|transposed| transposed.is_contiguous())
 }
 
 /// # Safety
@@ -92,11 +98,8 @@ pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
         Err(_) => format!("with format {format:?} and {size}-byte elements"),
     };
     let dtype = types::find(|it| it.python_name() == format!("{kind}{}", size * 8), given)?;
-    let layout = array::layout(
-        dtype,
-        view.getattr("shape")?.extract()?,
-        view.getattr("strides")?.extract()?,
-    )?;
+    let (shape, strides) = (view.getattr("shape")?.extract()?, view.getattr("strides")?.extract()?);
+    let (layout, flipped) = array::layout(dtype, shape, strides)?;
     let mut raw = ffi::Py_buffer::new();
     // SAFETY: `raw` is ours. These flags refuse a buffer of pointers, and `view` keeps the memory
     // after `raw` is released.
@@ -106,6 +109,12 @@ pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
         }
         let address = raw.buf as u64;
         ffi::PyBuffer_Release(&mut raw);
-        Ok(Some(Array { address, layout, device: Device::Host, _keep: Box::new(view.unbind()) }))
+        Ok(Some(Array {
+            address,
+            layout,
+            flipped,
+            device: Device::Host,
+            _keep: Box::new(view.unbind()),
+        }))
     }
 }

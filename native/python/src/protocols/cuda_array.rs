@@ -46,15 +46,18 @@ pub fn import(object: &Bound<'_, PyAny>, interface: &Bound<'_, PyAny>) -> PyResu
     let typestr: String = interface.get_item("typestr")?.extract()?;
     let dtype =
         types::find(|it| types::typestr(it).as_ref() == Some(&typestr), || format!("{typestr:?}"))?;
-    let layout = array::layout(
+    let (layout, flipped) = array::layout(
         dtype,
         interface.get_item("shape")?.extract()?,
         optional("strides")?.extract()?,
     )?;
+    if !flipped.is_empty() {
+        return Err(super::flipped::refusal());
+    }
     let address = interface.get_item("data")?.get_item(0)?.extract()?;
     let device = match layout.extent().end {
         0 => Device::Cuda(0),
         len => blocking(object.py(), || locate(address, len)).or_raise()?,
     };
-    Ok(Array { address, layout, device, _keep: Box::new(object.clone().unbind()) })
+    Ok(Array { address, layout, flipped, device, _keep: Box::new(object.clone().unbind()) })
 }

@@ -3,18 +3,18 @@
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use super::array::Array;
-use super::{buffer, cuda_array, dlpack};
+use super::{buffer, cuda_array, dlpack, flipped};
 
 /// Finds the memory that holds an object's values. `stream` is the CUDA stream with the array's
 /// pending work, if the caller knows it.
 pub fn import(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Array> {
+    static PREPARE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = object.py();
-    let (object, declared): (Bound<'_, PyAny>, Option<String>) = py
-        .import(intern!(py, "gpu_mat._meaning"))?
-        .call_method1(intern!(py, "prepare"), (object,))?
-        .extract()?;
+    let (object, declared): (Bound<'_, PyAny>, Option<String>) =
+        PREPARE.import(py, "gpu_mat._meaning", "prepare")?.call1((object,))?.extract()?;
     let array = by_protocol(&object, stream)?;
     let exported = array.layout.dtype().python_name();
     if let Some(declared) = declared.filter(|declared| *declared != exported) {
@@ -26,7 +26,7 @@ pub fn import(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Array>
     if array.address == 0 && array.layout.bytes() > 0 {
         return Err(PyBufferError::new_err("the array has elements, but no memory"));
     }
-    Ok(array)
+    flipped::straighten(py, array)
 }
 
 fn by_protocol(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Array> {

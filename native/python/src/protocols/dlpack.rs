@@ -8,7 +8,7 @@ use dlpark::ffi::{
 use dlpark::metadata::Dynamic;
 use dlpark::python::{CudaStreamRequest, ExportAbi, ExportRequest, ImportRequest};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
-use gpu_mat_core::{Access, Device, Reason};
+use gpu_mat_core::{Access, Device, Reason, gpu_count};
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -16,7 +16,7 @@ use pyo3::types::PyDict;
 
 use super::array::{self, Array};
 use crate::anchor::{Anchor, Axes};
-use crate::runtime::OrRaise;
+use crate::runtime::{OrRaise, blocking};
 use crate::types;
 
 pub fn device(device: Device) -> DLDevice {
@@ -36,6 +36,16 @@ fn our_device(device: DLDevice) -> Option<Device> {
     }
 }
 
+/// The device that `dl_device` names. Pinned and managed memory can be read, but not made.
+fn requested(wanted: DLDevice) -> PyResult<Device> {
+    our_device(wanted).filter(|&it| device(it) == wanted).ok_or_else(impossible_device)
+}
+
+/// For a `dl_device` that names no device that a mat can be on.
+pub fn impossible_device() -> PyErr {
+    PyBufferError::new_err("dl_device must be the CPU or a CUDA device")
+}
+
 /// Makes a capsule. It waits for pending writes first, so the consumer may read on any stream.
 pub fn export<'py>(
     py: Python<'py>,
@@ -43,10 +53,7 @@ pub fn export<'py>(
     request: &ExportRequest<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let source = anchor.0.reference.device();
-    let target = request
-        .device()
-        .map_or(Some(source), our_device)
-        .ok_or_else(|| PyBufferError::new_err("dl_device must be the CPU or a CUDA device"))?;
+    let target = request.device().map_or(Ok(source), requested)?;
     let copied = request.copy() == Some(true) || target != source;
     if copied && request.copy() == Some(false) {
         return Err(PyBufferError::new_err(format!(
@@ -55,6 +62,15 @@ pub fn export<'py>(
     }
     if source != Device::Host && !matches!(request.cuda_stream(), Ok(CudaStreamRequest::NoSync)) {
         anchor.await_writes(py)?;
+    }
+    if let Device::Cuda(ordinal) = target
+        && target != source
+    {
+        let gpus = blocking(py, gpu_count).unwrap_or(0);
+        if ordinal >= gpus {
+            let why = format!("dl_device is cuda:{ordinal}, and this process sees {gpus} GPU(s)");
+            return Err(PyBufferError::new_err(why));
+        }
     }
     let anchor = if copied { anchor.copy(py, target)? } else { anchor };
     let mut flags = DlpackFlags::empty();
@@ -128,9 +144,11 @@ pub fn import(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Array>
         values.iter().map(|it| it.wrapping_mul(unit as i64).into()).collect()
     };
     let strides = tensor.strides().map(|strides| times(strides, dtype.size()));
+    let (layout, flipped) = array::layout(dtype, times(tensor.shape(), 1), strides)?;
     Ok(Array {
         address: (tensor.data_ptr() as u64).wrapping_add(tensor.byte_offset()),
-        layout: array::layout(dtype, times(tensor.shape(), 1), strides)?,
+        layout,
+        flipped,
         device,
         _keep: Box::new(managed),
     })

@@ -6,6 +6,7 @@ pub mod buffer;
 pub mod cuda_array;
 mod dispatch;
 pub mod dlpack;
+mod flipped;
 
 pub use array::Array;
 pub use dispatch::import;
