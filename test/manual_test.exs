@@ -9,7 +9,7 @@ defmodule GpuMat.ManualTest do
             GpuMat
             | Enum.map(
                 ~w(Channel Channel.Subscription Cluster CudaKernel CudaStream Error Evision Handle
-    Image JPEG Nx PointCloud Preview Telemetry),
+    Image JPEG Message Nx PointCloud Preview Telemetry),
                 &Module.concat(GpuMat, &1)
               )
           ] ++ [Mix.Tasks.GpuMat.Demo, Mix.Tasks.GpuMat.Doctor]
