@@ -15,6 +15,19 @@ defmodule GpuMat do
   What can fail at run time returns `{:error, %GpuMat.Error{}}` and has a twin with `!` that
   raises. Malformed arguments raise `ArgumentError`.
 
+  ## Types
+
+  A type is Nx's tuple, or its short name.
+
+  | Short names | Tuples | Values |
+  |---|---|---|
+  | `:u8` to `:u64`, `:s8` to `:s64` | `{:u, 8}`, `{:s, 64}` | Whole numbers that fit |
+  | `:f16`, `:bf16`, `:f32`, `:f64` | `{:f, 16}`, `{:bf, 16}` | Numbers, `:nan`, `:infinity`, `:neg_infinity` |
+  | `:f8` (E5M2) | `{:f, 8}` | The same |
+  | `:f8_e4m3fn` | `{:f8_e4m3fn, 8}` | The same, but it has no infinity: anything beyond ±448 becomes ±448 |
+  | `:c64`, `:c128` | `{:c, 64}`, `{:c, 128}` | `{real, imaginary}`. A number or a `%Complex{}` is taken too |
+  | `:bool` | `{:bool, 8}` | `true` and `false`. 1 and 0 are taken too |
+
   ## Devices
 
   A device is `{:cuda, n}` or `:host`, which is shared memory. The option `:device` also takes
@@ -36,12 +49,17 @@ defmodule GpuMat do
   alias GpuMat.Args.Type
   alias GpuMat.Diagnostics.{Report, Sample}
   alias GpuMat.Doctor.Checks
-  alias GpuMat.Memory.{Buffer, Data, Join, Pointer, View}
+  alias GpuMat.Memory.{Buffer, Data, Join, Lists, Pointer, View}
   alias GpuMat.Sharing.{Open, OpenAll, Share}
 
   @type type :: unquote(Type.all() |> Enum.reverse() |> Enum.reduce(&{:|, [], [&1, &2]}))
   @typedoc "A `t:type/0`, or its short name such as `:u8` or `:bf16`."
   @type type_name :: type() | atom()
+  @type real :: number() | :nan | :infinity | :neg_infinity
+  @typedoc "One element. See the table of types above."
+  @type value :: real() | {real(), real()} | boolean() | struct()
+  @typedoc "Nested lists of values, or one value for the shape `{}`."
+  @type values :: value() | [values()]
   @typedoc "Up to 8 non-negative integers."
   @type shape :: tuple()
   @type device :: :host | {:cuda, non_neg_integer()}
@@ -132,6 +150,29 @@ defmodule GpuMat do
   defdelegate download(mat, opts \\ []), to: Data
 
   @doc """
+  Allocates a mat from nested lists, which give its shape. One value gives the shape `{}`. Takes the
+  options of `upload/4`. Ragged lists, or a value that the type cannot hold, raise with its indices.
+
+      iex> {:ok, ids} = GpuMat.from_list([[101, 7592], [101, 2088]], :s64)
+      iex> ids.shape
+      {2, 2}
+      iex> GpuMat.from_list([[1, 2], [3]], :u8)
+      ** (ArgumentError) the lists are ragged: expected a list of 2 at [1], got: [3]
+  """
+  @spec from_list(values(), type_name(), keyword()) :: result(t())
+  defdelegate from_list(values, type, opts \\ []), to: Lists
+
+  @doc """
+  The mat's values as nested lists, or its one value if the shape is `{}`. Floats are exact. More
+  than 50 million values give `:limit`.
+
+      iex> [[true, false]] |> GpuMat.from_list!(:bool) |> GpuMat.permute([1, 0]) |> GpuMat.to_list()
+      {:ok, [[true], [false]]}
+  """
+  @spec to_list(t(), keyword()) :: result(values())
+  defdelegate to_list(mat, opts \\ []), to: Lists
+
+  @doc """
   Overwrites the mat with dense `iodata` of exactly its size.
 
   Like every write, it gives `:shared` while any part of the buffer has read handles or readers.
@@ -146,16 +187,21 @@ defmodule GpuMat do
   defdelegate write(mat, iodata, opts \\ []), to: Data
 
   @doc """
-  Sets every element. An integer type needs a whole number that fits. A float type rounds, and
-  also takes `:nan`, `:infinity` and `:neg_infinity`.
+  Sets every element to a value, or each channel to its own: a list has one value for each index of
+  the last axis. An integer type needs a whole number that fits, and a float type rounds.
 
       iex> mat = GpuMat.new!(:f32, {2})
       iex> GpuMat.fill!(mat, 1.5)
       iex> GpuMat.download!(mat)
       <<1.5::float-32-native, 1.5::float-32-native>>
+
+      iex> picture = GpuMat.new!(:u8, {1, 2, 3})
+      iex> GpuMat.fill!(picture, [255, 128, 0])
+      iex> GpuMat.to_list!(picture)
+      [[[255, 128, 0], [255, 128, 0]]]
   """
-  @spec fill(t(), number() | :nan | :infinity | :neg_infinity, keyword()) :: status()
-  defdelegate fill(mat, number, opts \\ []), to: Data
+  @spec fill(t(), value() | [value()], keyword()) :: status()
+  defdelegate fill(mat, value, opts \\ []), to: Data
 
   @doc """
   Copies between mats of one type and shape. They may overlap, or be on different devices.
@@ -185,6 +231,10 @@ defmodule GpuMat do
   That is computed in double precision and rounded to the nearest. An integer type saturates, and
   takes NaN as 0. Between integers, with no `:scale` or `:shift`, it is exact. `:into` may be the
   mat itself. Takes `:pitch`, `:memory` and `:label` too.
+
+  `:bool` counts as 0 or 1, and whatever is not 0 becomes `true`. `:f8_e4m3fn` saturates at ±448, and
+  the other floats overflow to infinity. A complex mat converts only to a complex type; `:shift` is
+  added to the real part.
 
       iex> mat = GpuMat.upload!(<<0, 100, 200>>, :u8, {3})
       iex> mat |> GpuMat.convert!(:u8, scale: 2, shift: -50) |> GpuMat.download!()
@@ -650,13 +700,21 @@ defmodule GpuMat do
   @spec download!(t(), keyword()) :: binary()
   def download!(mat, opts \\ []), do: unwrap!(download(mat, opts))
 
+  @doc "Like `from_list/3`, but raises."
+  @spec from_list!(values(), type_name(), keyword()) :: t()
+  def from_list!(values, type, opts \\ []), do: unwrap!(from_list(values, type, opts))
+
+  @doc "Like `to_list/2`, but raises."
+  @spec to_list!(t(), keyword()) :: values()
+  def to_list!(mat, opts \\ []), do: unwrap!(to_list(mat, opts))
+
   @doc "Like `write/3`, but raises."
   @spec write!(t(), iodata(), keyword()) :: :ok
   def write!(mat, iodata, opts \\ []), do: unwrap!(write(mat, iodata, opts))
 
   @doc "Like `fill/3`, but raises."
-  @spec fill!(t(), number() | :nan | :infinity | :neg_infinity, keyword()) :: :ok
-  def fill!(mat, number, opts \\ []), do: unwrap!(fill(mat, number, opts))
+  @spec fill!(t(), value() | [value()], keyword()) :: :ok
+  def fill!(mat, value, opts \\ []), do: unwrap!(fill(mat, value, opts))
 
   @doc "Like `copy/3`, but raises."
   @spec copy!(t(), t(), keyword()) :: :ok

@@ -32,7 +32,12 @@ defmodule GpuMat.CudaKernel do
           ref: reference()
         }
   @type argument ::
-          GpuMat.t() | {:read, GpuMat.t()} | number() | {GpuMat.type_name(), number()} | binary()
+          GpuMat.t()
+          | {:read, GpuMat.t()}
+          | number()
+          | boolean()
+          | {GpuMat.type_name(), GpuMat.value()}
+          | binary()
   @type dimensions ::
           pos_integer()
           | {pos_integer()}
@@ -67,7 +72,8 @@ defmodule GpuMat.CudaKernel do
 
     * a mat is the address of its first element. One with write access counts as written, so it
       gets `:shared` while it has readers; `{:read, mat}` says that it is only read
-    * a number takes its parameter's type, and `{:f16, 0.5}` the one that it names
+    * a number takes its parameter's type, and `{:f16, 0.5}` or `{:c64, {1, -1}}` the one that it names
+    * `true` and `false` go to a `bool`
     * a binary is a struct's bytes
 
   ## Options
@@ -131,6 +137,9 @@ defmodule GpuMat.CudaKernel do
     binary = Type.encode!(value, Type.normalize!(type))
     if byte_size(binary) == bytes, do: {:ok, binary}, else: mismatch!(parameter, {type, value})
   end
+
+  defp argument!(flag, {_, 1}, _strided?) when is_boolean(flag),
+    do: {:ok, Type.encode!(flag, :bool)}
 
   defp argument!(number, {?f, bytes}, _strided?) when is_number(number),
     do: {:ok, Type.encode!(number, {:f, bytes * 8})}

@@ -101,6 +101,9 @@ defmodule GpuMat.Evision do
   end
 
   defp fields!(%{type: type, shape: shape}) do
+    unless Type.released?(type),
+      do: Options.malformed!("a type that Evision has: convert or bitcast the mat", type)
+
     case Enum.take(Tuple.to_list(shape) ++ [1, 1], 3) do
       [rows, cols, channels]
       when tuple_size(shape) in 1..3 and rows in 1..@max_side and cols in 1..@max_side and

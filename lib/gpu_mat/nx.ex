@@ -12,8 +12,11 @@ defmodule GpuMat.Nx do
       iex> mat |> GpuMat.permute([1, 0]) |> GpuMat.Nx.to_tensor!() |> Nx.to_flat_list()
       [1, 3, 2, 4]
 
-  A type or shape that the other side lacks raises `ArgumentError`: GpuMat has no complex, 8-bit
-  float or sub-byte types and at most 8 axes, and Nx has no empty tensors.
+  A type or shape that the other side lacks raises `ArgumentError`: GpuMat has no sub-byte
+  types and at most 8 axes, and Nx has no empty tensors.
+
+  Nx has no `:bool`, so such a mat becomes a `:u8` tensor of 0 and 1, like Nx's own masks. To give
+  Python one of those as a mask, use `GpuMat.bitcast(mat, :bool)`.
   """
 
   alias GpuMat.Args.{BarePointer, Layout, Options, Type}

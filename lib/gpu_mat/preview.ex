@@ -2,8 +2,8 @@ defmodule GpuMat.Preview do
   @moduledoc """
   Some of a mat's values, from `GpuMat.preview/2`. It holds no memory.
 
-  `values` is nested lists, with `:...` where part of an axis is left out. A float is the shortest
-  that reads back as the same element, or `:nan`, `:infinity` or `:neg_infinity`.
+  `values` is nested lists, with `:...` where part of an axis is left out. Each is a
+  `t:GpuMat.value/0`. A float of 16 bits or more is the shortest that reads back as the same element.
   """
 
   @type t :: %__MODULE__{
@@ -20,9 +20,12 @@ defmodule GpuMat.Preview do
     import Inspect.Algebra
 
     @spec inspect(GpuMat.Preview.t(), Inspect.Opts.t()) :: Inspect.Algebra.t()
-    def inspect(%{type: {kind, bits}} = preview, opts) do
+    def inspect(preview, opts) do
       sizes = preview.shape |> Tuple.to_list() |> Enum.map_join(&"[#{&1}]")
-      title = "#{kind}#{bits}#{sizes} on #{Kernel.inspect(preview.device)}"
+
+      title =
+        "#{GpuMat.Args.Type.name(preview.type)}#{sizes} on #{Kernel.inspect(preview.device)}"
+
       values = values(preview.values, %{opts | limit: :infinity})
       body = nest(concat([line(), title, line(), values]), 2)
       concat(["#GpuMat.Preview<", body, line(), ">"])

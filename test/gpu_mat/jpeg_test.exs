@@ -257,7 +257,7 @@ defmodule GpuMat.JPEGTest do
     assert [{:ok, first}, {:error, error}, {:ok, _}] =
              JPEG.decode_batch(jpegs, into: GpuMat.permute(planes, [0, 2, 3, 1]), stream: stream)
 
-    assert error.reason == :out_of_bounds and error.message =~ "[8, 8, 3]"
+    assert error.reason == :out_of_bounds and error.message =~ "{8, 8, 3}"
     assert first.ref == planes.ref
 
     for {level, index} <- Enum.with_index([10, 0, 30]),

@@ -141,8 +141,8 @@ defmodule GpuMat.NxTest do
 
       @tag needs(kind)
       test "what the other side lacks is named", %{backend: backend} do
-        complex = Nx.iota({2}, type: :c64, backend: Nx.BinaryBackend)
-        assert_raise ArgumentError, ~r/a type.*\{:c, 64\}/, fn -> from_tensor!(complex) end
+        nibbles = Nx.iota({2}, type: :u4, backend: Nx.BinaryBackend)
+        assert_raise ArgumentError, ~r/a type.*\{:u, 4\}/, fn -> from_tensor!(nibbles) end
         deep = Nx.iota(Tuple.duplicate(1, 9), backend: backend)
         assert_raise ArgumentError, ~r/at most 8/, fn -> from_tensor!(deep) end
         assert_raise ArgumentError, ~r/Nx.Tensor/, fn -> from_tensor!([1]) end

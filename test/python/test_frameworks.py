@@ -51,7 +51,9 @@ def test_pytorch_writes_another_processs_memory_in_place(torch, where, python, m
 
 
 @pytest.mark.parametrize(
-    "name", ["uint8", "uint16", "int8", "int64", "float16", "bfloat16", "float32", "float64"]
+    "name",
+    ["uint8", "uint16", "int8", "int64", "float16", "bfloat16", "float32", "float64"]
+    + ["bool", "float8_e5m2", "float8_e4m3fn", "complex64", "complex128"],
 )
 def test_pytorch_types_arrive_as_such(torch, where, device, name):
     dtype = getattr(torch, name)
@@ -73,9 +75,10 @@ def test_pytorchs_view_of_our_mat_is_shared_in_place(torch):
     assert torch.from_dlpack(gpu_mat.open(gpu_mat.share(tensor[:0]))).shape == (0, 6)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_what_pytorch_cannot_give_is_named(torch, where):
-    with pytest.raises(TypeError, match="no dtype bool"):
-        gpu_mat.share(torch.ones(1, dtype=torch.bool, device=where))
+    with pytest.raises(TypeError, match="no dtype complex32"):
+        gpu_mat.share(torch.ones(2, dtype=torch.float16, device=where).view(torch.complex32))
     with pytest.raises(BufferError, match="detach"):
         gpu_mat.share(torch.ones(1, device=where, requires_grad=True))
 
@@ -90,11 +93,12 @@ def test_what_pytorch_has_put_off_is_applied(torch, where):
     assert shared_values(torch, z.conj().imag) == [-2, 4]
     assert shared_values(torch, z.conj().real) == [1, 3]
     assert shared_values(torch, torch._efficientzerotensor(3, device=where)) == [0, 0, 0]
-    with pytest.raises(TypeError, match="no dtype complex64"):
-        gpu_mat.share(z.conj())
+    assert shared_values(torch, z.conj()) == [1 - 2j, 3 + 4j]
+    assert shared_values(torch, z.reshape(1, 2).mH) == [[1 - 2j], [3 + 4j]]
 
     ours = torch.from_dlpack(gpu_mat.empty((1, 2), "float32")).fill_(5)
     assert shared_values(torch, torch.view_as_complex(ours).conj().imag) == [-5]
+    assert shared_values(torch, torch.view_as_complex(ours).conj()) == [5 - 5j]
     assert ours.tolist() == [[5, 5]]
 
 
@@ -229,6 +233,15 @@ def test_cupy_works_in_place_and_holds_the_lease(cupy, eventually, protocol):
     eventually(lambda: gpu_mat.stats()["live_buffers"] == 0)
 
 
+@pytest.mark.parametrize("name", ["bool", "complex64", "complex128"])
+def test_cupy_has_masks_and_complex_numbers_by_both_protocols(cupy, name):
+    values = cupy.asarray(np.array([0, 1, 2]).astype(name))
+    only_interface = types.SimpleNamespace(__cuda_array_interface__=values.__cuda_array_interface__)
+    for source, protocol in (values, cupy.from_dlpack), (only_interface, cupy.asarray):
+        seen = protocol(gpu_mat.open(gpu_mat.share(source)))
+        assert (seen.dtype, seen.tolist()) == (values.dtype, values.tolist())
+
+
 def test_cupys_arrays_are_copied_on_the_gpu(cupy, gpu):
     values = cupy.arange(24, dtype="int16").reshape(4, 6)[1:, ::2]
     only_interface = types.SimpleNamespace(__cuda_array_interface__=values.__cuda_array_interface__)
@@ -239,10 +252,22 @@ def test_cupys_arrays_are_copied_on_the_gpu(cupy, gpu):
         gpu_mat.share(values[::-1])
 
 
-@pytest.mark.parametrize("name", ["uint8", "float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "uint8",
+        "float16",
+        "bfloat16",
+        "float32",
+        "bool",
+        "float8_e5m2",
+        "float8_e4m3fn",
+        "complex64",
+    ],
+)
 def test_jax_reads_in_place_and_is_read(jax, torch, device, name):
     place = jax.devices("cpu" if device == "host" else "gpu")[0]
-    values = jax.device_put(np.arange(24).reshape(4, 6).astype(jax.numpy.dtype(name)), place) + 1
+    values = jax.device_put(np.arange(24).reshape(4, 6), place).astype(jax.numpy.dtype(name))
     with gpu_mat.open(gpu_mat.share(values)) as mat:
         assert (mat.dtype, mat.device, mat.tobytes()) == (name, device, values.tobytes())
         seen = jax.numpy.from_dlpack(mat)

@@ -130,7 +130,7 @@ def test_dlpack_copies_only_when_asked():
 def test_a_view_that_dlpack_cannot_describe_is_refused_or_copied():
     fields = np.asarray(own(noise("uint8", (20,)))).view("u1,u4")["f1"]
     mat = gpu_mat.open(gpu_mat.share(fields))
-    with pytest.raises(BufferError, match=r"byte strides \[5\].*copy=True"):
+    with pytest.raises(BufferError, match=r"byte strides \(5,\).*copy=True"):
         np.from_dlpack(mat)
     assert np.from_dlpack(mat, copy=True).tolist() == np.asarray(mat).tolist() == fields.tolist()
     with pytest.raises(BufferError, match="not contiguous"):
@@ -258,8 +258,8 @@ class OnMetal:
 @pytest.mark.parametrize(
     "call, error, message",
     [
-        (lambda: gpu_mat.share(np.zeros(2, bool)), TypeError, "no dtype bool"),
-        (lambda: gpu_mat.share(OnlyDlpack(np.zeros(2, "c8"))), TypeError, "no dtype complex64"),
+        (lambda: gpu_mat.share(np.zeros(2, np.longdouble)), TypeError, "no dtype float128"),
+        (lambda: gpu_mat.share(np.zeros(2, np.clongdouble)), TypeError, "no dtype complex256"),
         (lambda: gpu_mat.share(np.zeros(2, ">u2")), TypeError, "no dtype >u2"),
         (lambda: gpu_mat.share(np.zeros(2, object)), TypeError, "no dtype object"),
         (lambda: gpu_mat.share(np.zeros((1,) * 9)), ValueError, "rank 9"),

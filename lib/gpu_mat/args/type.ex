@@ -11,22 +11,25 @@ defmodule GpuMat.Args.Type do
   @table Path.expand("../../../native/core/src/array/dtype_table.rs", __DIR__)
   @external_resource @table
 
-  # A row reads `F16 = (Float, 16, 5, "f", "float16"),`: the kind of number, its bits, its
-  # exponent's bits, the kind as Nx names it, and the type as Python names it.
-  @row ~S/^\s*\w+ = \((Unsigned|Signed|Float), (\d+), (\d+), "(\w+)", "\w+"\),$/
+  # A row reads `F16 = (Float, 16, 5, "f", "float16"),`: the name, the kind of number, its bits,
+  # its exponent's bits, the kind as Nx names it, and the type as Python names it.
+  @row ~S/^\s*(\w+) = \((\w+), (\d+), (\d+), "(\w+)", "\w+"\),$/
 
   rows =
     for line <- @table |> File.read!() |> String.split(["\r\n", "\n"]), line =~ ~r/^\s*\w+ = / do
       case Regex.run(Regex.compile!(@row), line, capture: :all_but_first) do
-        [number, bits, exponent_bits, kind] ->
+        [name, number, bits, exponent_bits, kind] ->
           format =
             case number do
               "Unsigned" -> :unsigned
               "Signed" -> :signed
               "Float" -> {:float, String.to_integer(exponent_bits)}
+              "FiniteFloat" -> {:finite_float, String.to_integer(exponent_bits)}
+              "Complex" -> {:complex, {:f, div(String.to_integer(bits), 2)}}
+              "Bool" -> :bool
             end
 
-          {{String.to_atom(kind), String.to_integer(bits)}, :"#{kind}#{bits}", format}
+          {{String.to_atom(kind), String.to_integer(bits)}, :"#{String.downcase(name)}", format}
 
         nil ->
           raise "cannot read this row of #{@table}: #{line}"
@@ -40,6 +43,10 @@ defmodule GpuMat.Args.Type do
 
   @spec all() :: [GpuMat.type()]
   def all, do: @types
+
+  @doc "Whether the first release has the type. The others need peer protocol 2."
+  @spec released?(term()) :: boolean()
+  def released?(type), do: type in unquote(Enum.take(@types, 12))
 
   @doc "The tuple for a type that is given as a tuple or by its short name."
   @spec normalize!(term()) :: GpuMat.type()
@@ -61,15 +68,29 @@ defmodule GpuMat.Args.Type do
 
   @doc "One element's bytes. A float is rounded to the nearest; an integer must fit."
   @spec encode!(term(), GpuMat.type()) :: binary()
+  def encode!(value, {:f, 32}) when is_float(value) and abs(value) <= 3.4e38,
+    do: <<value::float-32-native>>
+
   def encode!(value, type) do
     {_kind, bits} = type = normalize!(type)
 
     case format(type) do
       :unsigned -> encode_integer!(value, type, 0, 2 ** bits - 1)
       :signed -> encode_integer!(value, type, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-      {:float, exponent_bits} -> encode_float!(value, bits, exponent_bits)
+      {:float, exponent_bits} -> encode_float!(value, bits, exponent_bits, :infinity)
+      {:finite_float, exponent_bits} -> encode_float!(value, bits, exponent_bits, :saturate)
+      {:complex, part} -> for number <- parts(value), into: <<>>, do: encode!(number, part)
+      :bool -> encode_bool!(value)
     end
   end
+
+  defp parts({real, imaginary}), do: [real, imaginary]
+  defp parts(%{__struct__: Complex, re: real, im: imaginary}), do: [real, imaginary]
+  defp parts(real), do: [real, 0]
+
+  defp encode_bool!(value) when value in [true, 1], do: <<1>>
+  defp encode_bool!(value) when value in [false, 0], do: <<0>>
+  defp encode_bool!(other), do: Options.malformed!("true, false, 1 or 0 for {:bool, 8}", other)
 
   defp encode_integer!(value, {_kind, bits} = type, low, high) do
     if is_number(value) and value == trunc(value) and value >= low and value <= high,
@@ -78,24 +99,29 @@ defmodule GpuMat.Args.Type do
         Options.malformed!("a whole number from #{low} to #{high} for #{inspect(type)}", value)
   end
 
-  defp encode_float!(value, bits, exponent_bits) do
+  defp encode_float!(value, bits, exponent_bits, overflow) do
     fraction_bits = bits - 1 - exponent_bits
-    infinity = ((1 <<< exponent_bits) - 1) <<< fraction_bits
+    {infinity, all_ones} = {((1 <<< exponent_bits) - 1) <<< fraction_bits, (1 <<< (bits - 1)) - 1}
+
+    {top, nan} =
+      if overflow == :saturate,
+        do: {all_ones - 1, all_ones},
+        else: {infinity, infinity ||| 1 <<< (fraction_bits - 1)}
 
     {sign, magnitude} =
       case value do
         :infinity ->
-          {0, infinity}
+          {0, top}
 
         :neg_infinity ->
-          {1, infinity}
+          {1, top}
 
         :nan ->
-          {0, infinity ||| 1 <<< (fraction_bits - 1)}
+          {0, nan}
 
         _ when is_number(value) and abs(value) <= 1.7976931348623157e308 ->
           <<sign::1, exponent::11, fraction::52>> = <<value::float-64>>
-          {sign, min(narrow(exponent, fraction, exponent_bits, fraction_bits), infinity)}
+          {sign, min(narrow(exponent, fraction, exponent_bits, fraction_bits), top)}
 
         _ ->
           Options.malformed!("a number, :nan, :infinity or :neg_infinity", value)
@@ -105,7 +131,7 @@ defmodule GpuMat.Args.Type do
   end
 
   @doc "The inverse of `encode!/2`, for any number of elements."
-  @spec decode(binary(), GpuMat.type()) :: [number() | :nan | :infinity | :neg_infinity]
+  @spec decode(binary(), GpuMat.type()) :: [GpuMat.value()]
   def decode(bytes, {_kind, bits} = type) do
     case format(type) do
       :unsigned ->
@@ -114,21 +140,29 @@ defmodule GpuMat.Args.Type do
       :signed ->
         for <<value::signed-size(bits)-native <- bytes>>, do: value
 
-      {:float, exponent_bits} ->
-        for <<word::size(bits)-native <- bytes>>, do: decode_float(word, bits, exponent_bits)
+      {kind, exponent_bits} when kind in [:float, :finite_float] ->
+        for <<word::size(bits)-native <- bytes>>,
+          do: decode_float(word, bits, exponent_bits, kind)
+
+      {:complex, part} ->
+        bytes |> decode(part) |> Enum.chunk_every(2) |> Enum.map(&List.to_tuple/1)
+
+      :bool ->
+        for <<byte <- bytes>>, do: byte != 0
     end
   end
 
-  defp decode_float(word, bits, exponent_bits) do
+  defp decode_float(word, bits, exponent_bits, kind) do
     fraction_bits = bits - 1 - exponent_bits
     {sign, fraction} = {word >>> (bits - 1), word &&& (1 <<< fraction_bits) - 1}
     all_ones = (1 <<< exponent_bits) - 1
 
     case word >>> fraction_bits &&& all_ones do
-      ^all_ones when fraction != 0 ->
+      ^all_ones
+      when (kind == :float and fraction != 0) or fraction == (1 <<< fraction_bits) - 1 ->
         :nan
 
-      ^all_ones ->
+      ^all_ones when kind == :float ->
         if sign == 0, do: :infinity, else: :neg_infinity
 
       exponent ->

@@ -119,7 +119,23 @@ defmodule GpuMat.Channel.Server do
     {:noreply, state}
   end
 
+  # A released subscriber could not read the frames' handles if they have a later type. Any other
+  # answers this refusal by asking again with its handle format.
   def handle_call({:subscribe, inlet, ref, mode, max_held}, {pid, _} = from, state) do
+    {_ref, {type, _, _, _}} = elem(state.slots, 0)
+
+    if Type.released?(type) do
+      handle_call({:subscribe, inlet, ref, mode, max_held, 1}, from, state)
+    else
+      message =
+        "the channel's frames have type #{inspect(type)}, which the GpuMat on #{node(pid)} lacks: " <>
+          "upgrade it there"
+
+      reply(from, Call.error(:unsupported, message), state)
+    end
+  end
+
+  def handle_call({:subscribe, inlet, ref, mode, max_held, _format}, {pid, _} = from, state) do
     id = state.next_id
 
     case Ring.subscribe(state.ring, id, mode, max_held) do

@@ -8,6 +8,8 @@ defmodule GpuMat.Channel.Subscriber do
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.{Address, Distribution, Open}
 
+  @handle_format 2
+
   @spec subscribe(GenServer.server(), keyword()) :: Call.result(Subscription.t())
   def subscribe(channel, opts) do
     {mode, max_held, open} = options!(opts)
@@ -17,11 +19,17 @@ defmodule GpuMat.Channel.Subscriber do
          :ok <- probe(pid, open[:copy], deadline) do
       {inlet, ref} = Inlet.start(pid, channel)
 
-      case Client.call(pid, {:subscribe, inlet, ref, mode, max_held}, deadline) do
+      case request(pid, {:subscribe, inlet, ref, mode, max_held}, deadline) do
         :ok -> {:ok, %Subscription{ref: ref, channel: pid, inlet: inlet, open: open}}
         error -> tap(error, fn _ -> close(inlet, ref, deadline) end)
       end
     end
+  end
+
+  # A released channel knows only the short request, so the format is named only if that is refused.
+  defp request(pid, request, deadline) do
+    with {:error, %{reason: :unsupported}} <- Client.call(pid, request, deadline),
+         do: Client.call(pid, Tuple.insert_at(request, 5, @handle_format), deadline)
   end
 
   @doc "Checks `subscribe/2`'s options. Returns the mode, `:max_held` and the options for opening."

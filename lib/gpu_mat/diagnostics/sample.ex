@@ -64,8 +64,12 @@ defmodule GpuMat.Diagnostics.Sample do
         do: shorten(value, mat.type)
       )
 
-  # The float with the fewest digits that still encodes to the same element.
-  defp shorten(value, type) when is_float(value) and type != {:f, 64} do
+  # The float with the fewest digits that still encodes to the same element. For 8 bits that would
+  # be far from the exact value, which is short enough.
+  defp shorten({real, imaginary}, {:c, 64}),
+    do: {shorten(real, {:f, 32}), shorten(imaginary, {:f, 32})}
+
+  defp shorten(value, {_, width} = type) when is_float(value) and width in [16, 32] do
     bits = Type.encode!(value, type)
     rounded = &elem(Float.parse(:erlang.float_to_binary(value, scientific: &1)), 0)
     0..8 |> Stream.map(rounded) |> Enum.find(&(Type.encode!(&1, type) == bits))

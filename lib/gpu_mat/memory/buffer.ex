@@ -9,6 +9,8 @@ defmodule GpuMat.Memory.Buffer do
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Sharing.Tree
 
+  @from_list "to make a mat from a list of numbers, use GpuMat.from_list/3"
+
   @spec new(term(), term(), keyword()) :: Call.result(GpuMat.t())
   def new(type, shape, opts) do
     Options.check!(opts, [:zero | Placement.options()])
@@ -40,12 +42,13 @@ defmodule GpuMat.Memory.Buffer do
   @spec upload(term(), term(), term(), keyword()) :: Call.result(GpuMat.t())
   def upload(data, type, shape, opts) do
     Options.check!(opts, Placement.options())
-    binary = Options.binary!(data)
+    binary = bytes!(data)
     expected = Layout.bytes(Type.normalize!(type), Layout.shape!(shape))
 
     if byte_size(binary) != expected do
       raise ArgumentError,
-            "expected #{expected} bytes for shape #{inspect(shape)}, got #{byte_size(binary)}"
+            "expected #{expected} bytes for shape #{inspect(shape)}, got #{byte_size(binary)}" <>
+              if(numbers?(data), do: ": " <> @from_list, else: "")
     end
 
     if into = Placement.into!(opts, type, shape) do
@@ -57,6 +60,18 @@ defmodule GpuMat.Memory.Buffer do
       make(wanted, &Native.upload(&1, wanted, binary, stream))
     end
   end
+
+  defp bytes!(data) do
+    Options.binary!(data)
+  rescue
+    error in ArgumentError ->
+      if numbers?(data),
+        do: Options.malformed!("iodata (#{@from_list})", data),
+        else: reraise(error, __STACKTRACE__)
+  end
+
+  defp numbers?([first | _]), do: is_number(first) or is_boolean(first) or numbers?(first)
+  defp numbers?(_other), do: false
 
   @spec clone(term(), keyword(), GpuMat.access()) :: Call.result(GpuMat.t())
   def clone(mat, opts, access \\ :write) do

@@ -29,10 +29,22 @@ defmodule GpuMat.Memory.Data do
   def fill(mat, value, opts) do
     stream = CudaStream.only_option!(opts)
 
-    change(mat, fn tag, {_, {type, _, _, _}} = dst ->
-      Native.fill(tag, dst, Type.encode!(value, type), stream)
+    change(mat, fn tag, {_, {type, shape, _, _}} = dst ->
+      Native.fill(tag, dst, elements!(value, type, shape), stream)
     end)
   end
+
+  defp elements!(values, type, shape) when length(values) == elem(shape, tuple_size(shape) - 1),
+    do: Enum.map_join(values, &Type.encode!(&1, type))
+
+  defp elements!(values, _type, shape) when is_list(values) do
+    Options.malformed!(
+      "one value, or a list with one for each index of the last axis of #{inspect(shape)}",
+      values
+    )
+  end
+
+  defp elements!(value, type, _shape), do: Type.encode!(value, type)
 
   @spec copy(term(), term(), keyword()) :: GpuMat.status()
   def copy(src, dst, opts) do

@@ -122,7 +122,6 @@ defmodule GpuMat.Nx.Backend do
   @doc "The address of a tensor's dense data, or nil. Torchx pads some unsigned types."
   @spec address(tensor()) :: non_neg_integer() | nil
   def address(%{type: {_, bits}, shape: shape} = tensor) when rem(bits, 8) == 0 do
-    # The tensor may have a type that mats lack, such as a complex one.
     bytes = Tuple.product(shape) * div(bits, 8)
 
     case attempt(:to_pointer, [tensor, [mode: :local]]) do

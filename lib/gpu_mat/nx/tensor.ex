@@ -193,7 +193,9 @@ defmodule GpuMat.Nx.Tensor do
 
   defp source(mat) do
     with :ok <- Backend.check_nx(), {:ok, device} <- Mat.device(mat) do
-      {:ok, check_not_empty!(%{mat | device: device})}
+      # Nx's masks are bytes of 0 and 1.
+      type = with {:bool, 8} <- mat.type, do: {:u, 8}
+      {:ok, check_not_empty!(%{mat | device: device, type: type})}
     end
   end
 

@@ -5,12 +5,12 @@ defmodule GpuMat.Sharing.Versions do
   # A node is asked once in each of its lives. The answer is a small integer in `:persistent_term`,
   # which can be replaced without a garbage collection of the node.
 
+  alias GpuMat.Args.Type
   alias GpuMat.Native.Call
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.Distribution
 
-  @first_types for(kind <- [:u, :s], bits <- [8, 16, 32, 64], do: {kind, bits}) ++
-                 [f: 16, f: 32, f: 64, bf: 16]
+  @first_types Enum.filter(Type.all(), &Type.released?/1)
 
   @doc "Checks that the process can receive `term`, which is a mat or holds mats."
   @spec check(pid(), term(), Deadline.t()) :: :ok | :timeout | Call.result(none())

@@ -26,7 +26,7 @@ mod os;
 mod owner;
 mod wire;
 
-pub use array::{DType, Kind, Layout, MAX_RANK};
+pub use array::{DType, Kind, Layout, MAX_RANK, Tuple, print_python_tuples};
 pub use buffer::{Mat, Note, Origin, OwnerWatch, Pin, Receipt, Reference, Returns, Stream};
 pub use error::{Error, Reason, Result, Wait};
 pub use holder::Collected;

@@ -154,13 +154,12 @@ fn fill<'a>(
     env: Env<'a>,
     tag: Term<'a>,
     dst: Term<'a>,
-    element: Binary<'a>,
+    values: Term<'a>,
     stream: Term<'a>,
 ) -> Term<'a> {
     checked(env, || {
-        let (dst, element, stream) =
-            (resource::mat(dst)?, element.to_vec(), streams::decode(stream)?);
-        Ok(later(tag, move || node().fill(&dst, &element, stream.as_ref())))
+        let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
+        Ok(later_with(tag, values, move |values| node().fill(&dst, values, stream.as_ref())))
     })
 }
 

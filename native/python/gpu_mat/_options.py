@@ -73,7 +73,8 @@ def shape(value: object) -> list[int]:
 
 def dtype(value: object) -> str:
     # NumPy's and JAX's scalar types are classes. Dtypes print as their names.
-    return value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
+    name = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
+    return "bool" if name == "bool_" else name
 
 
 def gpu(device: object) -> int | None:

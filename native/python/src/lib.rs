@@ -13,6 +13,12 @@ mod types;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        gpu_mat_core::print_python_tuples();
+        Ok(())
+    }
+
     #[pymodule_export]
     use crate::handles::{open, revoke, share};
     #[pymodule_export]

@@ -31,6 +31,11 @@ const fn spelling(dtype: DType) -> (Code, Option<&'static CStr>) {
         (Kind::Float, 32, 8) => (Code::FLOAT, Some(c"f")),
         (Kind::Float, 64, 11) => (Code::FLOAT, Some(c"d")),
         (Kind::Float, 16, 8) => (Code::BFLOAT, None),
+        (Kind::Float, 8, 5) => (Code::FLOAT8_E5M2, None),
+        (Kind::FiniteFloat, 8, 4) => (Code::FLOAT8_E4M3FN, None),
+        (Kind::Complex, 64, 8) => (Code::COMPLEX, Some(c"Zf")),
+        (Kind::Complex, 128, 11) => (Code::COMPLEX, Some(c"Zd")),
+        (Kind::Bool, 8, _) => (Code::BOOL, Some(c"?")),
         _ => panic!("the new element type needs a DLPack code and a format"),
     }
 }
@@ -50,7 +55,9 @@ pub fn typestr(dtype: DType) -> Option<String> {
     let kind = match dtype.kind() {
         Kind::Unsigned => 'u',
         Kind::Signed => 'i',
-        Kind::Float => 'f',
+        Kind::Float | Kind::FiniteFloat => 'f',
+        Kind::Complex => 'c',
+        Kind::Bool => 'b',
     };
     format(dtype).map(|_| format!("{order}{kind}{}", dtype.size()))
 }

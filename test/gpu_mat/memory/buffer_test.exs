@@ -231,7 +231,7 @@ defmodule GpuMat.Memory.BufferTest do
     test "malformed arguments raise" do
       for {type, shape, opts} <- [
             {:u7, {1}, []},
-            {{:f, 8}, {1}, []},
+            {{:f, 4}, {1}, []},
             {:u8, [1], []},
             {:u8, {-1}, []},
             {:u8, {1.0}, []},

@@ -11,12 +11,19 @@ pub enum Kind {
     Signed,
     /// A sign, an exponent and a fraction, as in IEEE 754.
     Float,
+    /// A float with no infinities, whose only NaN has all bits set after the sign.
+    FiniteFloat,
+    /// A real and then an imaginary float, of half the bits each.
+    Complex,
+    /// A byte that is true unless it is 0. True is written as 1.
+    Bool,
 }
 
 macro_rules! dtypes {
     ($($name:ident = ($kind:ident, $bits:literal, $exponent:literal, $nx:literal, $python:literal),)*) => {
         /// An element type.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[allow(non_camel_case_types)]
         pub enum DType { $(#[doc = $python] $name,)* }
 
         impl DType {
@@ -33,7 +40,7 @@ macro_rules! dtypes {
                 match self { $(Self::$name => $bits,)* }
             }
 
-            /// The bits of a float's exponent; 0 for other kinds.
+            /// The bits of the exponent of a float, or of each part of a complex number; 0 for other kinds.
             pub const fn exponent_bits(self) -> u32 {
                 match self { $(Self::$name => $exponent,)* }
             }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::dtype::DType;
+use super::tuple::Tuple;
 use crate::{Reason, Result};
 
 /// The most axes that a layout has.
@@ -48,8 +49,9 @@ impl Layout {
             Ok(layout)
         } else {
             Err(Reason::OutOfBounds.because(format!(
-                "shape {:?} with strides {:?} and offset {offset} overflows a 64-bit size",
-                layout.shape, layout.strides
+                "shape {} with strides {} and offset {offset} overflows a 64-bit size",
+                Tuple(&layout.shape),
+                Tuple(&layout.strides)
             )))
         }
     }

@@ -104,6 +104,11 @@ impl Connection {
                  it may be stopped"
             )));
         }
+        self.check_version(message)
+    }
+
+    /// Refuses a message that the owner is too old to decode.
+    pub fn check_version(&self, message: &ToOwner) -> Result<()> {
         version::check(message, self.version, &self.owner_name)
     }
 

@@ -38,6 +38,15 @@ impl Lease for RemoteLease {
 
     fn forward(&self, request: Forward<'_>, wait: Wait) -> Result<Promise<Handle>> {
         let Forward { buffer, layout, terms, callers_tags, deadline } = request;
+        let lease = self.id;
+        let message = |request| ToOwner::Forward {
+            request,
+            lease,
+            layout: layout.clone(),
+            terms: terms.clone(),
+        };
+        // First, so that a refusal leaves the lease as it was.
+        self.connection.check_version(&message(0))?;
         // A later write finds the lease suspended, and its `Resume` follows this request.
         let _no_writes = buffer.order.exclude_writers(wait)?;
         buffer.order.finish(Scope::before(terms.access), wait)?;
@@ -47,8 +56,6 @@ impl Lease for RemoteLease {
             Access::Write => {}
         }
         self.connection.note_tags(callers_tags);
-        let (lease, terms) = (self.id, terms.clone());
-        let message = |request| ToOwner::Forward { request, lease, layout, terms };
         Ok(self.connection.ask(message, deadline).map(|answer| match answer? {
             Answer::Forwarded { handle } => Handle::parse(&handle),
             _ => Err(unfitting_answer()),

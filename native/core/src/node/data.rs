@@ -12,7 +12,9 @@ use super::facade::Node;
 use crate::buffer::{Buffer, Mat, Origin, Reference, Scope, Use};
 use crate::memory::{Queue, Span};
 use crate::os::locks::RwLockReadGuard;
-use crate::{Access, DType, Device, Layout, Promise, RawStream, Reason, Result, Stream, Wait};
+use crate::{
+    Access, DType, Device, Layout, Promise, RawStream, Reason, Result, Stream, Tuple, Wait,
+};
 
 impl Node {
     /// Copies dense bytes into a mat.
@@ -20,9 +22,9 @@ impl Node {
         let (to, span) = dst.acquire()?;
         if bytes.len() as u64 != span.bytes {
             return Err(Reason::Argument.because(format!(
-                "expected {} bytes for shape {:?}, got {}",
+                "expected {} bytes for shape {}, got {}",
                 span.bytes,
-                span.shape,
+                Tuple(&span.shape),
                 bytes.len()
             )));
         }
@@ -75,18 +77,29 @@ impl Node {
         unsafe { buffer.device.backend()?.download(&dense, &span, first, len) }
     }
 
-    /// Sets every element to `element`, given as its bytes.
-    pub fn fill(&self, dst: &Mat, element: &[u8], stream: Option<&Stream>) -> Result<()> {
+    /// Sets every element. `values` has the bytes of one, or of one for each index of the last axis.
+    pub fn fill(&self, dst: &Mat, values: &[u8], stream: Option<&Stream>) -> Result<()> {
         let (to, span) = dst.acquire()?;
-        if element.len() as u64 != span.element {
-            return Err(Reason::Argument.because("the value does not have the size of an element"));
+        let (mut part, len, mut step) = (span, values.len() as u64, 0);
+        if len != part.element {
+            if part.shape.pop().and_then(|channels| channels.checked_mul(part.element)) != Some(len)
+            {
+                return Err(Reason::Argument.because("expected one value, or one for each channel"));
+            }
+            step = part.strides.pop().expect("one for each axis");
+            part.bytes /= (len / part.element).max(1);
         }
         let buffer = to.buffer().clone();
         Stream::check(stream, &[buffer.device])?;
         let _writing = self.begin_write(&buffer, &to, &dst.layout)?;
-        // SAFETY: `submit` holds `to`, which keeps the checked span, until the work is done.
-        submit(buffer.device, vec![(to, Access::Write)], stream, |queue| unsafe {
-            queue.fill(&span, element)
+        submit(buffer.device, vec![(to, Access::Write)], stream, |queue| {
+            values.chunks(part.element as usize).try_for_each(|element| {
+                // SAFETY: `submit` holds `to`, which keeps the checked span, until the work is
+                // done. `part` is that span, or its elements at one index of the last axis.
+                let queued = unsafe { queue.fill(&part, element) };
+                part.address = part.address.wrapping_add(step);
+                queued
+            })
         })
     }
 
@@ -125,12 +138,18 @@ impl Node {
         let ((from, source), (to, target)) = (src.acquire()?, dst.acquire()?);
         let (a, b) = (&src.layout, &dst.layout);
         if a.dtype() != b.dtype() || a.shape() != b.shape() {
+            let describe = |it: &Layout| {
+                format!(
+                    "{{:{}, {}}} {}",
+                    it.dtype().nx_kind(),
+                    it.dtype().bits(),
+                    Tuple(it.shape())
+                )
+            };
             return Err(Reason::Argument.because(format!(
-                "cannot copy {:?} {:?} to {:?} {:?}: types and shapes must be equal",
-                a.dtype(),
-                a.shape(),
-                b.dtype(),
-                b.shape()
+                "cannot copy {} to {}: types and shapes must be equal",
+                describe(a),
+                describe(b)
             )));
         }
         let devices = [from.buffer().device, to.buffer().device];

@@ -252,9 +252,9 @@ fn check_dense(layout: &Layout, strided: bool) -> Result<()> {
         return Ok(());
     }
     Err(Reason::NotContiguous.because(format!(
-        "a bare pointer carries no layout, and this mat has strides {:?}: make a dense copy with \
+        "a bare pointer carries no layout, and this mat has strides {}: make a dense copy with \
          GpuMat.clone/2, or pass `strided: true` and send the strides along",
-        layout.strides()
+        crate::Tuple(layout.strides())
     )))
 }
 

@@ -16,7 +16,7 @@ pub fn message(bytes: &[u8]) {
 
 /// The same for a handle, with and without a valid checksum. Its layout's sizes do not overflow.
 pub fn handle(bytes: &[u8]) {
-    for bytes in [bytes, &frame(bytes)] {
+    for bytes in [bytes, &frame(1, bytes), &frame(2, bytes)] {
         if let Ok(handle) = Handle::parse(bytes) {
             let layout = handle.layout();
             assert_eq!(layout.extent().is_empty(), layout.bytes() == 0);

@@ -6,12 +6,14 @@ use siphasher::sip::SipHasher13;
 
 use super::codec::{decode, encode_into};
 use super::ids::{HandleId, OwnerId, Ticket};
+use super::version;
 use crate::memory::cache::BlockId;
 use crate::memory::cuda;
 use crate::{Access, Device, Error, Layout, Memory, Reason, Result};
 
 const MAGIC: &[u8; 4] = b"GMAT";
-const FORMAT: u16 = 1;
+/// The newest format. Format 2 has the same fields as format 1, and more element types.
+const FORMAT: u16 = 2;
 const HEADER: usize = 6;
 const DIGEST: usize = 8;
 const MAX_BYTES: usize = 2048;
@@ -38,6 +40,13 @@ pub(crate) struct Body {
     pub name: String,
 }
 
+impl Body {
+    /// The oldest format that can say this, so that as many readers as possible can open it.
+    fn format(&self) -> u16 {
+        if version::of_dtype(self.layout.dtype()) == 1 { 1 } else { 2 }
+    }
+}
+
 /// The right to open a view of a buffer.
 #[derive(Clone, Debug)]
 pub struct Handle {
@@ -49,7 +58,7 @@ impl Handle {
     pub(crate) fn new(body: Body) -> Self {
         let mut bytes = Vec::with_capacity(256);
         bytes.extend(MAGIC);
-        bytes.extend(FORMAT.to_le_bytes());
+        bytes.extend(body.format().to_le_bytes());
         encode_into(&body, &mut bytes);
         bytes.extend(digest(&bytes).to_le_bytes());
         Self { body, bytes }
@@ -66,13 +75,14 @@ impl Handle {
             return Err(invalid("the handle is damaged: its checksum does not match".into()));
         }
         let format = u16::from_le_bytes([bytes[4], bytes[5]]);
-        if format != FORMAT {
+        if format > FORMAT {
             return Err(invalid(format!(
-                "the handle has format {format} and this GpuMat reads {FORMAT}: upgrade this side"
+                "the handle has format {format} and this GpuMat reads up to {FORMAT}: upgrade this side"
             )));
         }
-        let body =
-            decode(&signed[HEADER..]).ok_or_else(|| invalid("the handle is malformed".into()))?;
+        let body = decode(&signed[HEADER..])
+            .filter(|body: &Body| body.format() == format)
+            .ok_or_else(|| invalid("the handle is malformed".into()))?;
         Ok(Self { body, bytes: bytes.to_vec() })
     }
 
@@ -125,8 +135,8 @@ fn digest(bytes: &[u8]) -> u64 {
 }
 
 /// Frames any bytes as a handle would be, so that a fuzzer gets past the checksum.
-pub(super) fn frame(body: &[u8]) -> Vec<u8> {
-    let mut bytes = [MAGIC, &FORMAT.to_le_bytes()[..], body].concat();
+pub(super) fn frame(format: u16, body: &[u8]) -> Vec<u8> {
+    let mut bytes = [MAGIC, &format.to_le_bytes()[..], body].concat();
     bytes.extend(digest(&bytes).to_le_bytes());
     bytes
 }

@@ -12,7 +12,7 @@ use crate::{DType, Reason, Result};
 pub(crate) type Version = u16;
 
 /// The newest version that this build speaks. It speaks all the older ones too.
-pub(crate) const NEWEST: Version = 1;
+pub(crate) const NEWEST: Version = 2;
 
 /// The version to speak with an owner whose newest is `theirs`.
 pub(crate) fn agree(theirs: Version) -> Version {
@@ -55,10 +55,11 @@ pub(crate) fn check(message: &ToOwner, agreed: Version, owner: &str) -> Result<(
 }
 
 /// The first version that has an element type.
-fn of_dtype(dtype: DType) -> Version {
+pub(super) fn of_dtype(dtype: DType) -> Version {
     use DType::*;
     match dtype {
         U8 | U16 | U32 | U64 | S8 | S16 | S32 | S64 | F16 | F32 | F64 | BF16 => 1,
+        BOOL | F8 | F8_E4M3FN | C64 | C128 => 2,
     }
 }
 

@@ -156,8 +156,9 @@ impl Job {
         let shape = [rows, columns, how.mode.channels()];
         if let Some(into) = input.into.as_ref().filter(|into| into.layout.shape() != shape) {
             return Err(Reason::OutOfBounds.because(format!(
-                "the picture has shape {shape:?}, and :into has {:?}",
-                into.layout.shape()
+                "the picture has shape {}, and :into has {}",
+                gpu_mat_core::Tuple(&shape),
+                gpu_mat_core::Tuple(into.layout.shape())
             )));
         }
         let device = input.into.as_ref().map_or(how.device, |into| into.reference.device());

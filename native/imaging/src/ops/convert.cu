@@ -10,7 +10,7 @@ constexpr Types INTEGER_TYPES = UNSIGNED_TYPES | SIGNED_TYPES;
 // These also make each `__trap` below unreachable.
 static_assert(INTEGER_TYPES == set_of(U8, U16, U32, U64, S8, S16, S32, S64),
               "load_integer and store_integer need code for the new type");
-static_assert(ALL_TYPES == (INTEGER_TYPES | set_of(F16, BF16, F32, F64)),
+static_assert(ALL_TYPES == (INTEGER_TYPES | set_of(F16, BF16, F32, F64, BOOL, F8, F8_E4M3FN, C64, C128)),
               "load and store need code for the new type");
 
 struct Job {
@@ -41,12 +41,47 @@ __device__ i64 load_integer(const char *at, Type type) {
   }
 }
 
+// The two 8-bit floats. float8.rs explains the fields.
+struct Float8 {
+  int fraction_bits, least_exponent, top;
+  __device__ explicit Float8(Type type)
+      : fraction_bits(type == F8 ? 2 : 3), least_exponent(type == F8 ? -14 : -6), top(type == F8 ? 0x7c : 0x7e) {}
+};
+
+__device__ double power_of_two(int exponent) { return __longlong_as_double((i64)(1023 + exponent) << 52); }
+
+__device__ double widen(int byte, Type type) {
+  Float8 format(type);
+  int code = byte & 0x7f, binade = max(code >> format.fraction_bits, 1) - 1;
+  int steps = code - (binade << format.fraction_bits);
+  double magnitude = steps * power_of_two(format.least_exponent + binade - format.fraction_bits);
+  if (code > format.top) magnitude = __longlong_as_double(0x7ff8ll << 48);
+  else if (code == format.top && type == F8) magnitude = __longlong_as_double(0x7ff0ll << 48);
+  return byte == code ? magnitude : -magnitude;
+}
+
+__device__ int narrow(double value, Type type) {
+  if (value != value) return 0x7f;
+  Float8 format(type);
+  double magnitude = fmin(fabs(value), 131072.0);
+  int exponent = max((int)(__double_as_longlong(magnitude) >> 52) - 1023, format.least_exponent);
+  int steps = __double2int_rn(magnitude * power_of_two(format.fraction_bits - exponent));
+  int code = ((exponent - format.least_exponent) << format.fraction_bits) + steps;
+  return min(code, format.top) | (__double_as_longlong(value) < 0 ? 0x80 : 0);
+}
+
+// Of a complex element, `load` and `store` touch only the part that is at `at`.
 __device__ double load(const char *at, Type type) {
   float half;
   switch (type) {
   case F16: asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"(get<unsigned short>(at))); return half;
   case BF16: return __uint_as_float((unsigned)get<unsigned short>(at) << 16);
+  case BOOL: return get<unsigned char>(at) != 0 ? 1.0 : 0.0;
+  case F8:
+  case F8_E4M3FN: return widen(get<unsigned char>(at), type);
+  case C64:
   case F32: return get<float>(at);
+  case C128:
   case F64: return get<double>(at);
   case U64: return (double)get<u64>(at);
   default: return (double)load_integer(at, type);
@@ -68,9 +103,9 @@ __device__ void store_integer(char *at, Type type, i64 value, bool huge) {
 }
 
 __device__ void store(char *at, Type type, double value) {
-  if (type == F64) {
+  if (type == F64 || type == C128) {
     *(double *)at = value;
-  } else if (type == F32) {
+  } else if (type == F32 || type == C64) {
     *(float *)at = (float)value;
   } else if (has(INTEGER_TYPES, type)) {
     bool huge = value >= 9223372036854775808.0;
@@ -83,6 +118,10 @@ __device__ void store(char *at, Type type, double value) {
     unsigned short bits = value != value ? 0x7fc0 : (odd + 0x7fff + (odd >> 16 & 1)) >> 16;
     if (type == F16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(__uint_as_float(odd)));
     *(unsigned short *)at = bits;
+  } else if (type == F8 || type == F8_E4M3FN) {
+    *(unsigned char *)at = narrow(value, type);
+  } else if (type == BOOL) {
+    *(unsigned char *)at = value != 0.0;
   } else {
     __trap();
   }
@@ -108,6 +147,10 @@ extern "C" __global__ void convert(const Job job) {
     } else {
       double value = load(src, job.from);
       store(dst, job.to, job.scaled ? __dadd_rn(__dmul_rn(value, job.scale), job.shift) : value);
+      if (has(COMPLEX_TYPES, job.to)) {
+        double imaginary = has(COMPLEX_TYPES, job.from) ? load(src + size_of(job.from) / 2, job.from) * job.scale : 0.0;
+        store(dst + size_of(job.to) / 2, job.to, imaginary);
+      }
     }
   }
 }

@@ -1,6 +1,6 @@
 //! Converts elements between any two types and strides, in double precision.
 
-use gpu_mat_core::{Access, DType, Grid, MAX_RANK, Mat, Node, Ptx, Result, Stream};
+use gpu_mat_core::{Access, DType, Grid, Kind, MAX_RANK, Mat, Node, Ptx, Result, Stream};
 
 use super::element::{is_integer, load, load_integer, store, store_integer};
 use crate::checks::{elementwise, require};
@@ -58,6 +58,11 @@ fn run(
 ) -> Result<()> {
     let (from, to, device) = (&src.layout, &dst.layout, src.reference.device());
     require(from.shape() == to.shape(), "two mats of one shape")?;
+    require(
+        from.dtype().kind() != Kind::Complex || to.dtype().kind() == Kind::Complex,
+        "a complex type, since any other would lose the imaginary parts: bitcast the mat to \
+         floats, and slice the parts from its last axis",
+    )?;
     node.compute(device, &[(src, Access::Read), (dst, Access::Write)], stream, |at, stream| {
         if to.bytes() == 0 {
             return Ok(());
@@ -134,6 +139,13 @@ impl Job {
                         types.0,
                         if self.scaled == 0 { value } else { value * self.scale + self.shift },
                     );
+                    if types.0.kind() == Kind::Complex {
+                        let imaginary = match types.1.kind() {
+                            Kind::Complex => load(src + types.1.size() / 2, types.1) * self.scale,
+                            _ => 0.0,
+                        };
+                        store(dst + types.0.size() / 2, types.0, imaginary);
+                    }
                 }
             }
         }

@@ -5,10 +5,12 @@
 use gpu_mat_core::{DType, Kind};
 use half::{bf16, f16};
 
+use super::float8::{E4M3FN, E5M2};
+
 pub fn is_integer(dtype: DType) -> bool {
     match dtype.kind() {
         Kind::Unsigned | Kind::Signed => true,
-        Kind::Float => false,
+        Kind::Float | Kind::FiniteFloat | Kind::Complex | Kind::Bool => false,
     }
 }
 
@@ -20,7 +22,8 @@ macro_rules! with_integer {
     ($dtype:expr, $int:ident => $body:expr; $($variant:ident $rust:ty),*) => {
         match $dtype {
             $(DType::$variant => { type $int = $rust; $body })*
-            DType::F16 | DType::BF16 | DType::F32 | DType::F64 => {
+            DType::F16 | DType::BF16 | DType::F32 | DType::F64 | DType::BOOL
+            | DType::F8 | DType::F8_E4M3FN | DType::C64 | DType::C128 => {
                 unreachable!("the caller has found it to be an integer")
             }
         }
@@ -45,7 +48,7 @@ pub unsafe fn store_integer(at: u64, dtype: DType, value: i128) {
     with_integer!(dtype, Int => unsafe { (at as *mut Int).write(value.clamp(Int::MIN.into(), Int::MAX.into()) as Int) })
 }
 
-/// Reads any element as a double.
+/// Reads any element as a double. Of a complex one, it reads only the part that is at `at`.
 ///
 /// # Safety
 /// `at` is the address of a valid, aligned element of this type.
@@ -53,10 +56,13 @@ pub unsafe fn load(at: u64, dtype: DType) -> f64 {
     // SAFETY: the caller's promise.
     unsafe {
         match dtype {
+            DType::BOOL => ((at as *const u8).read() != 0).into(),
+            DType::F8 => E5M2.widen((at as *const u8).read()),
+            DType::F8_E4M3FN => E4M3FN.widen((at as *const u8).read()),
             DType::F16 => (at as *const f16).read().into(),
             DType::BF16 => (at as *const bf16).read().into(),
-            DType::F32 => (at as *const f32).read().into(),
-            DType::F64 => (at as *const f64).read(),
+            DType::F32 | DType::C64 => (at as *const f32).read().into(),
+            DType::F64 | DType::C128 => (at as *const f64).read(),
             DType::U8
             | DType::U16
             | DType::U32
@@ -69,7 +75,8 @@ pub unsafe fn load(at: u64, dtype: DType) -> f64 {
     }
 }
 
-/// Writes the nearest value of the type. An integer saturates, and NaN becomes 0.
+/// Writes the nearest value of the type. An integer saturates, and NaN becomes 0. Of a complex
+/// element, it writes only the part that is at `at`.
 ///
 /// # Safety
 /// `at` is the address of a valid, aligned element of this type.
@@ -77,10 +84,13 @@ pub unsafe fn store(at: u64, dtype: DType, value: f64) {
     // SAFETY: the caller's promise.
     unsafe {
         match dtype {
+            DType::BOOL => (at as *mut u8).write((value != 0.0).into()),
+            DType::F8 => (at as *mut u8).write(E5M2.narrow(value)),
+            DType::F8_E4M3FN => (at as *mut u8).write(E4M3FN.narrow(value)),
             DType::F16 => (at as *mut f16).write(f16::from_f32(round_to_odd(value))),
             DType::BF16 => (at as *mut bf16).write(bf16::from_f32(round_to_odd(value))),
-            DType::F32 => (at as *mut f32).write(value as f32),
-            DType::F64 => (at as *mut f64).write(value),
+            DType::F32 | DType::C64 => (at as *mut f32).write(value as f32),
+            DType::F64 | DType::C128 => (at as *mut f64).write(value),
             DType::U8
             | DType::U16
             | DType::U32

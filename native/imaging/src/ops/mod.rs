@@ -4,6 +4,7 @@
 pub mod cloud;
 pub mod convert;
 mod element;
+mod float8;
 pub mod join;
 pub mod kernel;
 pub mod resize;

@@ -32,7 +32,9 @@ pub fn layout(
         return Err(PyValueError::new_err(why));
     }
     let sizes = shape.iter().map(|&size| u64::try_from(size)).collect::<Result<Vec<_>, _>>();
-    let sizes = sizes.map_err(|_| PyValueError::new_err(format!("{shape:?} is not a shape")))?;
+    let sizes = sizes.map_err(|_| {
+        PyValueError::new_err(format!("{} is not a shape", gpu_mat_core::Tuple(&shape)))
+    })?;
     let Some(strides) = strides.filter(|_| !sizes.contains(&0)) else {
         return Ok((Layout::dense(dtype, sizes).or_raise()?, Vec::new()));
     };

@@ -91,13 +91,16 @@ pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
         "B" | "H" | "I" | "L" | "Q" | "N" => "uint",
         "b" | "h" | "i" | "l" | "q" | "n" => "int",
         "e" | "f" | "d" => "float",
+        "Zf" | "Zd" => "complex",
+        "?" if size == 1 => "bool",
         _ => "",
     };
     let given = || match object.getattr("dtype") {
         Ok(dtype) => dtype.to_string(),
         Err(_) => format!("with format {format:?} and {size}-byte elements"),
     };
-    let dtype = types::find(|it| it.python_name() == format!("{kind}{}", size * 8), given)?;
+    let name = if kind == "bool" { kind.into() } else { format!("{kind}{}", size * 8) };
+    let dtype = types::find(|it| it.python_name() == name, given)?;
     let (shape, strides) = (view.getattr("shape")?.extract()?, view.getattr("strides")?.extract()?);
     let (layout, flipped) = array::layout(dtype, shape, strides)?;
     let mut raw = ffi::Py_buffer::new();

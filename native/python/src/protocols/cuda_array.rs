@@ -14,7 +14,7 @@ use crate::types;
 pub fn typestr(device: Device, dtype: DType) -> PyResult<String> {
     types::typestr(dtype).filter(|_| device != Device::Host).ok_or_else(|| {
         PyAttributeError::new_err(
-            "host and bfloat16 mats have no __cuda_array_interface__: use from_dlpack",
+            "host, bfloat16 and float8 mats have no __cuda_array_interface__: use from_dlpack",
         )
     })
 }

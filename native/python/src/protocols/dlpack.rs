@@ -96,9 +96,10 @@ fn tensor<M: ManagedTensorBase>(
         (anchor.axes()?, anchor.address(py)?, dtype.size() as isize);
     if strides.iter().chain(&[address as isize]).any(|bytes| bytes % size != 0) {
         return Err(PyBufferError::new_err(format!(
-            "DLPack needs whole, aligned elements, and this {} mat has byte strides {strides:?} \
+            "DLPack needs whole, aligned elements, and this {} mat has byte strides {} \
              and offset {}: pass copy=True",
             dtype.python_name(),
+            gpu_mat_core::Tuple(&strides),
             anchor.0.layout.offset()
         )));
     }
@@ -156,8 +157,7 @@ pub fn import(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Array>
 
 fn describe(DLDataType { code, bits, lanes }: DLDataType) -> String {
     match code {
-        DLDataTypeCode::BOOL => "bool".into(),
-        DLDataTypeCode::COMPLEX => format!("complex{bits}"),
+        DLDataTypeCode::COMPLEX if lanes == 1 => format!("complex{bits}"),
         _ => format!("with DLPack code {}, {bits} bits and {lanes} lane(s)", code.0),
     }
 }

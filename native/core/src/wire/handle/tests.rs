@@ -48,6 +48,21 @@ fn format_1_is_these_bytes() {
 }
 
 #[test]
+fn only_the_later_types_take_format_2() {
+    for (index, dtype) in DType::ALL.into_iter().enumerate() {
+        let layout = Layout::dense(dtype, vec![2]).unwrap();
+        let bytes = Handle::new(Body { layout, ..sample().body }).bytes;
+        let format = if index < 12 { 1 } else { 2 };
+        assert_eq!((bytes[4], bytes[90]), (format, index as u8));
+        assert_eq!(Handle::parse(&bytes).unwrap().layout().dtype(), dtype);
+        let other = frame(3 - u16::from(format), &bytes[HEADER..bytes.len() - DIGEST]);
+        assert!(Handle::parse(&other).unwrap_err().message.contains("malformed"));
+    }
+    let later = DType::ALL[12..].iter().map(|dtype| dtype.python_name());
+    assert!(later.eq(["bool", "float8_e5m2", "float8_e4m3fn", "complex64", "complex128"]));
+}
+
+#[test]
 fn every_flipped_bit_and_every_truncation_is_refused() {
     let bytes = sample().bytes;
     let flipped = (0..bytes.len() * 8).map(|bit| {
@@ -63,7 +78,7 @@ fn every_flipped_bit_and_every_truncation_is_refused() {
 
 #[test]
 fn a_newer_format_asks_for_an_upgrade() {
-    let mut bytes = [&MAGIC[..], &[2, 0, 9, 9, 9]].concat();
+    let mut bytes = [&MAGIC[..], &[3, 0, 9, 9, 9]].concat();
     bytes.extend(digest(&bytes).to_le_bytes());
     assert!(Handle::parse(&bytes).unwrap_err().message.contains("upgrade"));
 }
