@@ -18,7 +18,8 @@ defmodule GpuMat.MixProject do
         licenses: ["Apache-2.0"],
         links: %{},
         files: ~w(lib docs examples native/compiler.exs native/*/Cargo.toml native/*/build.rs
-                  native/*/src native/python/gpu_mat/*.{py,pyi,typed} Cargo.toml Cargo.lock
+                  native/*/src native/python/launch.py native/python/gpu_mat/*.{py,pyi,typed}
+                  Cargo.toml Cargo.lock
                   pyproject.toml mix.exs README.md CONTRIBUTING.md LICENSE)
       ]
     ]

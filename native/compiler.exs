@@ -1,17 +1,23 @@
 defmodule Mix.Tasks.Compile.GpuMatNif do
   @moduledoc false
-  # Builds the NIF with cargo, or takes the one that GPU_MAT_NIF names, and puts it in priv/.
+  # Builds the NIF with cargo, or takes the one that GPU_MAT_NIF names, and puts it in priv/. The
+  # Python package goes there too, for workers whose interpreter lacks it.
   use Mix.Task.Compiler
 
   @root Path.expand("..", __DIR__)
   @sources ~w(Cargo.{toml,lock} native/*/{Cargo.toml,build.rs} native/*/src/**/*.{rs,ptx})
+  @python_sources ~w(native/python/launch.py native/python/gpu_mat/*.py)
 
   @impl true
   @spec run([String.t()]) :: {:ok | :noop, []}
   def run(args) do
     check_os!()
     prebuilt = prebuilt()
-    stamp = stamp(if prebuilt, do: [prebuilt], else: sources())
+
+    stamp =
+      stamp(
+        if(prebuilt, do: libraries(prebuilt), else: files(@sources)) ++ files(@python_sources)
+      )
 
     if "--force" in args or not File.exists?(library()) or File.read(manifest()) != {:ok, stamp} do
       install(prebuilt || build())
@@ -29,16 +35,23 @@ defmodule Mix.Tasks.Compile.GpuMatNif do
 
   @impl true
   @spec clean() :: :ok
-  def clean, do: Enum.each([library(), manifest()], &File.rm/1)
+  def clean, do: Enum.each([library(), python(), manifest()], &File.rm_rf/1)
 
   defp library, do: Path.join(Mix.Project.app_path(), "priv/gpu_mat_nif.so")
+  defp python, do: Path.join(Mix.Project.app_path(), "priv/python")
   defp manifest, do: Path.join(Mix.Project.manifest_path(), "compile.gpu_mat_nif")
 
-  defp sources do
+  defp files(patterns) do
     # Relative, because the project's own path may hold wildcard characters.
-    for pattern <- @sources, file <- :filelib.wildcard(~c"#{pattern}", ~c"#{@root}") do
+    for pattern <- patterns, file <- :filelib.wildcard(~c"#{pattern}", ~c"#{@root}") do
       Path.join(@root, file)
     end
+  end
+
+  # The NIF, and the Python extension if there is one beside it.
+  defp libraries(nif) do
+    extension = Path.join(Path.dirname(nif), "libgpu_mat_python.so")
+    if File.regular?(extension), do: [nif, extension], else: [nif]
   end
 
   defp stamp(paths) do
@@ -77,20 +90,41 @@ defmodule Mix.Tasks.Compile.GpuMatNif do
         )
 
     target = Path.expand(System.get_env("CARGO_TARGET_DIR", "target"), @root)
-    args = ~w(build --release --locked --quiet --package gpu_mat_nif --target-dir) ++ [target]
+    args = ~w(build --release --locked --quiet -p gpu_mat_nif -p gpu_mat_python --target-dir)
+    # The extension uses Python's stable ABI, so building it needs no interpreter.
+    options = [
+      cd: @root,
+      env: [{"PYO3_NO_PYTHON", "1"}],
+      into: IO.stream(),
+      stderr_to_stdout: true
+    ]
+
     Mix.shell().info("Compiling GpuMat's native library with cargo")
 
-    case System.cmd(cargo, args, cd: @root, into: IO.stream(), stderr_to_stdout: true) do
+    case System.cmd(cargo, args ++ [target], options) do
       {_, 0} -> Path.join(target, "release/libgpu_mat_nif.so")
       _ -> Mix.raise("cargo could not build GpuMat's native library; its output is above.")
     end
   end
 
-  # Writing in place would crash the nodes that have the old library loaded.
-  defp install(source) do
-    fresh = "#{library()}.#{System.pid()}"
+  defp install(nif) do
+    [nif | extensions] = libraries(nif)
+    [launcher | package] = files(@python_sources)
+    replace(library(), nif)
+    replace(Path.join(python(), "launch.py"), launcher)
+
+    for extension <- extensions do
+      site = Path.join(python(), "site/gpu_mat")
+      replace(Path.join(site, "_native.abi3.so"), extension)
+      Enum.each(package, &replace(Path.join(site, Path.basename(&1)), &1))
+    end
+  end
+
+  # Writing in place would crash the processes that have the old library loaded.
+  defp replace(path, source) do
+    fresh = "#{path}.#{System.pid()}"
     File.mkdir_p!(Path.dirname(fresh))
     File.cp!(source, fresh)
-    File.rename!(fresh, library())
+    File.rename!(fresh, path)
   end
 end

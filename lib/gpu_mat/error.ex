@@ -24,7 +24,10 @@ defmodule GpuMat.Error do
   | `:not_exportable` | The memory cannot leave in the form asked for |
   | `:out_of_bounds` | The layout overflows or leaves the buffer |
   | `:out_of_memory` | The device or the `:memory_limit` is full, even after collecting |
+  | `:overloaded` | A Python pool's queue is full |
   | `:owner_down` | The OS process that allocated the buffer has ended, or its channel crashed |
+  | `:prepare` | A batch's `prepare` function failed |
+  | `:python` | A Python script raised an exception, or its result cannot be used |
   | `:read_only` | The mat does not allow writing |
   | `:released` | The mat was released or moved |
   | `:shared` | Readers exclude this write, or writers this read handle |
@@ -34,6 +37,7 @@ defmodule GpuMat.Error do
   | `:unhealthy` | A check of `GpuMat.doctor/1` has failed |
   | `:unreachable` | The owner or receiver cannot be reached |
   | `:unsupported` | A peer runs an older GpuMat, which cannot do this |
+  | `:worker_down` | A Python worker or its pool ended during the call |
   | `:wrong_device` | The memory is on another device than the call needs |
   | `:wrong_node` | The mat, stream or channel belongs to another node |
 

@@ -20,11 +20,22 @@ defmodule GpuMat.Telemetry do
   process of the `:gpu_mat` application. No event holds a mat or a handle, so a handler can neither
   keep memory alive nor leak a secret.
 
+  A `GpuMat.Python` pool emits two spans from its own process. Each is a `:start` event with
+  `system_time`, and a `:stop` event with `duration`.
+
+  | Span | Covers | Metadata |
+  |---|---|---|
+  | `[:gpu_mat, :python, :queue]` | One call's wait, until it is given to a worker or to a batch | `pool`, `function` |
+  | `[:gpu_mat, :python, :run]` | A worker's time on one call, stream or batch | `pool`, `function`, `batch_size`, `calls` |
+
+  `batch_size` counts rows, and is a measurement too. A `:stop` also has `result`: `:ok`, the reason of
+  an error, or `:abandoned` if the callers had left.
+
   Without `:telemetry` no event is built. With it, an event that has no handler costs one lookup.
   """
 
   @doc """
-  The name of every event, for `:telemetry.attach_many/4`.
+  The name of every event in the first table, for `:telemetry.attach_many/4`.
 
       iex> [:gpu_mat, :open] in GpuMat.Telemetry.events()
       true
@@ -34,4 +45,14 @@ defmodule GpuMat.Telemetry do
     for name <- ~w(allocate share open copy_fallback expire holder_down owner_down)a,
         do: [:gpu_mat, name]
   end
+
+  @doc """
+  The names of the events of `GpuMat.Python`'s spans.
+
+      iex> [:gpu_mat, :python, :run, :stop] in GpuMat.Telemetry.python_events()
+      true
+  """
+  @spec python_events() :: [[atom()]]
+  def python_events,
+    do: for(span <- [:queue, :run], edge <- [:start, :stop], do: [:gpu_mat, :python, span, edge])
 end

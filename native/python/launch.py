@@ -1,0 +1,204 @@
+"""Starts one worker of a `GpuMat.Python` pool, and guards it.
+
+This process forks the worker and then only watches it, so it still works when the worker is
+stopped, stuck or flooding its output. It relays that output at a bounded rate, reports how the
+worker ended, and kills the worker and its children when the node goes away.
+
+The node reads our standard output. A line that starts with MARK is a report: a kind, a space and a
+text in base64. Our standard input carries the node's orders: a number of milliseconds after which
+the worker must have ended. Requests and replies do not pass through here; see gpu_mat/_worker.py.
+"""
+
+from __future__ import annotations
+
+import base64
+import collections
+import contextlib
+import ctypes
+import importlib
+import importlib.util
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from types import ModuleType
+
+# The version of the messages between the node and gpu_mat/_worker.py.
+PROTOCOL = 1
+MARK = b"\x1egpu_mat "
+# The copy of the package that was built with the NIF.
+BUNDLED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+
+LONGEST_LINE = 16_384
+LAST_LINES = 30
+LAST_BYTES = 4_096
+# Output past this rate is dropped. A line counts for at least LEAST_COST bytes.
+BYTES_PER_SECOND = 256 * 1024
+BURST_BYTES = 2 * 1024 * 1024
+LEAST_COST = 256
+# How long a worker has to exit by itself once the node has gone.
+GRACE_SECONDS = 0.5
+PR_SET_PDEATHSIG = 1
+
+
+def report(kind: str, text: bytes) -> None:
+    line = MARK + kind.encode() + b" " + base64.b64encode(text) + b"\n"
+    with contextlib.suppress(BrokenPipeError):
+        while line:
+            line = line[os.write(1, line) :]
+
+
+def load_package() -> ModuleType:
+    """Imports gpu_mat._worker, or raises an ImportError that says what to do."""
+    python = f"{sys.executable} (Python {sys.version.split()[0]})"
+    if sys.version_info < (3, 11):  # noqa: UP036
+        raise ImportError(f"{python} is too old: give the pool Python 3.11 or later as `python:`")
+    installed = importlib.util.find_spec("gpu_mat")
+    # A folder of that name without __init__.py, such as a checkout, is not the package.
+    if installed is None or installed.origin is None:
+        if not os.path.isdir(os.path.join(BUNDLED, "gpu_mat")):
+            raise ImportError(
+                f"{python} has no gpu_mat package, and none was built with the NIF: install it with "
+                "pip, or put libgpu_mat_python.so beside the file that GPU_MAT_NIF names"
+            )
+        sys.path.append(BUNDLED)
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [os.environ.get("PYTHONPATH"), BUNDLED])
+        )
+    try:
+        worker = importlib.import_module("gpu_mat._worker")
+        cause = f"its workers speak protocol {worker.PROTOCOL}, not {PROTOCOL}"
+        if worker.PROTOCOL == PROTOCOL:
+            return worker
+    except ImportError as error:
+        cause = str(error)
+    raise ImportError(
+        f"the gpu_mat package of {python}, {installed.origin if installed else BUNDLED}, does not "
+        f"match this GpuMat ({cause}): install the matching version, or `pip uninstall gpu_mat` to "
+        "use the copy that was built with the NIF"
+    )
+
+
+class Output:
+    """Cuts what the worker writes into lines, keeps the last, and relays them at a bounded rate."""
+
+    def __init__(self) -> None:
+        self.partial: dict[str, bytes] = collections.defaultdict(bytes)
+        self.last: collections.deque[bytes] = collections.deque(maxlen=LAST_LINES)
+        self.allowance = float(BURST_BYTES)
+        self.checked = self.confessed = time.monotonic()
+        self.dropped = 0
+
+    def add(self, kind: str, data: bytes) -> None:
+        """`kind` is the pipe that the data came from. Empty data is the end of that pipe."""
+        # A record of `logging` may have several lines, and starts with its level and a space.
+        *lines, rest = (self.partial[kind] + data).split(b"\0" if kind == "log" else b"\n")
+        if rest and (not data or (len(rest) > LONGEST_LINE and kind != "log")):
+            lines, rest = [*lines, rest], b""
+        self.partial[kind] = rest
+        now = time.monotonic()
+        self.allowance = min(self.allowance + (now - self.checked) * BYTES_PER_SECOND, BURST_BYTES)
+        self.checked = now
+        self.last.extend(
+            it.partition(b" ")[2] if kind == "log" else it for it in lines[-LAST_LINES:]
+        )
+        for index, line in enumerate(lines):
+            cost = min(max(len(line), LEAST_COST), LONGEST_LINE)
+            if cost > self.allowance:
+                self.dropped += len(lines) - index
+                break
+            self.allowance -= cost
+            report(kind, line[:LONGEST_LINE])
+        if now - self.confessed > 1:
+            self.confess()
+
+    def confess(self) -> None:
+        if self.dropped:
+            report("err", b"(%d lines were dropped: the output comes too fast)" % self.dropped)
+            self.dropped, self.confessed = 0, time.monotonic()
+
+    def finish(self) -> bytes:
+        """Relays what is left, and returns the last output."""
+        for kind in list(self.partial):
+            self.add(kind, b"")
+        self.confess()
+        return b"\n".join(self.last)[-LAST_BYTES:]
+
+
+def guard(worker: int, pipes: dict[int, str]) -> None:
+    """Returns when the worker and its children have ended."""
+    output, kill_at = Output(), float("inf")
+    woken, wake = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    sources = [0, woken, *pipes]
+    # The worker is reaped last, so that its pid still names its process group.
+    while not os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if kill_at <= time.monotonic():
+            os.kill(worker, signal.SIGKILL)
+            kill_at = float("inf")
+        pause = min(kill_at - time.monotonic(), 1 if output.dropped else float("inf"))
+        ready = select.select(sources, [], [], None if pause == float("inf") else max(pause, 0))[0]
+        for source in ready:
+            data = os.read(source, 1 << 16)
+            if source == 0:
+                seconds = min(map(int, data.split())) / 1000 if data else GRACE_SECONDS
+                kill_at = min(kill_at, time.monotonic() + seconds)
+            elif source in pipes:
+                output.add(pipes[source], data)
+            if not data:
+                sources.remove(source)
+        if not ready:
+            output.confess()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    for pipe in select.select(list(pipes), [], [], 0)[0]:
+        output.add(pipes[pipe], os.read(pipe, 1 << 20))
+    how = f"exited with status {status}"
+    if status < 0:
+        names = {it.value: it.name for it in signal.Signals}
+        how = f"was killed by signal {-status} ({names.get(-status, 'unnamed')})"
+    report("ended", how.encode() + b"\n" + output.finish())
+
+
+def main() -> None:
+    # This folder holds nothing that a script should import.
+    sys.path[:] = [it for it in sys.path if it != os.path.dirname(os.path.realpath(__file__))]
+    try:
+        package = load_package()
+    except Exception as error:  # noqa: BLE001
+        text = str(error) if isinstance(error, ImportError) else traceback.format_exc()
+        return report("unavailable", text.encode(errors="replace"))
+
+    name, parent = f"gpu_mat-worker-{os.urandom(16).hex()}", os.getpid()
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    listener.bind("\0" + name)
+    listener.listen()
+    pipes = {kind: os.pipe() for kind in ("out", "err", "log")}
+    if worker := os.fork():
+        listener.close()
+        for _, end in pipes.values():
+            os.close(end)
+        report("started", f"{worker} {name}".encode())
+        return guard(worker, {end: kind for kind, (end, _) in pipes.items()})
+
+    os.setpgid(0, 0)
+    # Even if the guard is killed, the worker must not outlive it.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        return None
+    with open(os.devnull) as nothing:
+        for number, source in enumerate([nothing.fileno(), pipes["out"][1], pipes["err"][1]]):
+            os.dup2(source, number)
+    for end in (*pipes["out"], *pipes["err"], pipes["log"][0]):
+        os.close(end)
+    package.serve(listener, pipes["log"][1])
+    return None
+
+
+if __name__ == "__main__":
+    main()
