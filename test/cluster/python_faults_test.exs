@@ -1,0 +1,183 @@
+defmodule GpuMat.PythonFaultsTest do
+  # Workers, callers and nodes that fail, and pools on other nodes.
+  use GpuMat.Test.Case
+  import GpuMat.Test.Pools
+  alias GpuMat.Python
+
+  @moduletag needs(:python)
+  @moduletag :tmp_dir
+
+  for {how, reason, text} <- [
+        {"raise", :python, "ValueError: bad input"},
+        {"return", :python, "['bad']"},
+        {"kill", :worker_down, "signal 9 (SIGKILL). Its last output:\nabout to kill"},
+        {"segfault", :worker_down, "SIGSEGV"},
+        {"exit", :worker_down, "exited with status 3"}
+      ] do
+    test "#{how} in mid-batch answers each caller once, and leaves nothing", %{tmp_dir: dir} do
+      pool = start_pool(batch: [fail: []])
+      [before] = os_pids(pool)
+      earlier = Python.call!(pool, :doubled, [GpuMat.upload!(<<1>>, :u8, {1})])
+      open = occupy(pool, dir)
+
+      call = fn ->
+        result = Python.call(pool, :fail, [unquote(how), GpuMat.new!(:u8, {1})], timeout: 30_000)
+        {result, Python.call(pool, :pid, [], timeout: 30_000), Process.info(self(), :messages)}
+      end
+
+      tasks = enqueue(pool, [call, call, call])
+      open.()
+
+      for answers <- Task.await_many(tasks, 60_000) do
+        assert {{:error, %{reason: unquote(reason)} = error}, {:ok, now}, {:messages, []}} = answers
+        assert error.message =~ unquote(text)
+        assert now == before == (unquote(reason) in [:python])
+      end
+
+      assert GpuMat.download!(earlier) == <<2>>
+      GpuMat.release!(earlier)
+      assert_worker_empty(pool)
+    end
+  end
+
+  for how <- ["stop", "loop"] do
+    test "a worker that is in a #{how} is killed once its caller has left" do
+      pool = start_pool(kill_after: 50)
+      [before] = os_pids(pool)
+      mat = GpuMat.new!(:u8, {1})
+      assert reason(Python.call(pool, :fail, [unquote(how), mat], timeout: 100)) == :timeout
+      assert {:ok, now} = Python.call(pool, :pid, [], timeout: 30_000)
+      assert now != before
+      eventually(fn -> not running?(before) and GpuMat.fill(mat, 1) == :ok end)
+    end
+  end
+
+  test "a large request to a stopped worker holds up neither the pool nor its end" do
+    pool = start_pool(workers: 2, kill_after: :infinity)
+    [first | _] = pids = os_pids(pool)
+    signal(first, "STOP")
+    large = :binary.copy("x", 20_000_000)
+    assert reason(Python.call(pool, :echo, [large], timeout: 500)) == :timeout
+    assert Python.call(pool, :echo, [large], timeout: 30_000) == {:ok, [large]}
+    GenServer.stop(pool)
+    refute Enum.any?(pids, &running?/1)
+  end
+
+  test "retries: tries another worker, and a spare takes over", %{tmp_dir: dir} do
+    pool = start_pool(spares: 1)
+    [_first, spare] = os_pids(pool)
+    assert Python.call(pool, :fail_once, [Path.join(dir, "once")], retries: 1) == {:ok, "survived"}
+    assert Python.call(pool, :pid, []) == {:ok, spare}
+    eventually(fn -> states(pool) == [:idle, :spare] end)
+    assert Python.info(pool).restarts == 1
+  end
+
+  test "a crash loop backs off, tells callers why, and recovers", %{tmp_dir: dir} do
+    pool = start_pool(init: %{unless: flag = Path.join(dir, "broken")})
+    File.touch!(flag)
+    signal(hd(os_pids(pool)), "KILL")
+    # Only a pause leaves the pool without even a starting worker.
+    eventually(fn -> match?(%{workers: [], restarts: n} when n >= 3, Python.info(pool)) end)
+    assert {:error, %{reason: :timeout, message: message}} = Python.call(pool, :pid, [], timeout: 10)
+    assert message =~ "the weights are missing"
+    File.rm!(flag)
+    assert {:ok, _} = Python.call(pool, :pid, [], timeout: 30_000)
+  end
+
+  for batch <- [[], [gate: []]], leave <- [:die, :time_out] do
+    test "callers that #{leave}, running or queued, leave nothing (batch: #{inspect(batch)})", %{tmp_dir: dir} do
+      pool = start_pool(batch: unquote(batch), kill_after: :infinity)
+      {path, mat} = {Path.join(dir, "gate"), GpuMat.new!(:u8, {5})}
+      timeout = unquote(if leave == :die, do: :infinity, else: 500)
+      call = fn -> reason(Python.call(pool, :gate, [path, mat], timeout: timeout)) end
+      running = Task.async(call)
+      eventually(fn -> states(pool) == [:busy] end)
+      tasks = [running | enqueue(pool, [call])]
+
+      if timeout == :infinity,
+        do: Enum.each(tasks, &Task.shutdown(&1, :brutal_kill)),
+        else: assert(Task.await_many(tasks) == [:timeout, :timeout])
+
+      eventually(fn -> Python.info(pool).queued == 0 end)
+      File.touch!(path)
+      assert_worker_empty(pool)
+      eventually(fn -> GpuMat.fill(mat, 1) == :ok end)
+    end
+  end
+
+  test "a reply whose caller is killed before it opens it is freed", %{tmp_dir: dir} do
+    pool = start_pool()
+    caller = spawn(fn -> Python.call(pool, :gate, [Path.join(dir, "gate")], timeout: :infinity) end)
+    eventually(fn -> states(pool) == [:busy] end)
+    :erlang.suspend_process(caller)
+    File.touch!(Path.join(dir, "gate"))
+    assert %{"handles" => 1} = Python.call!(pool, :stats, [])
+    Process.exit(caller, :kill)
+    assert_worker_empty(pool)
+  end
+
+  test "kill -9 of a node, or of a pool, ends busy and stopped workers and their children" do
+    for victim <- [:node, :pool] do
+      b = Peer.start()
+      pool = start_on(b, workers: 2)
+      {_, children} = Python.call!(pool, :family, [], timeout: 50_000)
+      calls = for how <- [:loop, :stop], do: Task.async(Python, :call, [pool, :fail, [how], [timeout: 50_000]])
+      eventually(fn -> states(pool) == [:busy, :busy] end)
+      processes = os_pids(pool) ++ children
+
+      if victim == :node, do: Peer.kill(b), else: Process.exit(pool, :kill)
+      assert Enum.all?(Task.await_many(calls), &(reason(&1) in [:unreachable, :worker_down]))
+      eventually(fn -> not Enum.any?(processes, &running?/1) end)
+    end
+  end
+
+  defp start_on(peer, opts) do
+    opts = opts ++ [script: script()]
+    run(peer, fn -> tap(elem(Python.start_link(opts), 1), &Process.unlink/1) end)
+  end
+
+  test "another node on this machine calls and streams in place" do
+    b = Peer.start()
+    start_on(b, name: Far, batch: [doubled: []])
+    {pool, mat} = {{Far, b.node}, GpuMat.upload!(<<1, 2>>, :u8, {2})}
+    result = Python.call!(pool, :doubled, [mat])
+    assert {result.origin, GpuMat.download!(result), GpuMat.fill(mat, 0)} == {:shared, <<2, 4>>, :ok}
+    items = Enum.take(Python.stream(pool, :count, []), 2)
+    assert Enum.map(items, &GpuMat.download!/1) == [<<1, 1>>, <<2, 2>>]
+    assert reason(Python.call(pool, :fail, [:raise])) == :python
+    assert_raise ArgumentError, fn -> Python.call(pool, :echo, [self()]) end
+    GpuMat.release_all!([result | items])
+    assert_worker_empty(pool)
+
+    Peer.pause(b)
+    assert reason(Python.call(pool, :doubled, [mat], timeout: 100)) == :timeout
+    Peer.resume(b)
+  end
+
+  @tag needs(:root)
+  test "a node that cannot map the pool's memory gets copies, both ways" do
+    stranger = Peer.start(Peer.as_stranger(GPU_MAT_DEVICE: "host"))
+    [pool, other] = [start_pool(), start_pool()]
+
+    assert run(stranger, fn ->
+             once = Python.call!(pool, :doubled, [GpuMat.upload!(<<1, 2>>, :u8, {2})])
+             [%{"x" => twice}] = Python.call!(other, :echo, [%{x: Python.call!(pool, :doubled, [once])}])
+             [item] = Enum.take(Python.stream(pool, :count, []), 1)
+             {twice.origin, GpuMat.download!(twice), GpuMat.download!(item)}
+           end) == {:copied, <<4, 8>>, <<1, 1>>}
+
+    assert_worker_empty(pool)
+  end
+
+  test "{:distributed, name} is the nearest pool that has room", %{tmp_dir: dir} do
+    b = Peer.start()
+    [far] = os_pids(start_on(b, name: Model))
+    eventually(fn -> Python.call({:distributed, Model}, :pid, []) == {:ok, far} end)
+    pool = start_pool(name: {:distributed, Model}, max_queue: 0)
+    assert Python.call({:distributed, Model}, :pid, []) == {:ok, hd(os_pids(pool))}
+    open = occupy(pool, dir)
+    assert Python.call({:distributed, Model}, :pid, []) == {:ok, far}
+    assert Enum.to_list(Python.stream({:distributed, Model}, :echo, [1])) == [1]
+    open.()
+  end
+end

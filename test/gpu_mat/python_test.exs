@@ -1,0 +1,218 @@
+defmodule GpuMat.PythonPoolTest do
+  use GpuMat.Test.Case
+  import ExUnit.CaptureLog
+  import GpuMat.Test.Pools
+  alias GpuMat.Python
+
+  @moduletag needs(:python)
+  @moduletag :tmp_dir
+
+  doctest Python
+
+  test "mats go in and come out, and the arguments can be written again at once" do
+    pool = start_pool()
+    mat = GpuMat.new!(:u8, {2, 2})
+
+    for value <- 1..100 do
+      GpuMat.fill!(mat, value)
+      result = Python.call!(pool, :doubled, [mat])
+      assert {result.shape, GpuMat.download!(result)} == {{2, 2}, :binary.copy(<<2 * value>>, 4)}
+      GpuMat.release!(result)
+    end
+
+    assert_worker_empty(pool)
+  end
+
+  test "a mat that the script keeps stays readable there, and is not written meanwhile" do
+    pool = start_pool()
+    mat = GpuMat.upload!("abc", :u8, {3})
+    nil = Python.call!(pool, "keep", [mat])
+    assert reason(GpuMat.fill(mat, 0)) == :shared
+    assert Python.call!(pool, :kept, []) == "abc"
+    eventually(fn -> GpuMat.fill(mat, 0) == :ok end)
+  end
+
+  test "each of many callers gets its own answer from several workers" do
+    pool = start_pool(workers: 2)
+    call = &(Python.call!(pool, :echo, [&1], timeout: 30_000) == [&1])
+    assert Enum.all?(Task.async_stream(1..2_000, call, max_concurrency: 200), &(&1 == {:ok, true}))
+  end
+
+  test "output and logging reach Logger with the worker's name, and a flood is cut short" do
+    pool = start_pool(name: Talker)
+    [os_pid] = os_pids(pool)
+    log = capture_log(fn -> Python.call!(Talker, :talk, []) || GenServer.stop(pool) end)
+
+    for {level, text} <- [info: "to stdout", warning: "from C ?", error: "model: two\nlines"],
+        do: assert(log =~ "[#{level}] Python worker of Talker (OS pid #{os_pid}): #{text}")
+
+    pool = start_pool()
+    log = capture_log(fn -> Python.call!(pool, :flood, [], timeout: 50_000) || GenServer.stop(pool) end)
+    assert log =~ "lines were dropped" and byte_size(log) < 10_000_000
+  end
+
+  test "threads and child processes work, and end with the pool" do
+    pool = start_pool()
+    assert {[4, 9, 9], children} = Python.call!(pool, :family, [], timeout: 50_000)
+    processes = os_pids(pool) ++ children
+    assert Enum.all?(processes, &running?/1)
+    GenServer.stop(pool)
+    eventually(fn -> not Enum.any?(processes, &running?/1) end)
+  end
+
+  test "a script imports its siblings, whatever its name and folder", %{tmp_dir: dir} do
+    dir = tap(Path.join(dir, "my models; $(é)"), &File.mkdir!/1)
+    File.write!(Path.join(dir, "sibling.py"), "VALUE = 7")
+
+    for name <- ["os.py", "my-model.v2.py"] do
+      source = "import os, sibling\nasync def f(): return sibling.VALUE, os.environ['A'], os.getcwd()"
+      File.write!(Path.join(dir, name), source)
+      pool = start_pool(script: name, cd: dir, env: %{"A" => "b c"}, python: ["env", "python3"])
+      assert Python.call(pool, :f, []) == {:ok, {7, "b c", dir}}
+    end
+  end
+
+  test "a Python without the package gets the one that was built with the NIF" do
+    {:ok, pool} = Python.start_link(module: "builtins", python: ["python3", "-S", "-E"])
+    assert Python.call(pool, :bytes, [GpuMat.upload!("abc", :u8, {3}, device: :host)]) == {:ok, "abc"}
+    GenServer.stop(pool)
+  end
+
+  test "whatever keeps a pool from starting is named, with its remedy", %{tmp_dir: dir} do
+    File.mkdir!(Path.join(dir, "gpu_mat"))
+    File.write!(Path.join(dir, "gpu_mat/__init__.py"), "")
+    File.write!(broken = Path.join(dir, "broken.py"), "def f(:\n")
+
+    for {opts, reason, text} <- [
+          {[python: "no-such-python"], :unavailable, "name an interpreter with :python"},
+          {[python: ["sh", "-c", "echo no project here; exit 2"]], :worker_down, "no project here"},
+          {[script: "nowhere.py"], :unavailable, "nowhere.py does not exist"},
+          {[cd: "/nowhere"], :unavailable, ":cd"},
+          {[script: broken], :python, "SyntaxError"},
+          {[env: [PYTHONPATH: dir]], :unavailable, "pip uninstall gpu_mat"},
+          {[batch: [predict: []]], :python, "has no function 'predict'"},
+          {[init: %{fail: :raise}], :python, ~s(raise ValueError\("bad input"\))},
+          {[init: %{fail: :kill}], :worker_down, "SIGKILL"},
+          {[init: %{fail: :segfault}], :worker_down, "SIGSEGV"},
+          {[init: %{fail: :exit}], :worker_down, "status 3"},
+          {[init: %{fail: :loop}, start_timeout: 500], :timeout, ":start_timeout"},
+          {[init: %{once: Path.join(dir, "once")}, workers: 2], :python, "FileExistsError"},
+          {[init: tap(GpuMat.new!(:u8, {1}), &GpuMat.release/1)], :released, "released"}
+        ] do
+      assert {:error, %{reason: ^reason} = error} = Python.start_link(opts ++ [script: script()])
+      assert error.message =~ text
+    end
+
+    assert {:error, %{message: message}} = Python.start_link(module: "no_such_module")
+    assert message =~ "Install it for"
+  end
+
+  test "malformed options and arguments raise, and a missing pool or function is an error" do
+    for opts <- [[], [script: "a", module: "b"], [module: "a", workers: 0], [module: "a", batch: [f: [size: 0]]], [module: "a", init: self()]],
+        do: assert_raise(ArgumentError, fn -> Python.start_link(opts) end)
+
+    pool = start_pool()
+    assert_raise ArgumentError, fn -> Python.call(pool, :echo, :no_list) end
+    assert_raise ArgumentError, fn -> Python.call(pool, :echo, [GpuMat.new!(:u8, {1}), self()]) end
+    assert {:error, %{reason: :python, message: message}} = Python.call(pool, :ehco, [])
+    assert message =~ "no function 'ehco'" and message =~ "echo"
+    assert {:error, %{message: message}} = Python.call(pool, :count, [])
+    assert message =~ "GpuMat.Python.stream"
+
+    for name <- [NoPool, self(), {:distributed, NoPool}],
+        do: assert(reason(Python.call(name, :echo, [])) == :unreachable)
+  end
+
+  test "a full queue refuses the next call", %{tmp_dir: dir} do
+    for limit <- [0, 2] do
+      pool = start_pool(max_queue: limit)
+      open = occupy(pool, dir)
+      tasks = enqueue(pool, List.duplicate(fn -> Python.call(pool, :echo, [1]) end, limit))
+      assert reason(Python.call(pool, :echo, [GpuMat.new!(:u8, {1})])) == :overloaded
+      open.()
+      assert Task.await_many(tasks) == List.duplicate({:ok, [1]}, limit)
+    end
+  end
+
+  describe "a stream" do
+    test "runs at most one item ahead, and is closed when it halts" do
+      pool = start_pool()
+      items = pool |> Python.stream(:count, []) |> Stream.each(fn _ -> Process.sleep(20) end)
+      assert items |> Enum.take(3) |> Enum.map(&tap(GpuMat.download!(&1), fn _ -> GpuMat.release(&1) end)) ==
+               [<<1, 1>>, <<2, 2>>, <<3, 3>>]
+
+      assert Python.call!(pool, :get, [:produced]) in 3..4
+      assert Python.call!(pool, :get, [:closed]) == 1
+      assert_worker_empty(pool)
+    end
+
+    test "ends with its generator, or raises its error" do
+      pool = start_pool()
+      assert Enum.to_list(Python.stream(pool, :echo, [1, 2])) == [1, 2]
+      assert_raise GpuMat.Error, ~r/bad input/, fn -> Stream.run(Python.stream(pool, :count, [2, :raise])) end
+      assert_raise GpuMat.Error, ~r/SIGKILL/, fn -> Stream.run(Python.stream(pool, :count, [4, :kill])) end
+    end
+
+    test "is closed when its consumer is killed" do
+      pool = start_pool()
+      in_process(fn -> Enum.each(Python.stream(pool, :count, []), fn _ -> exit({:shutdown, :ok}) end) end)
+      consumer = spawn(fn -> Enum.each(Python.stream(pool, :count, []), fn _ -> Process.sleep(:infinity) end) end)
+      eventually(fn -> states(pool) == [:busy] end)
+      Process.exit(consumer, :kill)
+      assert Python.call(pool, :get, [:closed]) in [ok: 1, ok: 2]
+      assert_worker_empty(pool)
+    end
+  end
+
+  describe "reload" do
+    test "replaces every worker and loses no call, and the pool keeps init's mats" do
+      weights = fn text -> GpuMat.upload!(text, :u8, {3}) end
+      old = weights.("old")
+      pool = start_pool(workers: 2, spares: 1, init: old)
+      GpuMat.release!(old)
+      before = os_pids(pool)
+      read = fn -> GpuMat.Memory.Buffer.using(Python.call!(pool, :get, [:init]), &GpuMat.download!/1) end
+      until_new = fn -> Enum.uniq(Enum.take_while(Stream.repeatedly(read), &(&1 != "new"))) end
+      assert read.() == "old"
+      callers = for _ <- 1..4, do: Task.async(until_new)
+
+      assert Python.reload(pool, init: weights.("new")) == :ok
+      assert Enum.all?(Task.await_many(callers), &(&1 in [["old"], []]))
+      assert Enum.uniq(for _ <- 1..20, do: read.()) == ["new"]
+      eventually(fn -> states(pool) == [:idle, :idle, :spare] end)
+      refute Enum.any?(before, &running?/1)
+      assert Python.info(pool).restarts == 0
+      eventually(fn -> stat(:live_buffers) == 1 end)
+    end
+
+    test "keeps the old options if a new worker cannot start", %{tmp_dir: dir} do
+      pool = start_pool(workers: 2, init: "old")
+      before = os_pids(pool)
+      assert reason(Python.reload(pool, init: %{fail: :raise})) == :python
+      assert os_pids(pool) == before
+
+      # The first new worker starts, and the second does not.
+      assert reason(Python.reload(pool, init: %{once: Path.join(dir, "once")})) == :python
+      eventually(fn -> states(pool) == [:idle, :idle] end)
+      open = occupy(pool, dir)
+      assert Python.call(pool, :get, [:init]) == {:ok, "old"}
+      open.()
+      assert Python.call(pool, :get, [:init]) == {:ok, "old"}
+    end
+  end
+
+  @tag needs([:gpu, :torch])
+  test "a PyTorch result stays readable after a CUDA fault has had its worker replaced" do
+    pool = start_pool()
+    [before] = os_pids(pool)
+    mat = GpuMat.upload!(<<1, 2, 3, 4>>, :u8, {2, 2})
+    sums = Python.call!(pool, :torch_sum, [mat], timeout: 50_000)
+    assert GpuMat.copy(mat, mat) == :ok
+
+    assert {:error, %{reason: :python, message: message}} = Python.call(pool, :cuda_fault, [], timeout: 50_000)
+    assert message =~ "is being replaced"
+    eventually(fn -> not running?(before) end)
+    assert {sums.device, GpuMat.to_list!(sums)} == {mat.device, [3, 7]}
+    assert GpuMat.to_list!(Python.call!(pool, :torch_sum, [mat], timeout: 50_000)) == [3, 7]
+  end
+end

@@ -1,0 +1,156 @@
+"""The script of the tests of GpuMat.Python."""
+
+import ctypes
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+import gpu_mat
+
+state = {"produced": 0, "closed": 0}
+
+
+def setup(init):
+    state["init"] = init
+    if isinstance(init, dict):
+        if "once" in init:
+            Path(init["once"]).touch(exist_ok=False)
+        if Path(init.get("unless", "/nonexistent")).exists():
+            raise RuntimeError("the weights are missing")
+        if "fail" in init:
+            fail(init["fail"])
+
+
+def get(key):
+    return state[key]
+
+
+def echo(*values):
+    return list(values)
+
+
+def pid():
+    return os.getpid()
+
+
+def stats():
+    return gpu_mat.stats()
+
+
+def array(mat):
+    return np.frombuffer(mat.tobytes(), mat.dtype).reshape(mat.shape)
+
+
+def doubled(mat):
+    return array(mat) * 2
+
+
+def keep(mat):
+    state["kept"] = mat
+
+
+def kept():
+    return state.pop("kept").tobytes()
+
+
+def fail(how, *_rows):
+    print("about to", how)
+    if how == "raise":
+        raise ValueError("bad input")
+    if how == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "segfault":
+        ctypes.string_at(0)
+    if how == "exit":
+        sys.exit(3)
+    if how == "stop":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    while how == "loop":
+        pass
+    return [np.zeros(3), {"bad": object()}]
+
+
+def fail_once(path):
+    if not Path(path).exists():
+        Path(path).touch()
+        fail("kill")
+    return "survived"
+
+
+def gate(path, *values):
+    """Returns once the file exists."""
+    while not Path(path).exists():
+        time.sleep(0.002)
+    return np.ones(5), *values
+
+
+def rows(mat, names, scale):
+    return {"values": array(mat) * scale, "names": names, "batch": len(names), "pair": (1, 2, 3)}
+
+
+def too_few(names):
+    return {"names": names[1:]}
+
+
+def count(limit=None, then=None):
+    try:
+        while limit is None or state["produced"] < limit:
+            state["produced"] += 1
+            yield np.full(2, state["produced"] % 256, "uint8")
+        if then:
+            fail(then)
+    finally:
+        state["closed"] += 1
+
+
+def talk():
+    print("to stdout")
+    os.write(2, b"from C \xff\n")
+    logging.getLogger("model").error("two\nlines")
+
+
+def flood():
+    for _ in range(2_000):
+        os.write(1, b"0123456789\n" * 5_000)
+
+
+def square(number):
+    return number * number
+
+
+def family():
+    """Threads and child processes, one of which is left running."""
+    results = []
+    thread = threading.Thread(target=lambda: results.append(square(2)))
+    thread.start()
+    thread.join()
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            results += pool.map(square, [3])
+    if (child := os.fork()) == 0:
+        time.sleep(600)
+    return results, [child, subprocess.Popen(["sleep", "600"]).pid]
+
+
+def cuda_fault():
+    import torch
+
+    torch.zeros(1, device="cuda")[torch.tensor([99], device="cuda")].item()
+
+
+def torch_sum(mat):
+    import torch
+
+    return torch.from_dlpack(mat).sum(1)
+
+
+if __name__ == "__main__":
+    raise SystemExit("the guard must not run")
