@@ -29,9 +29,11 @@ defmodule GpuMat.PythonFaultsTest do
       open.()
 
       for answers <- Task.await_many(tasks, 60_000) do
-        assert {{:error, %{reason: unquote(reason)} = error}, {:ok, now}, {:messages, []}} = answers
+        assert {{:error, %{reason: unquote(reason)} = error}, {:ok, now}, {:messages, []}} =
+                 answers
+
         assert error.message =~ unquote(text)
-        assert now == before == (unquote(reason) in [:python])
+        assert now == before == unquote(reason) in [:python]
       end
 
       assert GpuMat.download!(earlier) == <<2>>
@@ -66,7 +68,10 @@ defmodule GpuMat.PythonFaultsTest do
   test "retries: tries another worker, and a spare takes over", %{tmp_dir: dir} do
     pool = start_pool(spares: 1)
     [_first, spare] = os_pids(pool)
-    assert Python.call(pool, :fail_once, [Path.join(dir, "once")], retries: 1) == {:ok, "survived"}
+
+    assert Python.call(pool, :fail_once, [Path.join(dir, "once")], retries: 1) ==
+             {:ok, "survived"}
+
     assert Python.call(pool, :pid, []) == {:ok, spare}
     eventually(fn -> states(pool) == [:idle, :spare] end)
     assert Python.info(pool).restarts == 1
@@ -78,14 +83,19 @@ defmodule GpuMat.PythonFaultsTest do
     signal(hd(os_pids(pool)), "KILL")
     # Only a pause leaves the pool without even a starting worker.
     eventually(fn -> match?(%{workers: [], restarts: n} when n >= 3, Python.info(pool)) end)
-    assert {:error, %{reason: :timeout, message: message}} = Python.call(pool, :pid, [], timeout: 10)
+
+    assert {:error, %{reason: :timeout, message: message}} =
+             Python.call(pool, :pid, [], timeout: 10)
+
     assert message =~ "the weights are missing"
     File.rm!(flag)
     assert {:ok, _} = Python.call(pool, :pid, [], timeout: 30_000)
   end
 
   for batch <- [[], [gate: []]], leave <- [:die, :time_out] do
-    test "callers that #{leave}, running or queued, leave nothing (batch: #{inspect(batch)})", %{tmp_dir: dir} do
+    test "callers that #{leave}, running or queued, leave nothing (batch: #{inspect(batch)})", %{
+      tmp_dir: dir
+    } do
       pool = start_pool(batch: unquote(batch), kill_after: :infinity)
       {path, mat} = {Path.join(dir, "gate"), GpuMat.new!(:u8, {5})}
       timeout = unquote(if leave == :die, do: :infinity, else: 500)
@@ -94,7 +104,7 @@ defmodule GpuMat.PythonFaultsTest do
       eventually(fn -> states(pool) == [:busy] end)
       tasks = [running | enqueue(pool, [call])]
 
-      if timeout == :infinity,
+      if unquote(leave == :die),
         do: Enum.each(tasks, &Task.shutdown(&1, :brutal_kill)),
         else: assert(Task.await_many(tasks) == [:timeout, :timeout])
 
@@ -107,7 +117,10 @@ defmodule GpuMat.PythonFaultsTest do
 
   test "a reply whose caller is killed before it opens it is freed", %{tmp_dir: dir} do
     pool = start_pool()
-    caller = spawn(fn -> Python.call(pool, :gate, [Path.join(dir, "gate")], timeout: :infinity) end)
+
+    caller =
+      spawn(fn -> Python.call(pool, :gate, [Path.join(dir, "gate")], timeout: :infinity) end)
+
     eventually(fn -> states(pool) == [:busy] end)
     :erlang.suspend_process(caller)
     File.touch!(Path.join(dir, "gate"))
@@ -121,7 +134,11 @@ defmodule GpuMat.PythonFaultsTest do
       b = Peer.start()
       pool = start_on(b, workers: 2)
       {_, children} = Python.call!(pool, :family, [], timeout: 50_000)
-      calls = for how <- [:loop, :stop], do: Task.async(Python, :call, [pool, :fail, [how], [timeout: 50_000]])
+
+      calls =
+        for how <- [:loop, :stop],
+            do: Task.async(Python, :call, [pool, :fail, [how], [timeout: 50_000]])
+
       eventually(fn -> states(pool) == [:busy, :busy] end)
       processes = os_pids(pool) ++ children
 
@@ -141,7 +158,10 @@ defmodule GpuMat.PythonFaultsTest do
     start_on(b, name: Far, batch: [doubled: []])
     {pool, mat} = {{Far, b.node}, GpuMat.upload!(<<1, 2>>, :u8, {2})}
     result = Python.call!(pool, :doubled, [mat])
-    assert {result.origin, GpuMat.download!(result), GpuMat.fill(mat, 0)} == {:shared, <<2, 4>>, :ok}
+
+    assert {result.origin, GpuMat.download!(result), GpuMat.fill(mat, 0)} ==
+             {:shared, <<2, 4>>, :ok}
+
     items = Enum.take(Python.stream(pool, :count, []), 2)
     assert Enum.map(items, &GpuMat.download!/1) == [<<1, 1>>, <<2, 2>>]
     assert reason(Python.call(pool, :fail, [:raise])) == :python
@@ -161,7 +181,10 @@ defmodule GpuMat.PythonFaultsTest do
 
     assert run(stranger, fn ->
              once = Python.call!(pool, :doubled, [GpuMat.upload!(<<1, 2>>, :u8, {2})])
-             [%{"x" => twice}] = Python.call!(other, :echo, [%{x: Python.call!(pool, :doubled, [once])}])
+
+             [%{"x" => twice}] =
+               Python.call!(other, :echo, [%{x: Python.call!(pool, :doubled, [once])}])
+
              [item] = Enum.take(Python.stream(pool, :count, []), 1)
              {twice.origin, GpuMat.download!(twice), GpuMat.download!(item)}
            end) == {:copied, <<4, 8>>, <<1, 1>>}

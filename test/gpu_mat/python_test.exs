@@ -35,7 +35,11 @@ defmodule GpuMat.PythonPoolTest do
   test "each of many callers gets its own answer from several workers" do
     pool = start_pool(workers: 2)
     call = &(Python.call!(pool, :echo, [&1], timeout: 30_000) == [&1])
-    assert Enum.all?(Task.async_stream(1..2_000, call, max_concurrency: 200), &(&1 == {:ok, true}))
+
+    assert Enum.all?(
+             Task.async_stream(1..2_000, call, max_concurrency: 200),
+             &(&1 == {:ok, true})
+           )
   end
 
   test "output and logging reach Logger with the worker's name, and a flood is cut short" do
@@ -47,7 +51,12 @@ defmodule GpuMat.PythonPoolTest do
         do: assert(log =~ "[#{level}] Python worker of Talker (OS pid #{os_pid}): #{text}")
 
     pool = start_pool()
-    log = capture_log(fn -> Python.call!(pool, :flood, [], timeout: 50_000) || GenServer.stop(pool) end)
+
+    log =
+      capture_log(fn ->
+        Python.call!(pool, :flood, [], timeout: 50_000) || GenServer.stop(pool)
+      end)
+
     assert log =~ "lines were dropped" and byte_size(log) < 10_000_000
   end
 
@@ -65,7 +74,9 @@ defmodule GpuMat.PythonPoolTest do
     File.write!(Path.join(dir, "sibling.py"), "VALUE = 7")
 
     for name <- ["os.py", "my-model.v2.py"] do
-      source = "import os, sibling\nasync def f(): return sibling.VALUE, os.environ['A'], os.getcwd()"
+      source =
+        "import os, sibling\nasync def f(): return sibling.VALUE, os.environ['A'], os.getcwd()"
+
       File.write!(Path.join(dir, name), source)
       pool = start_pool(script: name, cd: dir, env: %{"A" => "b c"}, python: ["env", "python3"])
       assert Python.call(pool, :f, []) == {:ok, {7, "b c", dir}}
@@ -74,7 +85,10 @@ defmodule GpuMat.PythonPoolTest do
 
   test "a Python without the package gets the one that was built with the NIF" do
     {:ok, pool} = Python.start_link(module: "builtins", python: ["python3", "-S", "-E"])
-    assert Python.call(pool, :bytes, [GpuMat.upload!("abc", :u8, {3}, device: :host)]) == {:ok, "abc"}
+
+    assert Python.call(pool, :bytes, [GpuMat.upload!("abc", :u8, {3}, device: :host)]) ==
+             {:ok, "abc"}
+
     GenServer.stop(pool)
   end
 
@@ -85,7 +99,8 @@ defmodule GpuMat.PythonPoolTest do
 
     for {opts, reason, text} <- [
           {[python: "no-such-python"], :unavailable, "name an interpreter with :python"},
-          {[python: ["sh", "-c", "echo no project here; exit 2"]], :worker_down, "no project here"},
+          {[python: ["sh", "-c", "echo no project here; exit 2"]], :worker_down,
+           "no project here"},
           {[script: "nowhere.py"], :unavailable, "nowhere.py does not exist"},
           {[cd: "/nowhere"], :unavailable, ":cd"},
           {[script: broken], :python, "SyntaxError"},
@@ -108,12 +123,22 @@ defmodule GpuMat.PythonPoolTest do
   end
 
   test "malformed options and arguments raise, and a missing pool or function is an error" do
-    for opts <- [[], [script: "a", module: "b"], [module: "a", workers: 0], [module: "a", batch: [f: [size: 0]]], [module: "a", init: self()]],
+    for opts <- [
+          [],
+          [script: "a", module: "b"],
+          [module: "a", workers: 0],
+          [module: "a", batch: [f: [size: 0]]],
+          [module: "a", init: self()]
+        ],
         do: assert_raise(ArgumentError, fn -> Python.start_link(opts) end)
 
     pool = start_pool()
     assert_raise ArgumentError, fn -> Python.call(pool, :echo, :no_list) end
-    assert_raise ArgumentError, fn -> Python.call(pool, :echo, [GpuMat.new!(:u8, {1}), self()]) end
+
+    assert_raise ArgumentError, fn ->
+      Python.call(pool, :echo, [GpuMat.new!(:u8, {1}), self()])
+    end
+
     assert {:error, %{reason: :python, message: message}} = Python.call(pool, :ehco, [])
     assert message =~ "no function 'ehco'" and message =~ "echo"
     assert {:error, %{message: message}} = Python.call(pool, :count, [])
@@ -138,7 +163,10 @@ defmodule GpuMat.PythonPoolTest do
     test "runs at most one item ahead, and is closed when it halts" do
       pool = start_pool()
       items = pool |> Python.stream(:count, []) |> Stream.each(fn _ -> Process.sleep(20) end)
-      assert items |> Enum.take(3) |> Enum.map(&tap(GpuMat.download!(&1), fn _ -> GpuMat.release(&1) end)) ==
+
+      assert items
+             |> Enum.take(3)
+             |> Enum.map(&tap(GpuMat.download!(&1), fn _ -> GpuMat.release(&1) end)) ==
                [<<1, 1>>, <<2, 2>>, <<3, 3>>]
 
       assert Python.call!(pool, :get, [:produced]) in 3..4
@@ -149,14 +177,28 @@ defmodule GpuMat.PythonPoolTest do
     test "ends with its generator, or raises its error" do
       pool = start_pool()
       assert Enum.to_list(Python.stream(pool, :echo, [1, 2])) == [1, 2]
-      assert_raise GpuMat.Error, ~r/bad input/, fn -> Stream.run(Python.stream(pool, :count, [2, :raise])) end
-      assert_raise GpuMat.Error, ~r/SIGKILL/, fn -> Stream.run(Python.stream(pool, :count, [4, :kill])) end
+
+      assert_raise GpuMat.Error, ~r/bad input/, fn ->
+        Stream.run(Python.stream(pool, :count, [2, :raise]))
+      end
+
+      assert_raise GpuMat.Error, ~r/SIGKILL/, fn ->
+        Stream.run(Python.stream(pool, :count, [4, :kill]))
+      end
     end
 
     test "is closed when its consumer is killed" do
       pool = start_pool()
-      in_process(fn -> Enum.each(Python.stream(pool, :count, []), fn _ -> exit({:shutdown, :ok}) end) end)
-      consumer = spawn(fn -> Enum.each(Python.stream(pool, :count, []), fn _ -> Process.sleep(:infinity) end) end)
+
+      in_process(fn ->
+        Enum.each(Python.stream(pool, :count, []), fn _ -> exit({:shutdown, :ok}) end)
+      end)
+
+      consumer =
+        spawn(fn ->
+          Enum.each(Python.stream(pool, :count, []), fn _ -> Process.sleep(:infinity) end)
+        end)
+
       eventually(fn -> states(pool) == [:busy] end)
       Process.exit(consumer, :kill)
       assert Python.call(pool, :get, [:closed]) in [ok: 1, ok: 2]
@@ -171,7 +213,11 @@ defmodule GpuMat.PythonPoolTest do
       pool = start_pool(workers: 2, spares: 1, init: old)
       GpuMat.release!(old)
       before = os_pids(pool)
-      read = fn -> GpuMat.Memory.Buffer.using(Python.call!(pool, :get, [:init]), &GpuMat.download!/1) end
+
+      read = fn ->
+        GpuMat.Memory.Buffer.using(Python.call!(pool, :get, [:init]), &GpuMat.download!/1)
+      end
+
       until_new = fn -> Enum.uniq(Enum.take_while(Stream.repeatedly(read), &(&1 != "new"))) end
       assert read.() == "old"
       callers = for _ <- 1..4, do: Task.async(until_new)
@@ -209,7 +255,9 @@ defmodule GpuMat.PythonPoolTest do
     sums = Python.call!(pool, :torch_sum, [mat], timeout: 50_000)
     assert GpuMat.copy(mat, mat) == :ok
 
-    assert {:error, %{reason: :python, message: message}} = Python.call(pool, :cuda_fault, [], timeout: 50_000)
+    assert {:error, %{reason: :python, message: message}} =
+             Python.call(pool, :cuda_fault, [], timeout: 50_000)
+
     assert message =~ "is being replaced"
     eventually(fn -> not running?(before) end)
     assert {sums.device, GpuMat.to_list!(sums)} == {mat.device, [3, 7]}

@@ -9,7 +9,12 @@ defmodule GpuMat.Test.Pools do
   def script, do: Path.expand("model.py", __DIR__)
 
   def start_pool(opts \\ []) do
-    spec = Supervisor.child_spec({Python, opts ++ [script: script()]}, id: make_ref(), restart: :temporary)
+    spec =
+      Supervisor.child_spec({Python, opts ++ [script: script()]},
+        id: make_ref(),
+        restart: :temporary
+      )
+
     ExUnit.Callbacks.start_supervised!(spec)
   end
 
@@ -32,14 +37,17 @@ defmodule GpuMat.Test.Pools do
     before = Python.info(pool).queued
 
     for {call, index} <- Enum.with_index(calls, 1) do
-      tap(Task.async(call), fn _ -> eventually(fn -> Python.info(pool).queued == before + index end) end)
+      tap(Task.async(call), fn _ ->
+        eventually(fn -> Python.info(pool).queued == before + index end)
+      end)
     end
   end
 
   @doc "The only worker has no buffer, handle or lease left."
   def assert_worker_empty(pool) do
     eventually(fn ->
-      assert {:ok, %{"live_bytes" => 0, "handles" => 0, "leases" => 0}} = Python.call(pool, :stats, [])
+      assert {:ok, %{"live_bytes" => 0, "handles" => 0, "leases" => 0}} =
+               Python.call(pool, :stats, [])
     end)
   end
 end

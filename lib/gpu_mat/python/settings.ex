@@ -86,7 +86,7 @@ defmodule GpuMat.Python.Settings do
   defp change!({:init, term}), do: {:init, tap(term, &Codec.check!/1)}
 
   defp change!({:start_timeout, ms}),
-    do: {:start_timeout, Options.cast!(ms, :start_timeout, :timeout)}
+    do: {:start_timeout, Options.cast!(ms, :timeout, :start_timeout)}
 
   defp change!({:env, env}), do: {:env, pairs!(env, ":env", &variable!/2)}
 

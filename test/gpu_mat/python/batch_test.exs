@@ -40,8 +40,16 @@ defmodule GpuMat.Python.BatchTest do
 
   test "under load no batch is over the size, and nobody gets another's rows" do
     pool = start_pool(workers: 2, batch: [rows: [size: 16]])
-    call = fn n -> {bytes, batch} = rows(pool, "#{n}"); bytes == "#{n}" and batch end
-    sizes = for {:ok, size} <- Task.async_stream(1..2_000, call, max_concurrency: 100, timeout: 60_000), do: size
+
+    call = fn n ->
+      {bytes, batch} = rows(pool, "#{n}")
+      bytes == "#{n}" and batch
+    end
+
+    sizes =
+      for {:ok, size} <- Task.async_stream(1..2_000, call, max_concurrency: 100, timeout: 60_000),
+          do: size
+
     assert Enum.all?(sizes, &(&1 in 1..16)) and Enum.max(sizes) > 4
   end
 
@@ -56,11 +64,17 @@ defmodule GpuMat.Python.BatchTest do
     pool = start_pool(batch: [too_few: [], rows: []])
     assert {:error, %{reason: :python, message: message}} = Python.call(pool, :too_few, [[1, 2]])
     assert message =~ ~s(2 row\(s\), but result["names"] has 1)
-    assert_raise ArgumentError, ~r/got: 2, 1/, fn -> Python.call(pool, :rows, [GpuMat.new!(:u8, {2}), [1], 1]) end
+
+    assert_raise ArgumentError, ~r/got: 2, 1/, fn ->
+      Python.call(pool, :rows, [GpuMat.new!(:u8, {2}), [1], 1])
+    end
+
     assert_raise ArgumentError, ~r/needs a mat or a list/, fn -> Python.call(pool, :rows, [1]) end
   end
 
-  test "prepare runs while the worker is busy, and fails only the call that breaks it", %{tmp_dir: dir} do
+  test "prepare runs while the worker is busy, and fails only the call that breaks it", %{
+    tmp_dir: dir
+  } do
     test = self()
 
     prepare = fn [texts] ->
@@ -93,7 +107,9 @@ defmodule GpuMat.Python.BatchTest do
     assert Python.call(pool, :echo, [[1]]) == {:ok, [[1]]}
   end
 
-  test "a caller that dies, or releases its mat, does not fail the rest of its batch", %{tmp_dir: dir} do
+  test "a caller that dies, or releases its mat, does not fail the rest of its batch", %{
+    tmp_dir: dir
+  } do
     pool = start_pool(batch: [doubled: []])
     open = occupy(pool, dir)
     mats = for n <- 1..3, do: GpuMat.upload!(<<n>>, :u8, {1})
