@@ -131,8 +131,7 @@ impl Buffer {
         waited: &mut Vec<Device>,
         wait: Wait,
     ) -> Result<()> {
-        if self.device != Device::Host && self.order.is_exposed() && !waited.contains(&self.device)
-        {
+        if self.device.defers_work() && self.order.is_exposed() && !waited.contains(&self.device) {
             self.finish_foreign(stream, wait)?;
             waited.push(self.device);
         }
