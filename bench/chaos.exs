@@ -1,5 +1,6 @@
 # Four nodes exchange, forward, revoke and decode mats while they are killed, stopped and
 # disconnected. A stall check piles up calls on a stopped node, and checks that other calls go on.
+# The nodes also call a Python pool, whose workers are killed, stopped and reloaded.
 #
 #     bin/chaos [--seed 1] [--hand-offs 1000000] [--kills 200] [--seconds N]
 Code.require_file("support/bench.exs", __DIR__)
@@ -14,12 +15,33 @@ Bench.header("Chaos")
 
 run =
   GpuMat.Test.Chaos.run(
-    Keyword.validate!(opts, seed: 1, hand_offs: 1_000_000, kills: 200, seconds: nil)
+    Keyword.validate!(opts, seed: 1, hand_offs: 1_000_000, kills: 200, seconds: nil) ++
+      [python: true]
   )
 
 Bench.table([
-  ["Seed", "Seconds", "Hand-offs", "Kills", "Stops", "Stall checks", "Disconnections"],
-  [run.seed, run.seconds, run.hand_offs, run.kills, run.stops, run.stalls, run.disconnections]
+  [
+    "Seed",
+    "Seconds",
+    "Hand-offs",
+    "Kills",
+    "Stops",
+    "Stall checks",
+    "Disconnections",
+    "Python calls",
+    "Pool faults"
+  ],
+  [
+    run.seed,
+    run.seconds,
+    run.hand_offs,
+    run.kills,
+    run.stops,
+    run.stalls,
+    run.disconnections,
+    run.calls,
+    run.pool_faults
+  ]
 ])
 
 IO.puts("No wrong byte, no hang, no stall and no leak.")

@@ -14,12 +14,6 @@ alias Bench.Page
 
 pictures = Path.wildcard(Path.join(photos, "*.jpg"))
 if pictures == [], do: Mix.raise("#{photos} has no .jpg file")
-# Those that the JPEG benchmark takes, too.
-large =
-  Enum.filter(
-    pictures,
-    &match?({:ok, %{height: h, width: w}} when min(h, w) >= 360, GpuMat.JPEG.info(File.read!(&1)))
-  )
 
 # The script, its arguments, how they are shown, and its environment.
 sections = [
@@ -29,7 +23,8 @@ sections = [
   channel: {"bench/channel.exs", [], "", []},
   jpeg: {"bench/jpeg.exs", [photos], " FOLDER", []},
   kernels: {"bench/kernels.exs", [], "", []},
-  classify: {"examples/classify.exs", large, " FOLDER/*.jpg", []},
+  serving: {"bench/serving.exs", [photos], " FOLDER", []},
+  calls: {"bench/calls.exs", [], "", []},
   memory: {"bench/memory.exs", [], "", []},
   remote_copy: {"bench/remote_copy.exs", [], "", []},
   robustness: {"bench/robustness.exs", [], "", []},

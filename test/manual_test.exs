@@ -31,7 +31,7 @@ defmodule GpuMat.ManualTest do
              [
                "README.md"
                | for(
-                   page <- ~w(channels deployment images libraries sharing),
+                   page <- ~w(channels deployment images libraries serving sharing),
                    do: "docs/#{page}.md"
                  )
              ]
@@ -48,6 +48,14 @@ defmodule GpuMat.ManualTest do
     eventually(fn -> :erpc.call(b.node, Process, :whereis, [:viewer]) end)
     Manual.evaluate([sender])
     assert elem(:erpc.receive_response(viewer), 1)[:meta] == %{frame: 1}
+  end
+
+  @tag needs(:python)
+  @tag :tmp_dir
+  test "serving", %{tmp_dir: dir} do
+    File.write!(Path.join(dir, "model.py"), Manual.blocks("docs/serving.md", "python"))
+    given = fn -> File.cd!(dir) && [] end
+    assert run_page("serving", given, & &1.scaled.shape) == {1, 3}
   end
 
   test "sharing" do

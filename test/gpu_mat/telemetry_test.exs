@@ -20,6 +20,30 @@ defmodule GpuMat.TelemetryTest do
 
   @compile {:no_warn_undefined, :telemetry}
 
+  def span(event, measurements, metadata, test), do: send(test, {event, measurements, metadata})
+
+  @tag needs(:python)
+  test "a Python pool has spans for queueing and running" do
+    {a, test} = {observed(), self()}
+
+    run(a, fn ->
+      :telemetry.attach_many(:spans, GpuMat.Telemetry.python_events(), &__MODULE__.span/4, test)
+      {:ok, _} = GpuMat.Python.start_link(name: Spanned, module: "builtins", batch: [list: []])
+      GpuMat.Python.call!(Spanned, :list, [[1, 2, 3]])
+      GpuMat.Python.call(Spanned, :int, ["x"])
+    end)
+
+    for span <- [:queue, :run] do
+      assert_receive {[:gpu_mat, :python, ^span, :start], %{system_time: _}, started}
+      assert_receive {[:gpu_mat, :python, ^span, :stop], %{duration: _}, stopped}
+      assert %{pool: Spanned, function: "list"} = started
+      assert stopped == Map.put(started, :result, :ok)
+      assert started[:batch_size] == if(span == :run, do: 3)
+    end
+
+    assert_receive {[:gpu_mat, :python, :run, :stop], _, %{function: "int", result: :python}}
+  end
+
   test "allocate, share and open say what, and hold neither mat nor secret", %{device: device} do
     a = observed()
 

@@ -3,12 +3,13 @@ defmodule GpuMat.Test.Chaos do
   # Four nodes exchange mats while they are killed, stopped, disconnected and restarted. This
   # node takes part too and is never killed, so whatever the others leak adds up here. During
   # some of the stops, `Stall` checks that a node goes on while its calls wait for the stopped one.
+  # With `python: true` the nodes also call a `Pool` of Python workers, which suffer faults too.
   #
   # The seed fixes the faults and each worker's choices; the interleaving is the machine's.
 
   import ExUnit.Assertions
   alias GpuMat.Test.{Helpers, Peer}
-  alias GpuMat.Test.Chaos.{Stall, Worker}
+  alias GpuMat.Test.Chaos.{Pool, Stall, Worker}
 
   @hang 30_000
   @stops_per_stall 8
@@ -22,12 +23,23 @@ defmodule GpuMat.Test.Chaos do
     {:ok, _} = :inet.gethostbyname(~c"localhost")
     names = for index <- 1..4, do: "chaos_#{System.pid()}_#{index}"
     nodes = [node() | for(name <- names, do: :"#{name}@127.0.0.1")]
-    counts = %{hand_offs: 0, kills: 0, stops: 0, stalls: 0, disconnections: 0}
+
+    counts = %{
+      hand_offs: 0,
+      kills: 0,
+      stops: 0,
+      stalls: 0,
+      disconnections: 0,
+      calls: 0,
+      pool_faults: 0
+    }
+
     state = Map.merge(counts, %{peers: %{}, nodes: nodes})
     Worker.start_all(self(), nodes, opts[:seed])
     state = Enum.reduce(names, state, &start_peer/2) |> calm()
     baseline = measure(state)
 
+    if opts[:python], do: Pool.start()
     started = System.monotonic_time(:second)
     tell_all(state, :work)
     state = %{state | hand_offs: 0} |> strike(:stop) |> storm(opts, started)
@@ -38,6 +50,11 @@ defmodule GpuMat.Test.Chaos do
         :seconds,
         System.monotonic_time(:second) - started
       )
+
+    if opts[:python] do
+      ask_all(state.nodes, :rest, :resting)
+      Pool.stop()
+    end
 
     state = calm(state)
     final = Helpers.eventually(fn -> tap(measure(state), &assert_back(&1, baseline)) end)
@@ -84,6 +101,7 @@ defmodule GpuMat.Test.Chaos do
         |> strike(
           Enum.random([:stop, :disconnect] ++ if(kill?, do: [:kill, :kill], else: [:none]))
         )
+        |> strike(if opts[:python] && :rand.uniform(16) == 1, do: :pool, else: :none)
         |> storm(opts, started)
     end
   end
@@ -115,6 +133,10 @@ defmodule GpuMat.Test.Chaos do
         :peer.call(victim.control, Node, :disconnect, [other.node])
         %{state | disconnections: state.disconnections + 1}
 
+      :pool ->
+        Pool.strike()
+        %{state | pool_faults: state.pool_faults + 1}
+
       :none ->
         state
     end
@@ -125,6 +147,7 @@ defmodule GpuMat.Test.Chaos do
   defp listen_until(state, deadline) do
     receive do
       {:done, count} -> listen_until(%{state | hand_offs: state.hand_offs + count}, deadline)
+      :called -> listen_until(%{state | calls: state.calls + 1}, deadline)
       {:fault, node, what} -> flunk("on #{node}: #{what}")
     after
       GpuMat.Runtime.Deadline.left(deadline) -> state

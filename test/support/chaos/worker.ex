@@ -58,6 +58,7 @@ defmodule GpuMat.Test.Chaos.Worker do
   end
 
   defp produce(state) do
+    if chance?(32) and GpuMat.Test.Chaos.Pool.call(state.judge), do: send(state.judge, :called)
     {mat, stamp} = if chance?(16), do: decode(:rand.uniform(255)), else: make()
     move? = chance?(4)
 
