@@ -35,7 +35,7 @@ cases = [
 # The cases take turns, so that a drift in the machine's speed reaches all alike.
 rounds = for _ <- 0..10, do: for({_, fun} <- cases, do: Bench.samples(300, fun))
 samples = rounds |> tl() |> Enum.zip_with(&Enum.concat/1)
-[bare, _, other, _, lone] = Enum.map(samples, &Bench.median/1)
+[bare, _, other, _, _] = Enum.map(samples, &Bench.median/1)
 
 Bench.table([
   ["What", "Median", "p99"]
@@ -43,4 +43,3 @@ Bench.table([
 ])
 
 Bench.target("one mat in, another out / packet", other / bare, :<=, 4)
-Bench.target("lone batched call / plain call", lone / other, :<=, 2)

@@ -17,6 +17,9 @@ receiver =
           send(sender, Map.new(mats, fn {name, mat} -> {name, GpuMat.download!(mat)} end))
           GpuMat.release_all!(mats)
 
+        {:bare, _handles} ->
+          send(sender, :ack)
+
         handles ->
           GpuMat.release_all!(GpuMat.open_all!(handles))
           send(sender, :ack)
@@ -38,16 +41,18 @@ defmodule Terms do
     pid = Node.spawn(Bench.peer([receiver]).node, Receiver, :loop, [self()])
     eight = checked(pid, @sizes)
     single = eight["mat0"]
+    stale = tap(GpuMat.share_all!(eight), &GpuMat.revoke_all!/1)
 
     # The cases take turns, so that a drift in the machine's speed reaches both alike.
     rounds =
       for _ <- 0..20 do
         {Bench.samples(300, fn -> exchange(pid, GpuMat.share!(single)) end),
-         Bench.samples(300, fn -> exchange(pid, GpuMat.share_all!(eight)) end)}
+         Bench.samples(300, fn -> exchange(pid, GpuMat.share_all!(eight)) end),
+         Bench.samples(300, fn -> exchange(pid, {:bare, stale}) end)}
       end
 
-    [one, many] =
-      for side <- 0..1, do: rounds |> tl() |> Enum.flat_map(&elem(&1, side)) |> Bench.median()
+    [one, many, bare] =
+      for side <- 0..2, do: rounds |> tl() |> Enum.flat_map(&elem(&1, side)) |> Bench.median()
 
     long =
       for count <- @counts do
@@ -61,7 +66,7 @@ defmodule Terms do
 
     Bench.table(
       [["What", "Warm median", "For each mat"], ["GpuMat, 1 mat", one, one]] ++
-        [["GpuMat, 8 mats", many, many / 8]] ++
+        [["GpuMat, 8 mats", many, many / 8], ["Their 8 handles alone, unopened", bare, bare / 8]] ++
         if(torch, do: [["torch.multiprocessing, 8 tensors", theirs, theirs / 8]], else: []) ++
         for({count, time} <- long, do: ["GpuMat, #{count} mats", time, time / count])
     )

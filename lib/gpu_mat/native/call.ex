@@ -42,10 +42,11 @@ defmodule GpuMat.Native.Call do
   @doc "A list as the NIF takes it. A long one is passed in pieces first, so that no call takes long."
   @spec list([term()]) :: Native.items()
   def list(items) do
-    case Enum.chunk_every(items, Native.long_list()) do
-      [_, _ | _] = pieces -> Enum.reduce(pieces, nil, &Native.stage/2)
-      _short -> items
-    end
+    long = Native.long_list()
+
+    if length(items) <= long,
+      do: items,
+      else: items |> Enum.chunk_every(long) |> Enum.reduce(nil, &Native.stage/2)
   end
 
   @spec run((reference() -> Native.answer(value))) :: result(value) when value: var

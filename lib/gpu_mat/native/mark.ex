@@ -8,11 +8,12 @@ defmodule GpuMat.Native.Mark do
 
   # Over 64 bytes, so that the VM counts references to it and does not copy it.
   @bytes 83
+  @zeroes :binary.copy(<<0>>, @bytes)
 
   @opaque t :: binary()
 
   @spec new() :: t()
-  def new, do: :binary.copy(<<0::size(@bytes * 8)>>)
+  def new, do: :binary.copy(@zeroes)
 
   @spec mark_self() :: :ok
   def mark_self do

@@ -96,7 +96,7 @@ fn open_all<'a>(
         OpenOptions { deadline: deadline(timeout_ms), provisional: true, site: place.into() };
     with_list((tag, Orphan::Drop), handles, handle, move |handles, _wait| {
         let layouts: Vec<_> = handles.iter().map(|handle| handle.layout().clone()).collect();
-        let opened = node().open_all(handles.to_vec(), options.clone());
+        let opened = node().open_all(handles, options.clone());
         Ok(opened.map(|opened| Ok(opened?.into_iter().zip(layouts).collect::<Vec<_>>())))
     })
 }

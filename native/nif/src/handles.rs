@@ -69,12 +69,10 @@ impl Offer<'_> {
 
 /// Whether a handle has the `{type, shape, access}` that its struct says. Nil accepts any.
 pub fn is_as_expected(handle: &Handle, expected: Term<'_>) -> bool {
+    let Some(expected) = terms::present(expected) else { return true };
     let (env, layout) = (expected.get_env(), handle.layout());
-    let actual =
-        layout.into_term(env).decode().map(|(dtype, shape, _, _): (Term, Term, Term, Term)| {
-            (dtype, shape, handle.access().into_term(env)).encode(env)
-        });
-    terms::present(expected).is_none_or(|expected| actual.is_ok_and(|actual| actual == expected))
+    let (dtype, shape) = (layout.dtype().into_term(env), terms::tuple(env, layout.shape()));
+    (dtype, shape, handle.access().into_term(env)).encode(env) == expected
 }
 
 /// A handle's bytes.

@@ -94,14 +94,22 @@ impl IntoTerm for Origin {
     }
 }
 
+/// `{kind, bits}`
+impl IntoTerm for DType {
+    fn into_term(self, env: Env<'_>) -> Term<'_> {
+        (kind(env, self), self.bits()).encode(env)
+    }
+}
+
+pub fn tuple<'a>(env: Env<'a>, sizes: &[u64]) -> Term<'a> {
+    make_tuple(env, &sizes.iter().map(|size| size.encode(env)).collect::<Vec<_>>())
+}
+
 /// `{type, shape, strides, offset}`
 impl IntoTerm for &Layout {
     fn into_term(self, env: Env<'_>) -> Term<'_> {
-        let tuple = |sizes: &[u64]| {
-            make_tuple(env, &sizes.iter().map(|size| size.encode(env)).collect::<Vec<_>>())
-        };
-        let dtype = (kind(env, self.dtype()), self.dtype().bits());
-        (dtype, tuple(self.shape()), tuple(self.strides()), self.offset()).encode(env)
+        let (shape, strides) = (tuple(env, self.shape()), tuple(env, self.strides()));
+        (self.dtype().into_term(env), shape, strides, self.offset()).encode(env)
     }
 }
 

@@ -57,22 +57,22 @@ impl Node {
     /// proportion to the list.
     pub fn open_all(
         &'static self,
-        handles: Vec<Handle>,
+        handles: &[Handle],
         options: OpenOptions,
     ) -> Promise<Vec<Reference>> {
         let OpenOptions { deadline, provisional, site } = options;
         let (mut outcomes, mut to_ask) = (Vec::with_capacity(handles.len()), BTreeMap::new());
-        for (index, handle) in handles.into_iter().enumerate() {
+        for (index, handle) in handles.iter().enumerate() {
             let outcome = if handle.body.owner == self.owner.id {
-                Some(open_locally(self.owner, &handle))
+                Some(open_locally(self.owner, handle))
             } else {
-                self.holder.known(&handle).and_then(|session| session.claim(&handle))
+                self.holder.known(handle).and_then(|session| session.claim(handle))
             };
             if outcome.is_none() {
                 let (indices, handles): &mut (Vec<_>, Vec<_>) =
                     to_ask.entry(handle.body.owner).or_default();
                 indices.push(index);
-                handles.push(handle);
+                handles.push(handle.clone());
             }
             outcomes.push(outcome);
         }

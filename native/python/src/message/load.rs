@@ -27,7 +27,7 @@ pub fn loads_with_mats<'py>(
     }
     let (node, deadline) = (node()?, deadline(timeout_ms));
     let options = OpenOptions { deadline, provisional: true, site: site(socket_dir) };
-    let attempt = || resolve(py, node.open_all(handles.clone(), options.clone()));
+    let attempt = || resolve(py, node.open_all(&handles, options.clone()));
     let opened = with_room_until(py, deadline, attempt)?;
     let mats = opened.iter().zip(&handles).map(|(reference, handle)| {
         let (reference, layout) = (reference.clone(), handle.layout().clone());
