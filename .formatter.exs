@@ -1,3 +1,7 @@
 [
-  inputs: ["{mix,.formatter}.exs", "native/*.exs", "{.ci,bench,examples,lib,test}/**/*.{ex,exs}"]
+  inputs: [
+    "{mix,.formatter}.exs",
+    "native/*.exs",
+    "{.ci,bench,bin,examples,lib,test}/**/*.{ex,exs}"
+  ]
 ]

@@ -92,6 +92,7 @@ defmodule Mix.Tasks.Compile.GpuMatNif do
     target = Path.expand(System.get_env("CARGO_TARGET_DIR", "target"), @root)
     args = ~w(build --release --locked --quiet -p gpu_mat_nif -p gpu_mat_python --target-dir)
     # The extension uses Python's stable ABI, so building it needs no interpreter.
+    # `build_native` in bin/support/setup.sh must run the same command.
     options = [
       cd: @root,
       env: [{"PYO3_NO_PYTHON", "1"}],
@@ -112,6 +113,9 @@ defmodule Mix.Tasks.Compile.GpuMatNif do
     [launcher | package] = files(@python_sources)
     replace(library(), nif)
     replace(Path.join(python(), "launch.py"), launcher)
+
+    # An earlier build's extension may not match this NIF.
+    if extensions == [], do: File.rm_rf!(Path.join(python(), "site"))
 
     for extension <- extensions do
       site = Path.join(python(), "site/gpu_mat")

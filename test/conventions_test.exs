@@ -130,7 +130,8 @@ defmodule GpuMat.ConventionsTest do
           JPEG,
           GpuMat.Message,
           GpuMat.Nx,
-          PointCloud
+          PointCloud,
+          GpuMat.Python
         ],
         {:ok, specs} = Code.Typespec.fetch_specs(module),
         {{name, arity}, [spec]} <- specs,

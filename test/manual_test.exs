@@ -9,7 +9,7 @@ defmodule GpuMat.ManualTest do
             GpuMat
             | Enum.map(
                 ~w(Channel Channel.Subscription Cluster CudaKernel CudaStream Error Evision Handle
-    Image JPEG Message Nx PointCloud Preview Telemetry),
+    Image JPEG Message Nx PointCloud Preview Python Telemetry),
                 &Module.concat(GpuMat, &1)
               )
           ] ++ [Mix.Tasks.GpuMat.Demo, Mix.Tasks.GpuMat.Doctor]
@@ -56,6 +56,20 @@ defmodule GpuMat.ManualTest do
     File.write!(Path.join(dir, "model.py"), Manual.blocks("docs/serving.md", "python"))
     given = fn -> File.cd!(dir) && [] end
     assert run_page("serving", given, & &1.scaled.shape) == {1, 3}
+  end
+
+  @tag needs([:timm, :hub, :dog])
+  @tag :tmp_dir
+  @tag timeout: 300_000
+  test "the README's model", %{tmp_dir: dir} do
+    File.mkdir_p!("#{dir}/priv")
+    File.write!("#{dir}/priv/model.py", Manual.blocks("README.md", "python"))
+    File.cp!(GpuMat.Test.Needs.photo("dog.jpg"), "#{dir}/dog.jpg")
+    [code | _terminals] = Manual.blocks("README.md")
+
+    %{node: node} = Peer.start()
+    :erpc.call(node, File, :cd!, [dir])
+    assert {[{:ok, [[_, _, _, _, _]]}], _} = :erpc.call(node, Manual, :evaluate, [[code]])
   end
 
   test "sharing" do

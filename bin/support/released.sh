@@ -36,11 +36,8 @@ for part in "${CARGO_TARGET_DIR:-target}"/release/{.fingerprint,build,deps}; do
 done
 rm -rf "$built"/{.fingerprint,build}/gpu_mat_* "$built"/deps/*gpu_mat_*
 
-# One at a time, as this tree builds them, so that the third-party crates get the same features.
-for package in gpu_mat_nif gpu_mat_python; do
-  cargo build --release --locked --quiet --package "$package" \
-    --manifest-path "$work/Cargo.toml" --target-dir "$work/target"
-done
+# As this tree builds them, so that the third-party crates get the same features.
+build_native --manifest-path "$work/Cargo.toml" --target-dir "$work/target"
 
 mkdir -p "$work"/result/{native,site}
 cp -r "$work"/{lib,mix.exs} "$built/libgpu_mat_nif.so" "$work/result"

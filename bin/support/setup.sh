@@ -4,6 +4,14 @@ tools=$PWD/.tools
 
 have() { command -v "$1" >/dev/null 2>&1; }
 
+have_gpu() { nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; }
+
+# Whether python3 has these modules. It does not import them, which takes seconds for PyTorch.
+have_modules() {
+  python3 -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))' \
+    "$@" 2>/dev/null
+}
+
 fail() {
   echo "$*" >&2
   exit 1
@@ -41,28 +49,77 @@ need_elixir() {
   fi
 }
 
+new_venv() {
+  have_modules ensurepip || apt_install python3-venv
+  python3 -m venv "$1"
+}
+
 # Puts a Python with the packages of requirements.txt first on PATH. It is installed under .tools/.
 need_python_tools() {
   local wanted=bin/support/requirements.txt
   if ! cmp -s "$wanted" "$tools/python/requirements.txt"; then
     echo "Installing the Python tools into .tools/python"
-    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
-    python3 -m venv "$tools/python"
+    new_venv "$tools/python"
     "$tools/python/bin/pip" install -q -r "$wanted"
     cp "$wanted" "$tools/python/requirements.txt"
   fi
   export PATH="$tools/python/bin:$PATH"
 }
 
-# Builds the Python package into .tools/site, and lets python3 import it. That is the user's own
-# python3, with its PyTorch, CuPy or JAX, if it has what the tests need.
+# Puts a Python with PyTorch for the CPU first on PATH. It has all that the tests use, too.
+use_cpu_torch() {
+  local packages=(python=3.12 pytorch-cpu torchvision timm transformers safetensors pytest pip)
+  if [ "$(cat "$tools/torch/packages" 2>/dev/null)" != "${packages[*]}" ]; then
+    have micromamba || fail "PyTorch is installed with micromamba, which is not on PATH."
+    echo "Installing PyTorch from conda-forge into .tools/torch"
+    rm -rf "$tools/torch"
+    micromamba create -y -q -p "$tools/torch" -c conda-forge "${packages[@]}"
+    # conda-forge's OpenCV would bring Qt and FFmpeg with it.
+    "$tools/torch/bin/pip" install -q --root-user-action ignore msgpack opencv-python-headless
+    echo "${packages[*]}" >"$tools/torch/packages"
+  fi
+  export PATH="$tools/torch/bin:$PATH"
+}
+
+# Makes python3 one with PyTorch and timm: the user's own, or one that is installed under .tools/.
+need_torch() {
+  have_modules torch timm && return
+  if ! have_gpu && have micromamba; then
+    use_cpu_torch
+    return
+  fi
+  if [ ! -e "$tools/pip-torch/complete" ]; then
+    echo "Installing PyTorch with pip into .tools/pip-torch. With its CUDA libraries it takes some GB."
+    new_venv "$tools/pip-torch"
+    "$tools/pip-torch/bin/pip" install -q torch torchvision timm
+    touch "$tools/pip-torch/complete"
+  fi
+  export PATH="$tools/pip-torch/bin:$PATH"
+}
+
+# Builds the NIF and the Python extension just as native/compiler.exs does. With other packages or
+# variables, as maturin has, cargo would compile them again at each change of tool.
+build_native() {
+  PYO3_NO_PYTHON=1 cargo build --release --locked --quiet -p gpu_mat_nif -p gpu_mat_python "$@"
+}
+
+# Makes the Python package in .tools/site, and lets python3 import it. That is the user's own
+# python3, with its PyTorch, CuPy or JAX, if it has what the tests need. Without cargo, the extension
+# is the one beside GPU_MAT_NIF; without that too, python3 keeps whatever package it has.
 need_python_package() {
-  (
-    need_python_tools
-    rm -rf "$tools/wheel" "$tools/site"
-    maturin build --release --locked --quiet --compatibility linux --out "$tools/wheel"
-    python3 -m zipfile --extract "$tools"/wheel/*.whl "$tools/site"
-  )
-  python3 -c 'import PIL, cv2, numpy, pytest' 2>/dev/null || need_python_tools
+  local target=${CARGO_TARGET_DIR:-target} extension
+  if have cargo; then
+    build_native --target-dir "$target"
+    extension=$target/release/libgpu_mat_python.so
+  else
+    extension=$(dirname -- "${GPU_MAT_NIF:-.}")/libgpu_mat_python.so
+    [ -f "$extension" ] || return 0
+  fi
+  rm -rf "$tools/site"
+  mkdir -p "$tools/site/gpu_mat"
+  cp native/python/gpu_mat/*.{py,pyi,typed} "$tools/site/gpu_mat"
+  cp -- "$extension" "$tools/site/gpu_mat/_native.abi3.so"
+  # A host without cargo may have no network either. Its tests skip what python3 lacks.
+  if have cargo; then have_modules PIL cv2 msgpack numpy pytest || need_python_tools; fi
   export PYTHONPATH="$tools/site${PYTHONPATH:+:$PYTHONPATH}"
 }

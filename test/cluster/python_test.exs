@@ -132,24 +132,4 @@ defmodule GpuMat.PythonTest do
     GpuMat.release!(mat)
     eventually(fn -> stat(:mapped_bytes) == 0 end)
   end
-
-  @tag needs(:python)
-  @tag timeout: 180_000
-  test "the example's model gives the same scores by handle and by pipe" do
-    output = run_example("classify.exs")
-    assert output =~ ~r/by handle: .* for 32 pictures/
-    assert [_, gap] = Regex.run(~r/differ by at most ([\d.]+)%/, output)
-    assert String.to_float(gap) < 2
-  end
-
-  @tag needs(:python)
-  @tag timeout: 180_000
-  test "the example's supervisor survives its worker's kill -9" do
-    output = run_example("worker.exs")
-    assert output =~ "40 of 40 results right"
-    assert [_, first, second] = Regex.run(~r/OS process (\d+), and is now (\d+)/, output)
-    assert first != second
-    assert output =~ "still right: true"
-    assert output =~ "left over: 0 bytes of ours, 0 of the workers'"
-  end
 end

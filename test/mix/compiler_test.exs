@@ -29,6 +29,29 @@ defmodule Mix.Tasks.Compile.GpuMatNifTest do
     assert output =~ "absent.so, which is not a file"
   end
 
+  test "the Python package is made from the extension beside a prebuilt library, if there is one",
+       %{tmp_dir: dir} do
+    env = [{"GPU_MAT_NIF", Path.join(dir, "libgpu_mat_nif.so")}]
+    python = Path.join(dir, "build/lib/gpu_mat/priv/python")
+    extension = Path.join(dir, "libgpu_mat_python.so")
+    File.write!(Path.join(dir, "libgpu_mat_nif.so"), "nif")
+
+    for content <- ["one", "two"] do
+      File.write!(extension, content)
+      assert {_, 0} = compile(dir, env)
+      assert File.read!("#{python}/site/gpu_mat/_native.abi3.so") == content
+    end
+
+    for source <- Path.wildcard("native/python/gpu_mat/*.py") do
+      assert File.read!("#{python}/site/gpu_mat/#{Path.basename(source)}") == File.read!(source)
+    end
+
+    # The last extension may not match this library.
+    File.rm!(extension)
+    assert {_, 0} = compile(dir, env)
+    assert File.ls!(python) == ["launch.py"]
+  end
+
   test "a missing cargo gets a plain message", %{tmp_dir: dir} do
     folders = String.split(System.get_env("PATH"), ":")
     path = folders |> Enum.reject(&File.exists?(Path.join(&1, "cargo"))) |> Enum.join(":")

@@ -248,8 +248,9 @@ def test_cupys_arrays_are_copied_on_the_gpu(cupy, gpu):
     for source in values, only_interface:
         mat = gpu_mat.open(gpu_mat.share(source))
         assert (mat.device, mat.tobytes()) == (gpu, values.get().tobytes())
+    flipped = types.SimpleNamespace(__cuda_array_interface__=values[::-1].__cuda_array_interface__)
     with pytest.raises(ValueError, match="negative strides"):
-        gpu_mat.share(values[::-1])
+        gpu_mat.share(flipped)
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,15 @@ defmodule GpuMat.Test.Needs do
     nx_pointers: "Torchx after 0.13.1, or EXLA, on the code path",
     python: "python3 with gpu_mat and NumPy (bin/test sets that up)",
     torch: "python3 with gpu_mat and PyTorch",
+    timm: "python3 with PyTorch and timm",
+    transformers: "python3 with PyTorch and Transformers",
+    hub: "a connection to Hugging Face",
     released:
       "the released version: git history and cargo for bin/test, or GPU_MAT_TEST_RELEASED",
     install: "minutes to build in (bin/test-install)",
     pillow: "python3 with Pillow and OpenCV (bin/test sets that up)",
     photos: "a folder of JPEGs in GPU_MAT_TEST_JPEGS",
+    dog: "Darknet's dog.jpg in the folder that GPU_MAT_TEST_JPEGS names",
     nvjpeg: "a GPU and nvJPEG",
     nvrtc: "a GPU and NVRTC",
     foreign: "the test kit: cargo, or libgpu_mat_testkit.so beside GPU_MAT_NIF",
@@ -28,13 +32,25 @@ defmodule GpuMat.Test.Needs do
     memory: "12 GiB of free host memory"
   ]
 
+  # Checked only when a test asks, so that other runs never use the network.
+  @lazy [:hub]
+  @public_photos "../shared/jpeg"
+
   def start(device) do
+    if System.get_env("GPU_MAT_TEST_JPEGS", "") == "" and File.dir?(@public_photos),
+      do: System.put_env("GPU_MAT_TEST_JPEGS", Path.expand(@public_photos))
+
     {:ok, _} = Agent.start(fn -> %{} end, name: __MODULE__)
 
     check = fn {need, _} -> {need, met?(need, device)} end
-    results = Task.async_stream(@needs, check, timeout: :infinity)
+    results = Task.async_stream(Keyword.drop(@needs, @lazy), check, timeout: :infinity)
     :persistent_term.put(__MODULE__, Map.new(results, &elem(&1, 1)))
     GpuMat.Test.Helpers.collect_everything()
+  end
+
+  def met?(need) when need in @lazy do
+    with nil <- :persistent_term.get({__MODULE__, need}, nil),
+         do: tap(met?(need, nil), &:persistent_term.put({__MODULE__, need}, &1))
   end
 
   def met?(need), do: Map.fetch!(:persistent_term.get(__MODULE__), need)
@@ -56,6 +72,8 @@ defmodule GpuMat.Test.Needs do
     end
   end
 
+  def photo(name), do: Path.expand(name, System.get_env("GPU_MAT_TEST_JPEGS", ""))
+
   @doc "An Nx back end that has pointers on the device, or nil."
   def nx_backend(device) do
     Enum.find_value([torchx: Torchx.Backend, exla: EXLA.Backend], fn {app, module} ->
@@ -76,6 +94,21 @@ defmodule GpuMat.Test.Needs do
   defp met?(:install, _device), do: System.get_env("GPU_MAT_TEST_INSTALL") == "1"
   defp met?(:pillow, _device), do: succeeds?("python3 -c 'import PIL, cv2'")
   defp met?(:photos, _device), do: File.dir?(System.get_env("GPU_MAT_TEST_JPEGS", ""))
+
+  defp met?(:dog, _device), do: File.regular?(photo("dog.jpg"))
+
+  defp met?(package, _device) when package in [:timm, :transformers] do
+    found = ~s|all(map(u.find_spec, ["torch", "#{package}"]))|
+    succeeds?("python3 -c 'import importlib.util as u; assert #{found}'")
+  end
+
+  defp met?(:hub, _device) do
+    url = ~s|hub.hf_hub_url("timm/resnet18.a1_in1k", "config.json")|
+
+    succeeds?(
+      "timeout 30 python3 -c 'import huggingface_hub as hub; hub.get_hf_file_metadata(#{url})'"
+    )
+  end
 
   defp met?(:nvjpeg, _device) do
     jpeg = GpuMat.JPEG.encode!(GpuMat.new!(:u8, {64, 64, 3}, device: :host))
