@@ -60,7 +60,12 @@ defmodule GpuMat.Python do
   @type worker :: %{os_pid: pos_integer() | nil, state: atom(), device: GpuMat.device()}
   @type info :: %{workers: [worker()], queued: non_neg_integer(), restarts: non_neg_integer()}
 
-  @doc "The child specification of a pool. Its id is the `:name`."
+  @doc """
+  The child specification of a pool. Its id is the `:name`, so one supervisor can have several.
+
+      iex> GpuMat.Python.child_spec(name: Model, script: "priv/model.py").id
+      Model
+  """
   @spec child_spec(keyword()) :: Supervisor.child_spec()
   def child_spec(opts),
     do: %{id: Keyword.get(opts, :name, __MODULE__), start: {__MODULE__, :start_link, [opts]}}
