@@ -19,7 +19,8 @@ defmodule GpuMat.Message.Codec do
           {:ok, binary(), [Handle.t()]} | {:error, Error.t()}
   def encode(term, opts, watches) do
     case Check.arrays!(term) do
-      [] when opts == [] ->
+      [] ->
+        Share.check!(opts)
         {:ok, Writer.write(term, []), []}
 
       arrays ->

@@ -49,8 +49,9 @@ defmodule GpuMat.Python.Directory do
   @doc "The entry of a pool on this node."
   @spec lookup(pid()) :: Call.result(entry())
   def lookup(pool) do
-    case Registry.lookup(__MODULE__, pool) do
-      [{_, entry}] -> {:ok, entry}
+    # `Registry.lookup/2` asks whether the pool is alive, which costs a busy pool a signal.
+    case Registry.values(__MODULE__, pool, pool) do
+      [entry] -> {:ok, entry}
       [] -> Call.error(:unreachable, "#{inspect(pool)} is not a running GpuMat.Python pool")
     end
   end

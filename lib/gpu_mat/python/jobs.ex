@@ -46,23 +46,20 @@ defmodule GpuMat.Python.Jobs do
 
   @spec submit(t(), reference(), pid(), tuple()) :: t()
   def submit(state, id, caller, request) do
-    call =
-      Map.merge(describe(request, state), %{
-        id: id,
-        number: System.unique_integer([:monotonic]),
-        job: nil
-      })
-
+    call = describe(request, state)
     span = Spans.start(:queue, %{pool: state.settings.name || self(), function: call.function})
     monitor = :erlang.monitor(:process, caller, tag: {:caller, id})
-    call = Map.merge(call, %{span: span, monitor: monitor})
+    number = System.unique_integer([:monotonic])
+    call = Map.merge(call, %{id: id, number: number, job: nil, span: span, monitor: monitor})
+    enter(%{state | calls: Map.put(state.calls, id, call)}, call)
+  end
 
-    state =
-      dispatch(%{
-        state
-        | calls: Map.put(state.calls, id, call),
-          queue: Queue.put(state.queue, call)
-      })
+  # An idle pool spares a plain call its trip through the queue.
+  defp enter(%{queue: %{count: 0}, roster: %{idle: [_ | _]}} = state, %{group: :single} = call),
+    do: start_job(state, [call])
+
+  defp enter(state, %{id: id} = call) do
+    state = dispatch(%{state | queue: Queue.put(state.queue, call)})
 
     if state.queue.count > state.settings.max_queue and state.calls[id].job == nil do
       send(id, {id, {:error, Session.overloaded(state.settings.max_queue)}})
@@ -325,9 +322,12 @@ defmodule GpuMat.Python.Jobs do
   @spec due(t()) :: t()
   def due(state), do: dispatch(%{state | alarm: nil})
 
-  defp start(state, %{kind: kind, function: function} = first) do
+  defp start(state, first) do
     {members, queue} = Queue.take(state.queue, first)
+    start_job(%{state | queue: queue}, members)
+  end
 
+  defp start_job(state, [%{kind: kind, function: function} = first | _] = members) do
     key =
       if kind == :batch, do: start_batch(members, state.settings.batch[function]), else: first.id
 
@@ -351,7 +351,7 @@ defmodule GpuMat.Python.Jobs do
       timer: nil
     }
 
-    state = put_job(%{state | queue: queue, calls: calls}, key, job)
+    state = put_job(%{state | calls: calls}, key, job)
     if kind == :batch, do: %{state | ahead: state.ahead + 1}, else: run(state, key)
   end
 

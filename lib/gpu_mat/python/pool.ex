@@ -26,6 +26,9 @@ defmodule GpuMat.Python.Pool do
   @impl true
   def init({parent, settings}) do
     Process.flag(:trap_exit, true)
+
+    # Under overload, the workers must not wait for this process behind the callers that it refuses.
+    Process.flag(:priority, :high)
     queued = :atomics.new(1, [])
     batch = Map.new(settings.batch, fn {name, it} -> {name, {it.size, it.prepare != nil}} end)
     entry = %{batch: batch, queued: queued, max_queue: settings.max_queue, failure: nil}

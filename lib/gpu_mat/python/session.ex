@@ -145,6 +145,9 @@ defmodule GpuMat.Python.Session do
       {^id, other} ->
         other
 
+      {:DOWN, ^id, _, _, :noproc} ->
+        Call.error(:unreachable, "the pool has stopped")
+
       {:DOWN, ^id, _, _, reason} ->
         Call.error(:worker_down, "the pool has stopped: #{Exception.format_exit(reason)}")
     after

@@ -12,7 +12,7 @@ defmodule GpuMat.Sharing.OpenAll do
   alias GpuMat.Memory.{Buffer, Pressure}
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Runtime.{Config, Deadline}
-  alias GpuMat.Sharing.{Copying, Offer, Open, Remote, Tree}
+  alias GpuMat.Sharing.{Copying, InPlace, Offer, Open, Remote, Tree}
 
   @typedoc "A handle's bytes, and the `{type, shape, access}` that they must have, if any."
   @type wanted :: {binary(), tuple() | nil}
@@ -26,9 +26,8 @@ defmodule GpuMat.Sharing.OpenAll do
   @spec open([wanted()], keyword()) :: Call.result([GpuMat.t()])
   def open(wanted, opts) do
     mode = if opts == [], do: :auto, else: check!(opts)
-    opts = Copying.started(opts)
 
-    with {:ok, mats} <- open(wanted, mode, opts) do
+    with {:ok, mats} <- claim(wanted, mode) || open(wanted, mode, Copying.started(opts)) do
       Enum.each(mats, &Events.opened({:ok, &1}, false))
       {:ok, mats}
     end
@@ -41,6 +40,12 @@ defmodule GpuMat.Sharing.OpenAll do
     if opts[:into], do: raise(ArgumentError, ":into takes one handle: use GpuMat.open/2")
     mode
   end
+
+  # One claim is all or nothing by itself, and needs no second step.
+  defp claim([{token, expected}], mode) when mode != :always,
+    do: with({:ok, mat} <- InPlace.claim(token, expected), do: {:ok, [mat]})
+
+  defp claim(_wanted, _mode), do: nil
 
   defp open(wanted, :always, opts), do: open_or_copy(wanted, :always, opts)
 

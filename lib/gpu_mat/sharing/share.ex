@@ -65,6 +65,11 @@ defmodule GpuMat.Sharing.Share do
     Events.shared(native, terms)
   end
 
+  @doc "Raises if the options are malformed."
+  @spec check!(keyword()) :: :ok
+  def check!([]), do: :ok
+  def check!(opts), do: with({_terms, _watches, _deadline} <- check!(opts, []), do: :ok)
+
   defp check!(opts, watches) do
     Options.check!(opts, options())
     move? = Options.get!(opts, :move, false, :boolean)

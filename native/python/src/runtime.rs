@@ -17,6 +17,8 @@ pyo3::import_exception!(gpu_mat._error, Error);
 
 /// How often a wait for another process looks for Ctrl-C.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+/// How long such a wait polls before it sleeps.
+const POLLING: Duration = Duration::from_micros(200);
 
 static NODE: PerProcess<OnceCell<&'static Node>> = PerProcess::new();
 static EXITING: PerProcess<AtomicBool> = PerProcess::new();
@@ -82,6 +84,10 @@ pub fn soon<T: Send>(py: Python<'_>, job: impl Fn(Wait) -> Result<T> + Sync) -> 
 /// the inner result is the promise's own.
 pub fn resolve<T: Send + 'static>(py: Python<'_>, promise: Promise<T>) -> PyResult<Result<T>> {
     let mut outcome = promise.now();
+    if let Err(promise) = outcome {
+        let node = node()?;
+        outcome = py.detach(|| poll(node, promise));
+    }
     loop {
         match outcome {
             Ok(result) => return Ok(result),
@@ -96,6 +102,19 @@ pub fn resolve<T: Send + 'static>(py: Python<'_>, promise: Promise<T>) -> PyResu
 /// Where peers find this process. The name has no `@`, so no BEAM takes it for a node's.
 pub fn site(socket_dir: Option<PathBuf>) -> Site {
     Site { name: "python".into(), socket_dir }
+}
+
+/// A running owner answers sooner than this thread could fall asleep and be woken again.
+fn poll<T: Send + 'static>(
+    node: &Node,
+    promise: Promise<T>,
+) -> std::result::Result<Result<T>, Promise<T>> {
+    let end = Instant::now() + POLLING;
+    while !promise.is_resolved() && Instant::now() < end {
+        std::thread::yield_now();
+        node.poll_owners();
+    }
+    promise.wait_until(Some(Instant::now()))
 }
 
 /// The time `timeout_ms` from now; `None` stands for never.

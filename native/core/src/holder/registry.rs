@@ -9,6 +9,7 @@ use once_cell::sync::OnceCell;
 use super::connection::Connection;
 use super::session::{Collected, Context, Session};
 use crate::buffer::Heap;
+use crate::ipc::reactor::Source;
 use crate::ipc::socket::Socket;
 use crate::ipc::{Observer, Site, endpoint};
 use crate::os::ids::own_pid;
@@ -79,6 +80,11 @@ impl Holder {
             }
             session => then(session, handle),
         });
+    }
+
+    /// Acts on what owners have sent, on the calling thread.
+    pub fn poll(&self) {
+        self.sessions().into_iter().for_each(Source::ready);
     }
 
     /// Revokes what this process has forwarded under a tag, without waiting for any owner.

@@ -144,6 +144,12 @@ impl Node {
         Ok(reference)
     }
 
+    /// Reads the owners' answers on the calling thread. A user's thread that waits for a promise
+    /// can call this for a moment, to get its answer without two other threads being woken first.
+    pub fn poll_owners(&self) {
+        self.holder.poll();
+    }
+
     /// Makes a provisional open final. Never blocks.
     pub fn confirm(&self, reference: &Reference) -> Result<()> {
         reference.acquire().map(|using| using.lease().into_iter().for_each(|lease| lease.confirm()))

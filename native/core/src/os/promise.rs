@@ -61,6 +61,14 @@ impl<T: Send + 'static> Promise<T> {
         }
     }
 
+    /// Whether a wait would return at once.
+    pub fn is_resolved(&self) -> bool {
+        match &self.0 {
+            Inner::Ready(_) => true,
+            Inner::Pending(shared) => matches!(*shared.state.lock(), State::Resolved(_)),
+        }
+    }
+
     /// Calls `callback` with the result, on one of the library's threads. It must not block.
     pub fn then(self, callback: impl FnOnce(Result<T>) + Send + 'static) {
         let result = match self.0 {
