@@ -56,8 +56,9 @@ defmodule GpuMat.PythonFaultsTest do
 
   test "a large request to a stopped worker holds up neither the pool nor its end" do
     pool = start_pool(workers: 2, kill_after: :infinity)
-    [first | _] = pids = os_pids(pool)
-    signal(first, "STOP")
+    pids = os_pids(pool)
+    # The worker that has just answered gets the next call too.
+    signal(Python.call!(pool, :pid, []), "STOP")
     large = :binary.copy("x", 20_000_000)
     assert reason(Python.call(pool, :echo, [large], timeout: 500)) == :timeout
     assert Python.call(pool, :echo, [large], timeout: 30_000) == {:ok, [large]}
