@@ -67,7 +67,31 @@ defmodule GpuMat.InstallTest do
       String.replace(project, ~r/# {:dep_from_hexpm.*/, inspect(dependency))
     )
 
+    File.mkdir_p!("#{app}/priv")
+
+    File.write!("#{app}/priv/model.py", """
+    import gpu_mat
+    def look(mat): return gpu_mat.__file__, mat.tobytes(), mat
+    """)
+
     app
+  end
+
+  # Calls the app's script in a Python with no package at all. `run` takes a script's path, and
+  # the package must come from under `home`.
+  defp assert_worker(root, name, home, run) do
+    sh!("python3 -m venv --without-pip bare_python", root)
+
+    File.write!("#{root}/worker.exs", """
+    {:ok, _} = Application.ensure_all_started(:gpu_mat)
+    script = Application.app_dir(:#{name}, "priv/model.py")
+    {:ok, pool} = GpuMat.Python.start_link(script: script, python: "#{root}/bare_python/bin/python")
+    {package, seen, mat} = GpuMat.Python.call!(pool, :look, [GpuMat.upload!("in place", :u8, {8})])
+    IO.puts(Enum.join([package, seen, GpuMat.download!(mat)], ", "))
+    """)
+
+    assert run.("#{root}/worker.exs") =~
+             ~r/#{Regex.escape(home)}\/.*priv\/python\/site\/gpu_mat\/__init__.py, in place, in place/
   end
 
   # Runs the README's two terminals. `run` takes a node's name and a script's path.
@@ -109,6 +133,8 @@ defmodule GpuMat.InstallTest do
     )
 
     assert sh!("mix gpu_mat.doctor", app, env) =~ ~r/^ok +Hand-off/m
+    run = &sh!("mix run --no-compile #{&1}", app, env)
+    assert_worker(Path.dirname(app), Path.basename(app), app, run)
   end
 
   # The release is moved, and what it was built from is gone.
@@ -138,6 +164,8 @@ defmodule GpuMat.InstallTest do
     end)
 
     assert sh!("bin/#{name} eval 'GpuMat.doctor!()'", moved, bare) =~ ~r/^ok +Hand-off/m
+    run = &sh!(~s|bin/#{name} eval 'Code.eval_file("#{&1}")'|, moved, bare)
+    assert_worker(root, name, moved, run)
   end
 
   # As Hex packs it: each entry is a wildcard, and a folder stands for all that is in it.
@@ -172,7 +200,9 @@ defmodule GpuMat.InstallTest do
     unpack_package(repo, "#{root}/package")
     app = new_app(root, "from_package", {:gpu_mat, path: "#{root}/package"})
     assert_app(app, cargo)
-    File.cp!("#{app}/_build/dev/lib/gpu_mat/priv/gpu_mat_nif.so", "#{root}/prebuilt.so")
+    priv = "#{app}/_build/dev/lib/gpu_mat/priv"
+    File.cp!("#{priv}/gpu_mat_nif.so", "#{root}/prebuilt.so")
+    File.cp!("#{priv}/python/site/gpu_mat/_native.abi3.so", "#{root}/libgpu_mat_python.so")
 
     assert_release(root, app,
       GPU_MAT_NIF: "#{root}/prebuilt.so",

@@ -130,7 +130,7 @@ class Output:
 
 def guard(worker: int, pipes: dict[int, str]) -> None:
     """Returns when the worker and its children have ended."""
-    output, kill_at = Output(), float("inf")
+    output, kill_at, killed = Output(), float("inf"), False
     woken, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -139,7 +139,7 @@ def guard(worker: int, pipes: dict[int, str]) -> None:
     while not os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         if kill_at <= time.monotonic():
             os.kill(worker, signal.SIGKILL)
-            kill_at = float("inf")
+            kill_at, killed = float("inf"), True
         pause = min(kill_at - time.monotonic(), 1 if output.dropped else float("inf"))
         ready = select.select(sources, [], [], None if pause == float("inf") else max(pause, 0))[0]
         for source in ready:
@@ -159,13 +159,17 @@ def guard(worker: int, pipes: dict[int, str]) -> None:
     for pipe in select.select(list(pipes), [], [], 0)[0]:
         output.add(pipes[pipe], os.read(pipe, 1 << 20))
     how = f"exited with status {status}"
-    if status < 0:
+    if killed and status == -signal.SIGKILL:
+        how = "was killed by its pool, since it did not answer or exit in time"
+    elif status < 0:
         names = {it.value: it.name for it in signal.Signals}
         how = f"was killed by signal {-status} ({names.get(-status, 'unnamed')})"
     report("ended", how.encode() + b"\n" + output.finish())
 
 
 def main() -> None:
+    # A command such as `uv run` may have left a line unfinished, and a report must start one.
+    os.write(1, b"\n")
     # This folder holds nothing that a script should import.
     sys.path[:] = [it for it in sys.path if it != os.path.dirname(os.path.realpath(__file__))]
     try:

@@ -12,7 +12,10 @@ defmodule GpuMat.PythonFaultsTest do
         {"return", :python, "['bad']"},
         {"kill", :worker_down, "signal 9 (SIGKILL). Its last output:\nabout to kill"},
         {"segfault", :worker_down, "SIGSEGV"},
-        {"exit", :worker_down, "exited with status 3"}
+        {"interrupt", :python, "KeyboardInterrupt"},
+        {"exit", :worker_down, "exited with status 3"},
+        {"_exit", :worker_down, "exited with status 4"},
+        {"exit_with_thread", :worker_down, "killed by its pool"}
       ] do
     test "#{how} in mid-batch answers each caller once, and leaves nothing", %{tmp_dir: dir} do
       pool = start_pool(batch: [fail: []])

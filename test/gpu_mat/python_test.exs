@@ -111,6 +111,8 @@ defmodule GpuMat.PythonPoolTest do
           {[init: %{fail: :segfault}], :worker_down, "SIGSEGV"},
           {[init: %{fail: :exit}], :worker_down, "status 3"},
           {[init: %{fail: :loop}, start_timeout: 500], :timeout, ":start_timeout"},
+          {[init: %{fail: :exit_with_thread}], :worker_down, "killed by its pool"},
+          {[init: %{fail: :interrupt}], :python, "KeyboardInterrupt"},
           {[init: %{once: Path.join(dir, "once")}, workers: 2], :python, "FileExistsError"},
           {[init: tap(GpuMat.new!(:u8, {1}), &GpuMat.release/1)], :released, "released"}
         ] do
@@ -120,6 +122,24 @@ defmodule GpuMat.PythonPoolTest do
 
     assert {:error, %{message: message}} = Python.start_link(module: "no_such_module")
     assert message =~ "Install it for"
+  end
+
+  test "a :python command that is stuck is killed, with its children", %{tmp_dir: dir} do
+    stuck = [module: "math", cd: dir, python: ["sh", "-c", "sleep 600 & echo $! >pid; wait"]]
+
+    child = fn ->
+      eventually(fn -> match?({:ok, <<_, _::binary>>}, File.read("#{dir}/pid")) end)
+      String.trim(File.read!("#{dir}/pid"))
+    end
+
+    assert reason(Python.start_link([start_timeout: 1_000] ++ stuck)) == :timeout
+    eventually(fn -> not running?(child.()) end)
+
+    File.rm!("#{dir}/pid")
+    parent = spawn(fn -> Python.start_link(stuck) end)
+    assert running?(child.())
+    Process.exit(parent, :kill)
+    eventually(fn -> not running?(child.()) end)
   end
 
   test "malformed options and arguments raise, and a missing pool or function is an error" do
@@ -229,6 +249,22 @@ defmodule GpuMat.PythonPoolTest do
       refute Enum.any?(before, &running?/1)
       assert Python.info(pool).restarts == 0
       eventually(fn -> stat(:live_buffers) == 1 end)
+    end
+
+    test "does not wait for a worker that is stuck in the old setup", %{tmp_dir: dir} do
+      pool = start_pool(init: %{stuck_if: "#{dir}/stuck"})
+      File.touch!("#{dir}/stuck")
+      assert reason(Python.call(pool, :fail, [:kill])) == :worker_down
+
+      eventually(fn ->
+        match?([%{state: :starting, os_pid: pid}] when pid != nil, Python.info(pool).workers)
+      end)
+
+      [stuck] = os_pids(pool)
+
+      assert Python.reload(pool, init: "new") == :ok
+      assert Python.call(pool, :get, [:init]) == {:ok, "new"}
+      eventually(fn -> states(pool) == [:idle] and not running?(stuck) end)
     end
 
     test "keeps the old options if a new worker cannot start", %{tmp_dir: dir} do

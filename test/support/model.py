@@ -25,6 +25,8 @@ def setup(init):
             Path(init["once"]).touch(exist_ok=False)
         if Path(init.get("unless", "/nonexistent")).exists():
             raise RuntimeError("the weights are missing")
+        if Path(init.get("stuck_if", "/nonexistent")).exists():
+            time.sleep(600)
         if "fail" in init:
             fail(init["fail"])
 
@@ -71,6 +73,13 @@ def fail(how, *_rows):
         ctypes.string_at(0)
     if how == "exit":
         sys.exit(3)
+    if how == "exit_with_thread":
+        threading.Thread(target=time.sleep, args=[600]).start()
+        sys.exit(3)
+    if how == "_exit":
+        os._exit(4)
+    if how == "interrupt":
+        raise KeyboardInterrupt
     if how == "stop":
         os.kill(os.getpid(), signal.SIGSTOP)
     while how == "loop":

@@ -52,7 +52,7 @@ defmodule GpuMat.Python.Directory do
     # `Registry.lookup/2` asks whether the pool is alive, which costs a busy pool a signal.
     case Registry.values(__MODULE__, pool, pool) do
       [entry] -> {:ok, entry}
-      [] -> Call.error(:unreachable, "#{inspect(pool)} is not a running GpuMat.Python pool")
+      [] -> Call.error(:unreachable, "#{inspect(pool)} is no pool, or is still starting")
     end
   end
 

@@ -17,6 +17,8 @@ defmodule GpuMat.Python.Pool do
   @spec start_link(Settings.t()) :: GenServer.on_start()
   def start_link(%{name: name} = settings) do
     opts = if name == nil or match?({:distributed, _}, name), do: [], else: [name: name]
+    # An idle pool must not keep mats through its garbage.
+    opts = [hibernate_after: 1_000] ++ opts
 
     with {:error, {:shutdown, %Error{} = error}} <-
            GenServer.start_link(__MODULE__, {self(), settings}, opts),

@@ -46,7 +46,11 @@ defmodule GpuMat.Python.Roster do
   @spec ready(t(), pid(), port()) :: t()
   def ready(roster, pid, socket) do
     roster = %{roster | sockets: Map.put(roster.sockets, socket, pid)}
-    roster |> put(pid, socket: socket, state: :spare) |> balance()
+
+    case roster.members[pid] do
+      %{state: :starting} -> roster |> put(pid, socket: socket, state: :spare) |> balance()
+      _cancelled -> put(roster, pid, socket: socket)
+    end
   end
 
   @doc "Gives a job to an idle worker, and returns that worker's socket."
@@ -104,9 +108,20 @@ defmodule GpuMat.Python.Roster do
   @spec resume(t()) :: t()
   def resume(roster), do: balance(%{roster | paused?: false})
 
-  @doc "Aims for another generation from now on."
+  @doc """
+  Aims for another generation from now on. It waits neither for the starts of others, which may be
+  stuck, nor for the pause that their failures have caused.
+  """
   @spec switch(t(), {reference(), Settings.launch()}) :: t()
-  def switch(roster, generation), do: balance(%{roster | generation: generation})
+  def switch(roster, generation) do
+    roster = %{roster | generation: generation, paused?: false}
+    roster |> select([:starting], :old) |> Enum.reduce(roster, &cancel/2) |> balance()
+  end
+
+  defp cancel({pid, _member}, roster) do
+    Worker.stop(pid, 0)
+    roster |> stopping(pid) |> put(pid, dismissed?: true)
+  end
 
   @doc "Whether every worker and spare is ready, and of the current generation."
   @spec settled?(t()) :: boolean()

@@ -186,17 +186,22 @@ defmodule GpuMat.Python.Session do
     send(session.pool, {:leave, id, complete?})
 
     unless complete? do
-      receive do
-        {^id, {:result, result}} -> Buffer.release_all(result, [])
-        {^id, _other} -> :ok
-      after
-        0 -> :ok
-      end
-
+      flush(id)
       # This does not wait: the owner of a forwarded argument may be stopped.
       Share.revoke_all(session.handles, timeout: 0)
     end
 
     :ok
+  end
+
+  # A stream can have both an item and an error waiting.
+  defp flush(id) do
+    receive do
+      {^id, answer} ->
+        with {:result, result} <- answer, do: Buffer.release_all(result, [])
+        flush(id)
+    after
+      0 -> :ok
+    end
   end
 end

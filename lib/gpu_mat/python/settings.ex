@@ -44,6 +44,8 @@ defmodule GpuMat.Python.Settings do
     )
 
     launch = Map.merge(@launch_defaults, changes!(Keyword.take(opts, @launch_options)))
+    # A worker that starts later must find the same script, even if the node has changed folder.
+    launch = %{launch | cd: launch.cd || File.cwd!()}
     launch[:source] || raise ArgumentError, "a pool needs either :script or :module"
     workers = Options.get!(opts, :workers, 1, :count)
     spares = Options.get!(opts, :spares, 0, {:or, :count, [0]})

@@ -63,6 +63,7 @@ defmodule GpuMat.Python.Worker do
           port: port,
           spec: spec,
           name: name,
+          guarded?: false,
           socket: nil,
           failure: nil,
           stray: ""
@@ -144,6 +145,9 @@ defmodule GpuMat.Python.Worker do
         [kind, text] = String.split(report, " ", parts: 2)
         loop(report(kind, Base.decode64!(text), state))
 
+      {^port, {:data, {:eol, ""}}} ->
+        loop(state)
+
       # What a command such as `uv run` prints, or an interpreter that cannot run the launcher.
       {^port, {:data, {_, line}}} ->
         log(:info, line, state)
@@ -164,6 +168,11 @@ defmodule GpuMat.Python.Worker do
       {:tcp, ^socket, "e" <> traceback} ->
         loop(give_up(state, :python, "#{state.name} cannot start: #{traceback}"))
 
+      # The worker is exiting in its setup, and a thread of the script may keep it from that.
+      {:tcp_closed, ^socket} ->
+        stop(self(), 1_000)
+        loop(state)
+
       {:too_slow, limit} when state.spec != nil ->
         loop(
           give_up(
@@ -172,6 +181,10 @@ defmodule GpuMat.Python.Worker do
             "#{state.name} did not start in #{limit} ms: raise :start_timeout"
           )
         )
+
+      {:stop, _grace} when not state.guarded? ->
+        kill_command(port)
+        exit({:shutdown, state.failure || ended("was stopped at its start", state.stray, state)})
 
       {:stop, grace} ->
         send(port, {self(), {:command, "#{grace}\n"}})
@@ -188,6 +201,7 @@ defmodule GpuMat.Python.Worker do
         )
 
       {:EXIT, ^pool, _reason} ->
+        unless state.guarded?, do: kill_command(port)
         exit(:shutdown)
 
       _other ->
@@ -197,6 +211,12 @@ defmodule GpuMat.Python.Worker do
     end
   end
 
+  # Until the launcher reports, nothing reads our orders: the `:python` command may be stuck. The VM
+  # gives each port's program a process group of its own.
+  defp kill_command(port) do
+    with {:os_pid, group} <- Port.info(port, :os_pid), do: :os.cmd(~c"kill -KILL -#{group}")
+  end
+
   @doc false
   @spec wake(map()) :: no_return()
   def wake(state), do: loop(state)
@@ -204,7 +224,7 @@ defmodule GpuMat.Python.Worker do
   defp report("started", text, %{spec: %{launch: launch} = spec} = state) do
     [os_pid, socket_name] = String.split(text)
     send(state.pool, {:started, self(), String.to_integer(os_pid)})
-    state = %{state | name: "#{state.name} (OS pid #{os_pid})"}
+    state = %{state | guarded?: true, name: "#{state.name} (OS pid #{os_pid})"}
     {kind, source} = source(launch)
     # Each field has a letter before it, so that two zeroes mark only the end.
     fields = [kind, source, elem(Config.place(), 1) || "" | spec.functions]

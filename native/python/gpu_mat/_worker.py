@@ -16,6 +16,7 @@ A packet is a 32-bit big-endian length, a letter, and a body. `message` is the r
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -28,7 +29,7 @@ import socket
 import struct
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterable, Callable, Generator, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -89,30 +90,59 @@ class _LogPipe(logging.Handler):
             self.handleError(record)
 
 
+def _capture_logging(pipe: int) -> None:
+    """Adds a handler to the root logger, which by itself would make `basicConfig` do nothing."""
+    root, ours, configure = logging.getLogger(), _LogPipe(pipe), logging.basicConfig
+    configure(level=logging.INFO, handlers=[ours], force=True)
+    configured = False
+
+    @functools.wraps(configure)
+    def basic_config(**options: Any) -> None:
+        nonlocal configured
+        if configured and not options.get("force"):
+            return
+        configured = True
+        root.removeHandler(ours)
+        try:
+            configure(**options)
+        finally:
+            # These would log each record a second time.
+            for handler in root.handlers[:]:
+                if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
+                    root.removeHandler(handler)
+            root.addHandler(ours)
+
+    logging.basicConfig = basic_config
+
+
 def serve(listener: socket.socket, log_pipe: int) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
     faulthandler.enable()
-    logging.basicConfig(level=logging.INFO, handlers=[_LogPipe(log_pipe)])
+    _capture_logging(log_pipe)
     # Each result that a caller holds takes a descriptor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     node = _Node(listener)
+    # The script's threads may delay the exit. The node should not wait for an answer meanwhile.
+    with contextlib.closing(node.socket):
+        _answer_all(node)
+
+
+def _answer_all(node: _Node) -> None:
     try:
         module = _set_up(node.receive()[1:])
-    except Exception as error:  # noqa: BLE001
+    except SystemExit:
+        raise
+    except BaseException as error:  # noqa: BLE001
         return node.send(b"e" + _describe(error))
     node.send(b"d")
-    try:
-        while (packet := node.receive()) != b"q":
-            # An `n` or `x` can cross the end of its stream.
-            if packet[0] in b"cs":
-                _answer(node, module, packet)
-        with contextlib.suppress(gpu_mat.Error):
-            gpu_mat.drain(_DRAIN_MS)
-    finally:
-        # The script's threads may delay the exit. The node should not wait for an answer meanwhile.
-        node.socket.close()
+    while (packet := node.receive()) != b"q":
+        # An `n` or `x` can cross the end of its stream.
+        if packet[0] in b"cs":
+            _answer(node, module, packet)
+    with contextlib.suppress(gpu_mat.Error):
+        gpu_mat.drain(_DRAIN_MS)
     return None
 
 
@@ -170,8 +200,28 @@ def _function(module: ModuleType, name: str) -> Callable[..., Any]:
 def _run(function: Callable[..., Any], arguments: list[Any]) -> Any:
     result = function(*arguments)
     if inspect.iscoroutine(result):
-        return importlib.import_module("asyncio").run(result)
+        return _event_loop().run(result)
     return result
+
+
+@functools.cache
+def _event_loop() -> Any:
+    """One for the worker's life, since clients and locks stay bound to the loop that they began on."""
+    return importlib.import_module("asyncio").Runner()
+
+
+def _synchronous(source: AsyncIterable[Any]) -> Generator[Any, None, None]:
+    items, end = aiter(source), object()
+
+    async def step() -> Any:
+        return await anext(items, end)
+
+    try:
+        while (item := _event_loop().run(step())) is not end:
+            yield item
+    finally:
+        if inspect.isasyncgen(items):
+            _event_loop().get_loop().run_until_complete(items.aclose())
 
 
 def _answer(node: _Node, module: ModuleType, packet: bytes) -> None:
@@ -182,7 +232,10 @@ def _answer(node: _Node, module: ModuleType, packet: bytes) -> None:
             reply = _call(module, name.decode(), message, mats)
         else:
             reply = _stream(node, module, name.decode(), message, mats)
-    except Exception as error:  # noqa: BLE001
+    except SystemExit:
+        raise
+    # A Rust extension's panic and a cancelled task are not of the class Exception.
+    except BaseException as error:  # noqa: BLE001
         reply = (b"f" if _cuda_is_broken(error) else b"e") + _describe(error)
         traceback.clear_frames(error.__traceback__)
     try:
@@ -207,7 +260,7 @@ def _dumps(value: object) -> bytes:
 
 def _call(module: ModuleType, name: str, message: bytes, mats: list[object]) -> bytes:
     result = _invoke(module, name, message, mats)
-    if inspect.isgenerator(result):
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
         raise TypeError(f"{name} is a generator: use GpuMat.Python.stream/4")
     return b"r" + _dumps(result)
 
@@ -215,7 +268,9 @@ def _call(module: ModuleType, name: str, message: bytes, mats: list[object]) -> 
 def _stream(
     node: _Node, module: ModuleType, name: str, message: bytes, mats: list[object]
 ) -> bytes:
-    items: Iterator[Any] = iter(_invoke(module, name, message, mats))
+    source = _invoke(module, name, message, mats)
+    is_async = isinstance(source, AsyncIterable) and not isinstance(source, Iterable)
+    items: Iterator[Any] = _synchronous(source) if is_async else iter(source)
     try:
         for item in items:
             node.send(b"y" + _dumps(item))
@@ -239,7 +294,7 @@ def _release_unless_kept(mats: list[object]) -> None:
             mat.release()
 
 
-def _cuda_is_broken(error: Exception) -> bool:
+def _cuda_is_broken(error: BaseException) -> bool:
     if isinstance(error, gpu_mat.Error) and error.cuda_code in _STICKY:
         return True
     try:
