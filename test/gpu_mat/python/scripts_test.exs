@@ -142,7 +142,12 @@ defmodule GpuMat.Python.ScriptsTest do
 
     pool = run_script(dir, source, batch: [next_words: [size: 4]])
     call = &Python.call!(pool, &1, [&2], timeout: :infinity)
-    cases = [{"The United States of", " America"}, {"Los", " Angeles"}, {"Hong", " Kong"}]
+
+    cases = [
+      {"The United States of", " America"},
+      {"Thank you very", " much"},
+      {"She flew from New York to Hong", " Kong"}
+    ]
 
     for(rows <- 1..6, {text, word} <- cases, do: {List.duplicate(text, rows), word})
     |> Task.async_stream(
