@@ -69,6 +69,16 @@ defmodule GpuMat.PythonFaultsTest do
     refute Enum.any?(pids, &running?/1)
   end
 
+  test "kill -9 of a worker's launcher ends the worker and its children" do
+    pool = start_pool()
+    [worker] = os_pids(pool)
+    {_results, children} = Python.call!(pool, :family, [], timeout: 50_000)
+    [_, launcher] = Regex.run(~r/^PPid:\s+(\d+)/m, File.read!("/proc/#{worker}/status"))
+    signal(launcher, "KILL")
+    eventually(fn -> not Enum.any?([worker | children], &running?/1) end)
+    assert Python.call!(pool, :pid, [], timeout: 30_000) != worker
+  end
+
   test "retries: tries another worker, and a spare takes over", %{tmp_dir: dir} do
     pool = start_pool(spares: 1)
     [_first, spare] = os_pids(pool)

@@ -63,6 +63,8 @@ defmodule GpuMat.Python.Worker do
           port: port,
           spec: spec,
           name: name,
+          # The worker's, from when the launcher has started it until it has ended.
+          os_pid: nil,
           guarded?: false,
           socket: nil,
           failure: nil,
@@ -191,6 +193,9 @@ defmodule GpuMat.Python.Worker do
         loop(state)
 
       {^port, {:exit_status, status}} ->
+        # A launcher that was killed takes the worker with it, but not the worker's children.
+        if state.os_pid, do: kill_group(state.os_pid)
+
         exit(
           {:shutdown, state.failure || ended("exited with status #{status}", state.stray, state)}
         )
@@ -214,8 +219,10 @@ defmodule GpuMat.Python.Worker do
   # Until the launcher reports, nothing reads our orders: the `:python` command may be stuck. The VM
   # gives each port's program a process group of its own.
   defp kill_command(port) do
-    with {:os_pid, group} <- Port.info(port, :os_pid), do: :os.cmd(~c"kill -KILL -#{group}")
+    with {:os_pid, group} <- Port.info(port, :os_pid), do: kill_group(group)
   end
+
+  defp kill_group(group) when is_integer(group), do: :os.cmd(~c"kill -KILL -#{group}")
 
   @doc false
   @spec wake(map()) :: no_return()
@@ -224,7 +231,14 @@ defmodule GpuMat.Python.Worker do
   defp report("started", text, %{spec: %{launch: launch} = spec} = state) do
     [os_pid, socket_name] = String.split(text)
     send(state.pool, {:started, self(), String.to_integer(os_pid)})
-    state = %{state | guarded?: true, name: "#{state.name} (OS pid #{os_pid})"}
+
+    state = %{
+      state
+      | guarded?: true,
+        os_pid: String.to_integer(os_pid),
+        name: "#{state.name} (OS pid #{os_pid})"
+    }
+
     {kind, source} = source(launch)
     # Each field has a letter before it, so that two zeroes mark only the end.
     fields = [kind, source, elem(Config.place(), 1) || "" | spec.functions]
@@ -246,7 +260,7 @@ defmodule GpuMat.Python.Worker do
 
   defp report("ended", text, state) do
     [how, output] = String.split(text, "\n", parts: 2)
-    %{state | failure: state.failure || ended(how, output, state)}
+    %{state | os_pid: nil, failure: state.failure || ended(how, output, state)}
   end
 
   defp report("out", line, state), do: log(:info, line, state)
