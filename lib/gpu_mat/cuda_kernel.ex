@@ -139,7 +139,7 @@ defmodule GpuMat.CudaKernel do
   end
 
   defp argument!(flag, {_, 1}, _strided?) when is_boolean(flag),
-    do: {:ok, Type.encode!(flag, :bool)}
+    do: {:ok, Type.encode!(flag, {:bool, 8})}
 
   defp argument!(number, {?f, bytes}, _strided?) when is_number(number),
     do: {:ok, Type.encode!(number, {:f, bytes * 8})}

@@ -22,7 +22,7 @@ defmodule GpuMat.Message.Writer do
     do: value(handle, handles)
 
   defp value({:bytes, bytes}, handles) when is_binary(bytes),
-    do: {[sized(byte_size(bytes), 0xC4) | bytes], handles}
+    do: {[sized(byte_size(bytes), 0xC4), bytes], handles}
 
   defp value(list, handles) when is_list(list),
     do: items(list, counted(length(list), 0x90, 0xDC), handles)
@@ -52,8 +52,8 @@ defmodule GpuMat.Message.Writer do
   defp scalar(true), do: 0xC3
   defp scalar(atom) when is_atom(atom), do: scalar(Atom.to_string(atom))
   defp scalar(float) when is_float(float), do: <<0xCB, float::float>>
-  defp scalar(text) when byte_size(text) < 32, do: [0xA0 + byte_size(text) | text]
-  defp scalar(text) when is_binary(text), do: [sized(byte_size(text), 0xD9) | text]
+  defp scalar(text) when byte_size(text) < 32, do: [0xA0 + byte_size(text), text]
+  defp scalar(text) when is_binary(text), do: [sized(byte_size(text), 0xD9), text]
   defp scalar(n) when n in 0..0x7F, do: n
   defp scalar(n) when n in 0x80..0xFFFF_FFFF, do: sized(n, 0xCC)
   defp scalar(n) when n > 0, do: <<0xCF, n::64>>

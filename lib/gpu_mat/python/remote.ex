@@ -73,28 +73,30 @@ defmodule GpuMat.Python.Remote do
   @spec relay({pid(), reference()}, pid(), Session.request()) :: no_return()
   defp relay({caller, id}, pool, {kind, function, args}) do
     # The link passes the caller's exit on to the relay, wherever that is waiting.
-    spawn_link(fn ->
-      Process.monitor(caller)
-      receive(do: (_down -> exit(:shutdown)))
-    end)
-
+    spawn_link(__MODULE__, :exit_with, [caller])
     proxy = Node.spawn_link(node(pool), __MODULE__, :serve, [1, self(), pool, kind, function])
 
     case give(proxy, args) do
-      :ok -> relay_answers(proxy, id, kind)
+      :ok when kind == :call -> send(id, {id, take(proxy)})
+      :ok -> relay_items(proxy, id)
       error -> send(id, {id, error})
     end
 
     Process.sleep(:infinity)
   end
 
-  defp relay_answers(proxy, id, :call), do: send(id, {id, take(proxy)})
+  @spec exit_with(pid()) :: no_return()
+  def exit_with(caller) do
+    Process.monitor(caller)
+    receive(do: (_down -> exit(:shutdown)))
+  end
 
-  defp relay_answers(proxy, id, :stream) do
+  @spec relay_items(pid(), reference()) :: no_return()
+  defp relay_items(proxy, id) do
     receive(do: (:next -> send(proxy, :next)))
     send(id, {id, take(proxy)})
     :erlang.garbage_collect()
-    relay_answers(proxy, id, :stream)
+    relay_items(proxy, id)
   end
 
   @doc "The proxy."

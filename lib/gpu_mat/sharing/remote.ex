@@ -119,7 +119,10 @@ defmodule GpuMat.Sharing.Remote do
   defp commit(finished) do
     deadline = Deadline.new(@commit_timeout)
     # Unlinked first, so that none is stopped before it has passed the commit on.
-    Enum.each(finished, &(Process.unlink(&1) && send(&1, :commit)))
+    for pid <- finished do
+      Process.unlink(pid)
+      send(pid, :commit)
+    end
 
     for _ <- finished,
         do: receive(do: (:committed -> :ok), after: (Deadline.left(deadline) -> :ok))
