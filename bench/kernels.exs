@@ -55,15 +55,50 @@ batch = GpuMat.new!(:f32, {32, 3, 640, 640})
 floor = 32 * 3 * (1080 * 1920 + 640 * 640 * 4) / bytes_per_us
 theirs = Bench.pytorch("torch_preprocess.py", [queued, 1]) || System.halt(1)
 
+# Batches in which no size comes twice: views that lack some of a frame's rows and columns.
+sizes =
+  for run <- 0..15,
+      do: for(n <- 0..31, do: {1080 - rem(run * 32 + n, 61), 1920 - rem(run * 32 + n, 67)})
+
+unlike =
+  for batch <- sizes,
+      do:
+        Enum.zip_with(frames, batch, fn frame, {h, w} ->
+          GpuMat.slice(frame, [0..(h - 1), 0..(w - 1)])
+        end)
+
 rows =
   for filter <- [:linear, :pillow_bilinear] do
     opts = [size: {640, 640}, filter: filter, mean: 0.5, std: 0.25]
-    call = fn -> Image.preprocess!(frames, [into: batch] ++ opts) end
+    run = &Image.preprocess!(&1, [into: batch] ++ opts)
+    call = fn -> run.(frames) end
+
+    check = fn pictures ->
+      {expected, _} = Image.preprocess!(GpuMat.clone!(List.last(pictures), device: :host), opts)
+      true = GpuMat.download!(GpuMat.slice(batch, [31..31])) == GpuMat.download!(expected)
+    end
+
     [ours, ours_alone] = for count <- [queued, 1], do: on_clock.(count, call, batch)
-    {expected, _} = Image.preprocess!(GpuMat.clone!(List.last(frames), device: :host), opts)
-    true = GpuMat.download!(GpuMat.slice(batch, [31..31])) == GpuMat.download!(expected)
-    [peer, peer_alone] = theirs["#{filter}"]
-    [filter, ours, peer, ours_alone, peer_alone, on_device.(List.duplicate(call, queued)) / floor]
+    check.(frames)
+
+    times =
+      for pictures <- unlike,
+          do: Bench.time(fn -> run.(pictures) && GpuMat.synchronize!(batch) end)
+
+    check.(List.last(unlike))
+    [peer, peer_alone, peer_unlike] = theirs["#{filter}"]
+    kernel = on_device.(List.duplicate(call, queued))
+
+    [
+      filter,
+      ours,
+      peer,
+      ours_alone,
+      peer_alone,
+      Bench.median(tl(times)),
+      peer_unlike,
+      kernel / floor
+    ]
   end
 
 Bench.table([
@@ -73,20 +108,25 @@ Bench.table([
     "PyTorch",
     "One call and a wait",
     "PyTorch",
-    "Kernel / memory floor of #{round(floor)}"
+    "The same, every size new",
+    "PyTorch",
+    "Kernels / memory floor of #{round(floor)}"
   ]
   | rows
 ])
 
-for [filter, ours, peer, ours_alone, peer_alone, _] <- rows do
+for [filter, ours, peer, ours_alone, peer_alone, ours_unlike, peer_unlike, over_floor] <- rows do
   Bench.target("#{filter}, queued, PyTorch / GpuMat", peer / ours, :>=, 5)
 
   Bench.target(
     "#{filter}, one call and a wait, PyTorch / GpuMat",
     peer_alone / ours_alone,
     :>=,
-    5
+    5.5
   )
+
+  Bench.target("#{filter}, every size new, PyTorch / GpuMat", peer_unlike / ours_unlike, :>=, 5.5)
+  Bench.target("#{filter}, kernels / memory floor", over_floor, :<=, 2)
 end
 
 # Eight in turn, so that none stays in the GPU's cache.

@@ -119,6 +119,105 @@ defmodule GpuMat.ImageTest do
     end
   end
 
+  test "a crop's odd margin is rounded to even, or down" do
+    row = GpuMat.upload!(<<1, 2, 3, 4>>, :u8, {1, 4})
+    crop = &GpuMat.download!(Image.resize!(row, {1, 1}, [fit: :crop] ++ &1))
+    assert {crop.([]), crop.(crop_rounding: :floor)} == {<<3>>, <<2>>}
+  end
+
+  @tag needs(:gpu)
+  test "a GPU gives the host's bytes for any sizes, alignments and channels" do
+    :rand.seed(:exsss, 16)
+    side = fn -> :rand.uniform(Enum.random([4, 70, 300, 700])) end
+    {bytes, _} = noise_mat({720 * 720 * 5})
+    on_host = GpuMat.clone!(bytes, device: :host)
+
+    for filter <- @filters, count <- [41, 90 | List.duplicate(1, 60)] ++ [2, 3, 5] do
+      c = Enum.random(1..4)
+
+      layouts =
+        for _ <- 1..count, {h, w, pixel} = {side.(), side.(), c + Enum.random([0, 0, 1])} do
+          %{
+            shape: {h, w, c},
+            strides: {w * pixel + Enum.random(0..3), pixel, 1},
+            offset: Enum.random(0..3)
+          }
+        end
+
+      opts = [
+        size: if(count > 5, do: {47, 70}, else: {side.(), side.()}),
+        filter: filter,
+        fit: Enum.random([:stretch, :letterbox, :crop]),
+        channels: for(_ <- 1..Enum.random(1..4), do: Enum.random(0..(c - 1))),
+        type: :u8
+      ]
+
+      [ours, expected] =
+        for base <- [bytes, on_host] do
+          {batch, _} = Image.preprocess!(Enum.map(layouts, &Map.merge(base, &1)), opts)
+          :erlang.md5(GpuMat.download!(batch))
+        end
+
+      assert ours == expected, inspect({layouts, opts})
+    end
+  end
+
+  @tag needs(:pillow)
+  test "depth in :f32 and :u16 is resized as OpenCV and Pillow resize it" do
+    python = Python.start_with_pictures()
+    levels = for <<level::16 <- noise(2 * 97 * 131)>>, do: 16_384 + div(level, 2)
+
+    for {type, dtype, gap} <- [{:u16, "uint16", 1}, {:f32, "float32", 0.05}] do
+      mat = levels |> GpuMat.from_list!(type) |> GpuMat.reshape({97, 131, 1})
+
+      "" =
+        Python.ask(
+          python,
+          "a = np.frombuffer(data, '#{dtype}').reshape(97, 131, 1)",
+          GpuMat.download!(mat)
+        )
+
+      for filter <- @filters, {h, w} <- [{20, 33}, {150, 200}] do
+        resized = Image.resize!(mat, {h, w}, filter: filter)
+        assert resized.type == mat.type
+        # OpenCV's versions place the taps in single or in double precision.
+        gap = %{nearest: 0, linear: 1}[filter] || gap
+        assert worst(python, resized, "resized(a, #{h}, #{w}, '#{filter}')") <= gap
+      end
+    end
+  end
+
+  test "wide pictures take strides, channels and padding, and give the host's bytes" do
+    for type <- [:u16, :f32], filter <- @filters, fit <- [:letterbox, :crop] do
+      {mat, _} = noise_mat({3, 40, 50})
+      view = mat |> GpuMat.convert!(type, scale: 257) |> GpuMat.permute([2, 1, 0])
+
+      resize =
+        &GpuMat.download!(Image.resize!(&1, {21, 67}, filter: filter, fit: fit, pad: [1, 999, 3]))
+
+      assert resize.(view) == resize.(GpuMat.clone!(view, device: :host))
+    end
+
+    depth = GpuMat.from_list!([[1.5, :nan, :infinity]], :f32)
+    boxed = &GpuMat.to_list!(Image.resize!(depth, {2, 3}, [fit: :letterbox] ++ &1))
+
+    for filter <- @filters,
+        do: assert(boxed.(filter: filter) == [[1.5, :nan, :infinity], [0.0, 0.0, 0.0]])
+
+    assert [_, [-0.5, -0.5, -0.5]] = boxed.(pad: -0.5)
+
+    assert_raise ArgumentError, ~r/:u16 or :f32/, fn ->
+      Image.resize(GpuMat.new!(:s32, {2, 2}), {1, 1})
+    end
+
+    assert_raise ArgumentError, ~r/:pad/, fn ->
+      Image.resize(GpuMat.new!(:u16, {2, 2}), {1, 1}, pad: -1)
+    end
+
+    askew = %{depth | shape: {1, 2}, offset: 1}
+    assert_raise ArgumentError, ~r/aligned/, fn -> Image.resize(askew, {1, 1}) end
+  end
+
   test "a batch, a grey picture and chosen channels are all pictures" do
     batch = GpuMat.upload!(Enum.to_list(1..8), :u8, {2, 1, 1, 4})
 
@@ -162,6 +261,13 @@ defmodule GpuMat.ImageTest do
     assert reason(Image.preprocess([mat, %{mat | shape: {5, 4, 3}}], size: {2, 2})) ==
              :out_of_bounds
 
+    for offset <- [-1, 2 ** 64],
+        do:
+          assert(
+            reason(Image.preprocess([mat, %{mat | offset: offset}], size: {2, 2})) ==
+              :out_of_bounds
+          )
+
     assert stat(:live_buffers) == 2
 
     assert GpuMat.with_open!(GpuMat.share!(mat), &reason(Image.resize(mat, {4, 4}, into: &1))) ==
@@ -172,6 +278,8 @@ defmodule GpuMat.ImageTest do
           {List.duplicate(mat, 1_025), [], "1 to 1024 pictures"},
           {GpuMat.new!(:f32, {4, 4}), [], "a :u8 mat"},
           {GpuMat.new!(:u8, {0, 4}), [], "sides of 1 to"},
+          {[mat, %{mat | strides: {1}}], [], "a stride for each axis"},
+          {[mat, %{mat | offset: 0.5}], [], "integers"},
           {[mat, rgba], [], "3 and 4 channels"},
           {mat, [size: {0, 1}], "the size"},
           {mat, [channels: [3]], ":channels"},
@@ -179,6 +287,8 @@ defmodule GpuMat.ImageTest do
           {mat, [std: 0], "zero"},
           {mat, [type: :f64], ":type"},
           {mat, [crop_fraction: 0.5], "fit: :crop"},
+          {mat, [crop_rounding: :floor], "fit: :crop"},
+          {mat, [fit: :crop, crop_rounding: :up], ":crop_rounding"},
           {mat, [into: GpuMat.reshape(mat, {1, 4, 4, 3}), type: :u8, layout: :nhwc], "overlap"},
           {mat,
            [

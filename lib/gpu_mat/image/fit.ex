@@ -2,52 +2,56 @@ defmodule GpuMat.Image.Fit do
   @moduledoc false
   # Computes a picture's size and position in the output, for each value of the option `:fit`.
   # A letterbox is rounded as Ultralytics rounds it, and a crop as torchvision's Resize and
-  # CenterCrop do, because a model notices a shift of one pixel.
+  # CenterCrop or Hugging Face's processors do, because a model notices a shift of one pixel.
 
   alias GpuMat.Args.Options
 
   @type size :: {pos_integer(), pos_integer()}
-  @type how :: :stretch | :letterbox | {:crop, number()}
+  @type how :: :stretch | :letterbox | {:crop, number(), :even | :floor}
   @typedoc "The resized height and width, and the top and left edge."
   @type t :: {[pos_integer()], [integer()]}
 
   @spec options!(keyword()) :: how()
   def options!(opts) do
-    case {Options.get!(opts, :fit, :stretch, {:in, [:stretch, :letterbox, :crop]}),
-          opts[:crop_fraction]} do
-      {:crop, nil} ->
-        {:crop, 1}
+    case Options.get!(opts, :fit, :stretch, {:in, [:stretch, :letterbox, :crop]}) do
+      :crop ->
+        {:crop, fraction!(opts[:crop_fraction]),
+         Options.get!(opts, :crop_rounding, :even, {:in, [:even, :floor]})}
 
-      {:crop, fraction} when fraction >= 0.001 and fraction <= 1 ->
-        {:crop, fraction}
+      fit ->
+        for key <- [:crop_fraction, :crop_rounding],
+            opts[key] != nil,
+            do: Options.malformed!("#{inspect(key)} only with fit: :crop", fit)
 
-      {fit, nil} ->
         fit
-
-      {_, other} ->
-        Options.malformed!(":crop_fraction to be from 0.001 to 1, with fit: :crop", other)
     end
   end
+
+  defp fraction!(nil), do: 1
+  defp fraction!(fraction) when fraction >= 0.001 and fraction <= 1, do: fraction
+  defp fraction!(other), do: Options.malformed!(":crop_fraction to be from 0.001 to 1", other)
 
   @spec place(size(), size(), how()) :: t()
   def place(_picture, {height, width}, :stretch), do: {[height, width], [0, 0]}
 
   def place({h, w}, {height, width}, :letterbox) do
     scale = min(height / h, width / w)
-    [rows, columns] = for side <- [h, w], do: max(round_to_even(side * scale), 1)
+    {rows, columns} = {max(round_to_even(h * scale), 1), max(round_to_even(w * scale), 1)}
     {[rows, columns], [div(height - rows, 2), div(width - columns, 2)]}
   end
 
-  def place({h, w}, {height, width}, {:crop, fraction}) do
+  def place({h, w}, {height, width}, {:crop, fraction, rounding}) do
     # The small addend keeps a rounding error from turning 224 / 0.875 into 255.
-    [high, wide] = for side <- [height, width], do: floor(side / fraction + 1.0e-6)
+    {high, wide} = {floor(height / fraction + 1.0e-6), floor(width / fraction + 1.0e-6)}
 
     [rows, columns] =
       if high * w >= wide * h, do: [high, div(high * w, h)], else: [div(wide * h, w), wide]
 
-    {[rows, columns],
-     [-round_to_even((rows - height) / 2), -round_to_even((columns - width) / 2)]}
+    {[rows, columns], [-half(rows - height, rounding), -half(columns - width, rounding)]}
   end
+
+  defp half(excess, :even), do: round_to_even(excess / 2)
+  defp half(excess, :floor), do: div(excess, 2)
 
   @spec placement(GpuMat.t(), t()) :: GpuMat.Image.placement()
   def placement(%{shape: {h, w, _}}, {[rows, columns], [top, left]}),

@@ -16,6 +16,11 @@ defmodule GpuMat.Image.Picture do
   def check!(mat_struct(shape: {h, w}, strides: {row, column}) = mat, channels, types),
     do: check!(%{mat | shape: {h, w, 1}, strides: {row, column, 1}}, channels, types)
 
+  # The usual picture. A batch has many, and the general clause takes several times as long.
+  def check!(mat_struct(shape: {h, w, 3}, type: {:u, 8}) = mat, 1..4//1, _types)
+      when h in 1..@max_side and w in 1..@max_side,
+      do: mat
+
   def check!(mat, channels, types) do
     with mat_struct(shape: {h, w, c}) when h in 1..@max_side and w in 1..@max_side <- mat,
          true <- c in channels and (types == :any or mat.type == {:u, 8}) do

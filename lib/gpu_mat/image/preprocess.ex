@@ -1,7 +1,7 @@
 defmodule GpuMat.Image.Preprocess do
   @moduledoc false
   # Checks the options of `GpuMat.Image.preprocess/2` and `resize/3`, and turns them into one call
-  # of the NIF. Both run the same kernel, which writes through a view of the output in NCHW order.
+  # of the NIF. Both write through a view of the output in NCHW order.
 
   import GpuMat.Native.MatStruct
   alias GpuMat.{CudaStream, Error, Native}
@@ -11,9 +11,15 @@ defmodule GpuMat.Image.Preprocess do
   alias GpuMat.Native.{Call, Mat}
 
   @max_batch 1_024
-  @resizing [:fit, :crop_fraction, :filter, :pad]
+  @resizing [:fit, :crop_fraction, :crop_rounding, :filter, :pad]
   @filters [:nearest, :linear, :pillow_bilinear, :pillow_bicubic]
   @types [u: 8, f: 16, bf: 16, f: 32]
+  # The types that `resize/3` takes, each with its default padding and the values that it can hold.
+  @pads %{
+    {:u, 8} => {114, {:range, 0..255}},
+    {:u, 16} => {0, {:range, 0..65_535}},
+    {:f, 32} => {0, :float}
+  }
 
   @spec preprocess(term(), keyword()) ::
           {:ok, GpuMat.t(), [GpuMat.Image.placement()]} | {:error, Error.t()}
@@ -41,7 +47,7 @@ defmodule GpuMat.Image.Preprocess do
              fits,
              {type, shape},
              &View.permute(&1, axes),
-             recipe!(channels, type, opts),
+             recipe!(channels, {{:u, 8}, type}, opts),
              opts
            ),
          do: {:ok, batch, Enum.zip_with(pictures, fits, &Fit.placement/2)}
@@ -52,41 +58,74 @@ defmodule GpuMat.Image.Preprocess do
     Options.check!(opts, @resizing ++ Placement.derived_options())
 
     {%{shape: {h, w, c}} = picture, {height, width}} =
-      {Picture.check!(mat, 1..4), Picture.size!(size)}
+      {Picture.check!(mat, 1..4, :any), Picture.size!(size)}
+
+    unless is_map_key(@pads, mat.type),
+      do: Options.malformed!("a :u8 mat, or one of :u16 or :f32", mat)
 
     shape = mat.shape |> put_elem(0, height) |> put_elem(1, width)
 
     as_batch = fn dst ->
-      %{strides: {row, column, channel}} = Picture.check!(dst, 1..4)
+      %{strides: {row, column, channel}} = Picture.check!(dst, 1..4, :any)
       %{dst | shape: {1, c, height, width}, strides: {0, channel, row, column}}
     end
 
-    recipe = recipe!(channels!([picture], nil), {:u, 8}, opts)
+    recipe = recipe!(channels!([picture], nil), {mat.type, mat.type}, opts)
 
     run(
       [picture],
       [Fit.place({h, w}, size, Fit.options!(opts))],
-      {:u8, shape},
+      {mat.type, shape},
       as_batch,
       recipe,
       opts
     )
   end
 
-  defp run(pictures, fits, output, as_nchw, recipe, opts) do
-    {natives, stream} = {Enum.map(pictures, &Mat.to_native/1), CudaStream.option!(opts)}
+  defp run([first | _] = pictures, fits, output, as_nchw, recipe, opts) do
+    stream = CudaStream.option!(opts)
 
-    with nil <- List.keyfind(natives, :error, 0), {:ok, device} <- Mat.device(hd(pictures)) do
-      sources =
-        Enum.zip_with(natives, fits, fn {:ok, mat}, {resized, corner} ->
-          {mat, resized, corner}
-        end)
-
+    with {:ok, refs, numbers} <- pack(pictures, fits, [], <<>>),
+         {:ok, device} <- Mat.device(first) do
       Buffer.produce(output, device, opts, fn dst ->
-        Data.change(as_nchw.(dst), &Native.preprocess(&1, sources, &2, recipe, stream))
+        Data.change(
+          as_nchw.(dst),
+          &Native.preprocess(&1, {first.type, refs, numbers}, &2, recipe, stream)
+        )
       end)
     end
   end
+
+  # The pictures' resources, and their layouts and places as the words that the NIF reads.
+  defp pack([], [], refs, numbers), do: {:ok, Enum.reverse(refs), numbers}
+
+  defp pack([picture | pictures], [{[rows, columns], [top, left]} | fits], refs, numbers) do
+    with %{shape: {h, w, c}, strides: {row, column, channel}, offset: offset} <- picture,
+         {:ok, ref} <- Mat.ref(picture) do
+      pack(pictures, fits, [ref | refs], <<
+        numbers::binary,
+        h::64-native,
+        w::64-native,
+        c::64-native,
+        word!(row)::64-native,
+        word!(column)::64-native,
+        word!(channel)::64-native,
+        word!(offset)::64-native,
+        rows::64-native,
+        columns::64-native,
+        top::64-native,
+        left::64-native
+      >>)
+    else
+      {:error, _} = error -> error
+      malformed -> Options.malformed!("a mat with a stride for each axis", malformed)
+    end
+  end
+
+  # One that does not fit becomes the largest, which is out of any buffer's bounds.
+  defp word!(bytes) when bytes in 0..0x00FF_FFFF_FFFF_FFFF, do: bytes
+  defp word!(bytes) when is_integer(bytes), do: -1
+  defp word!(other), do: Options.malformed!("the mat's strides and offset to be integers", other)
 
   defp pictures!(mat_struct(shape: {n, _, _, _}) = batch) when n in 1..@max_batch,
     do: pictures!(Picture.unstack(batch))
@@ -127,11 +166,12 @@ defmodule GpuMat.Image.Preprocess do
 
   # The filter, then four values each of: the source channel, the padding, and the factor and
   # addend that turn a level into `(level * scale - mean) / std`.
-  defp recipe!(channels, type, opts) do
+  defp recipe!(channels, {from, to}, opts) do
+    {pad, pads} = @pads[from]
     each = &each!(Keyword.get(opts, &1, &2), &1, &3, length(channels))
 
     {scale, mean, std} =
-      {each.(:scale, if(type == {:u, 8}, do: 1, else: 1 / 255), :float), each.(:mean, 0, :float),
+      {each.(:scale, if(to == from, do: 1, else: 1 / 255), :float), each.(:mean, 0, :float),
        each.(:std, 1, :float)}
 
     if Enum.any?(std, &(abs(&1) < 1.0e-30)), do: Options.malformed!(":std not to be zero", std)
@@ -139,7 +179,7 @@ defmodule GpuMat.Image.Preprocess do
     over_std = &four.(Enum.zip_with(&1, std, fn value, std -> value / std end), 0.0)
 
     {Options.get!(opts, :filter, :linear, {:in, @filters}), four.(channels, 0),
-     four.(each.(:pad, 114, {:range, 0..255}), 0), over_std.(scale),
+     four.(Enum.map(each.(:pad, pad, pads), &(&1 / 1)), 0.0), over_std.(scale),
      over_std.(Enum.map(mean, &(-&1)))}
   end
 

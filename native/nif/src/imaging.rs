@@ -1,6 +1,6 @@
 //! Functions that resize, convert, join, move point clouds and run users' kernels, all on worker threads.
 
-use gpu_mat_core::{Grid, Promise, Reason, Result};
+use gpu_mat_core::{DType, Grid, Layout, Mat, Promise, Reason, Result};
 use gpu_mat_imaging::{Argument, Filter, Kernel, Recipe, Source};
 use rustler::{Atom, Binary, Env, NifUnitEnum, Resource, ResourceArc, Term};
 
@@ -29,7 +29,18 @@ fn array<'a, T: rustler::Decoder<'a>, const N: usize>(term: Term<'a>) -> Result<
     list.try_into().map_err(|_| Reason::Argument.because(format!("expected {N} numbers")))
 }
 
-/// Each source is `{mat, [height, width], [top, left]}`.
+fn source(resource: Term<'_>, dtype: DType, words: [u64; 11]) -> Result<Source> {
+    let [h, w, c, row, column, channel, offset, height, width, top, left] = words;
+    let layout = Layout::new(dtype, vec![h, w, c], vec![row, column, channel], offset)?;
+    Ok(Source {
+        mat: Mat { layout, reference: resource::reference(resource)? },
+        resized: [height, width].map(u64::cast_signed),
+        corner: [top, left].map(u64::cast_signed),
+    })
+}
+
+/// `sources` is `{type, resources, numbers}`. The numbers are a binary with the words that `source`
+/// takes for each image, because copying and decoding them as terms would delay the kernel.
 #[rustler::nif]
 fn preprocess<'a>(
     env: Env<'a>,
@@ -55,17 +66,13 @@ fn preprocess<'a>(
         };
         let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
         Ok(later_from(tag, sources, move |sources| {
-            let source = |(mat, resized, corner)| {
-                Ok(Source {
-                    mat: resource::mat(mat)?,
-                    resized: array(resized)?,
-                    corner: array(corner)?,
-                })
-            };
-            let sources = argument::<Vec<_>>(sources, "images")?
-                .into_iter()
-                .map(source)
-                .collect::<Result<Vec<_>>>()?;
+            let (dtype, resources, numbers): (Term, Vec<Term>, Binary) =
+                argument(sources, "images")?;
+            let (dtype, words) = (terms::dtype(dtype)?, numbers.as_chunks().0);
+            let mut sources = Vec::with_capacity(resources.len());
+            for (resource, words) in resources.into_iter().zip(words.as_chunks().0) {
+                sources.push(source(resource, dtype, words.map(u64::from_ne_bytes))?);
+            }
             gpu_mat_imaging::preprocess(node(), &sources, &dst, recipe, stream.as_ref())
         }))
     })

@@ -175,7 +175,7 @@ fn sizes(term: Term<'_>) -> Result<Vec<u64>> {
     get_tuple(term).map_err(malformed)?.into_iter().map(size).collect()
 }
 
-fn dtype(term: Term<'_>) -> Result<DType> {
+pub fn dtype(term: Term<'_>) -> Result<DType> {
     const EXPECTED: &str = "the mat's type to be one of Nx's, such as {:u, 8}";
     let (wanted, bits): (Atom, u32) = argument(term, EXPECTED)?;
     let found = DType::ALL

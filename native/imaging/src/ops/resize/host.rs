@@ -3,15 +3,21 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use gpu_mat_core::{Result, check_host_room};
+use gpu_mat_core::{DType, Result, check_host_room};
 
 use super::plan::{Image, Plan};
+use super::taps::Taps;
 use crate::cores::cores;
-use crate::ops::element::store;
+use crate::ops::element::{load, store};
 
 /// # Safety
 /// The addresses are those of the mats that the plan was made from.
 pub unsafe fn run(plan: &Plan, images: &[u64], dst: u64) -> Result<()> {
+    if plan.wide {
+        // SAFETY: the caller's promise.
+        unsafe { resize_wide(plan, images[0], dst) };
+        return Ok(());
+    }
     let next = AtomicUsize::new(0);
     let work = || loop {
         let index = next.fetch_add(1, Relaxed);
@@ -33,7 +39,8 @@ pub unsafe fn run(plan: &Plan, images: &[u64], dst: u64) -> Result<()> {
 /// # Safety
 /// As for `run`, with `dst` at this image's place in the batch.
 unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64) -> Result<()> {
-    let ([y, x], recipe) = (image.taps.map(|index| &plan.taps[index]), &plan.recipe);
+    let ([y, x], recipe) = (&taps(plan, image), &plan.recipe);
+    let channels = recipe.channels.map(|channel| channel * image.channel);
     let (two_taps, width) = (recipe.filter.has_two_taps(), x.visible.len());
     // Each source row, resized horizontally when it is first needed and dropped after its last use.
     let mut rows = std::collections::BTreeMap::<usize, Vec<[i32; C]>>::new();
@@ -41,7 +48,7 @@ unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64)
         let pixel = |column: usize| {
             let at = src + row as u64 * image.row + column as u64 * image.column;
             // SAFETY: the taps name only pixels of the image, and the channels are its own.
-            let level = |c: usize| unsafe { ((at + image.channels[c]) as *const u8).read() };
+            let level = |c: usize| unsafe { ((at + channels[c]) as *const u8).read() };
             std::array::from_fn::<_, C, _>(|c| i32::from(level(c)))
         };
         let mix = |i| {
@@ -94,9 +101,9 @@ unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64)
             let start = dst + c as u64 * plan.strides[1] + row as u64 * plan.strides[2];
             for column in 0..plan.shape[3] as usize {
                 let level = if inside && x.visible.contains(&column) {
-                    levels[column - x.visible.start][c]
+                    levels[column - x.visible.start][c] as f32
                 } else {
-                    pad.into()
+                    pad
                 };
                 // Exact in double precision, so this rounds as the kernel's fused operation does.
                 let value = (f64::from(level) * f64::from(recipe.scale[c])
@@ -107,6 +114,47 @@ unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64)
         }
     }
     Ok(())
+}
+
+/// # Safety
+/// As for `run`. The source's elements are aligned.
+unsafe fn resize_wide(plan: &Plan, src: u64, dst: u64) {
+    let (image, recipe) = (&plan.images[0], &plan.recipe);
+    let [y, x] = &taps(plan, image);
+    // Pillow keeps whole numbers between its two passes, and OpenCV does not.
+    let whole = plan.dtype == DType::U16 && !recipe.filter.has_two_taps();
+    let [_, channels, height, width] = plan.shape.map(|size| size as usize);
+    for (c, row) in (0..channels).flat_map(|c| (0..height).map(move |row| (c, row))) {
+        let plane = src + recipe.channels[c] * image.channel;
+        let across = |row: u64, column: usize| {
+            // SAFETY: the taps name only pixels of the image, and the channel is its own.
+            let sum = mix(x, column, |at| unsafe {
+                load(plane + row * image.row + at * image.column, plan.dtype) as f32
+            });
+            if whole { sum.round_ties_even().clamp(0.0, 65_535.0) } else { sum }
+        };
+        let start = dst + c as u64 * plan.strides[1] + row as u64 * plan.strides[2];
+        for column in 0..width {
+            let inside = y.visible.contains(&row) && x.visible.contains(&column);
+            let value = if inside { mix(y, row, |at| across(at, column)) } else { recipe.pad[c] };
+            // SAFETY: the channel, row and column are within the output.
+            unsafe { store(start + column as u64 * plan.strides[3], plan.dtype, value.into()) };
+        }
+    }
+}
+
+/// The value at a visible position of a wide image. A tap without weight is left out, so that a NaN
+/// there does not spread.
+fn mix(taps: &Taps, position: usize, value: impl Fn(u64) -> f32) -> f32 {
+    let index = position - taps.visible.start;
+    taps.sources(index).enumerate().fold(-0.0, |sum, (tap, at)| {
+        let weight = f32::from_bits(taps.weight(index, tap).cast_unsigned());
+        if weight == 0.0 { sum } else { sum + value(at as u64) * weight }
+    })
+}
+
+fn taps(plan: &Plan, image: &Image) -> [Taps; 2] {
+    image.fits.map(|index| Taps::new(plan.fits[index], plan.recipe.filter, plan.wide))
 }
 
 const HALF: i32 = 1 << 21;

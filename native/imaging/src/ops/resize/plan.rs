@@ -1,11 +1,10 @@
 //! Checks a call's images and output, and works out which source pixels make each output pixel.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use gpu_mat_core::{DType, Mat, Result};
 
-use super::taps::{Filter, Fit, Taps};
+use super::taps::{Filter, Fit};
 use crate::checks::require;
 
 const MAX_SIDE: u64 = 65_535;
@@ -15,7 +14,7 @@ const MAX_RESIZED: i64 = 1 << 48;
 
 /// One image, and its place in the output.
 pub struct Source {
-    /// `{h, w, c}` u8.
+    /// `{h, w, c}` u8. A lone image may also be u16 or f32, if the output is too; it is not normalised.
     pub mat: Mat,
     /// Its height and width after resizing.
     pub resized: [i64; 2],
@@ -31,7 +30,7 @@ pub struct Recipe {
     /// The source's channel. A grey image gives its only one to all.
     pub channels: [u64; 4],
     /// The level around an image that does not fill the frame.
-    pub pad: [u8; 4],
+    pub pad: [f32; 4],
     /// A level is multiplied by this.
     pub scale: [f32; 4],
     /// And then this is added.
@@ -40,19 +39,21 @@ pub struct Recipe {
 
 /// How to read one source, on the host or on a GPU.
 pub(super) struct Image {
-    /// The bytes from one row and one column to the next, and from a pixel to each channel.
+    /// The bytes from one row, one column and one channel to the next. A grey image's last is 0.
     pub row: u64,
     pub column: u64,
-    pub channels: [u64; 4],
-    /// Indices into `Plan::taps`, for y and x.
-    pub taps: [usize; 2],
+    pub channel: u64,
+    /// Indices into `Plan::fits`, for y and x.
+    pub fits: [usize; 2],
 }
 
 /// Everything about one call except its addresses.
 pub(super) struct Plan {
     pub images: Vec<Image>,
     /// Shared by the images of one size.
-    pub taps: Vec<Arc<Taps>>,
+    pub fits: Vec<Fit>,
+    /// Whether the source is u16 or f32 rather than u8.
+    pub wide: bool,
     pub recipe: Recipe,
     /// The shape of the output, as `{n, c, h, w}`.
     pub shape: [u64; 4],
@@ -64,7 +65,10 @@ impl Plan {
     pub fn new(sources: &[Source], dst: &Mat, recipe: Recipe) -> Result<Self> {
         let (layout, side) = (&dst.layout, 1..=MAX_SIDE);
         let fits = matches!(*layout.shape(), [n, 1..=4, h, w] if n == sources.len() as u64 && side.contains(&h) && side.contains(&w));
-        let typed = matches!(layout.dtype(), DType::U8 | DType::F16 | DType::BF16 | DType::F32);
+        let wide = matches!(layout.dtype(), DType::U16 | DType::F32)
+            && matches!(sources, [only] if only.mat.layout.dtype() == layout.dtype());
+        let typed =
+            wide || matches!(layout.dtype(), DType::U8 | DType::F16 | DType::BF16 | DType::F32);
         require(
             fits && typed && (1..=MAX_IMAGES).contains(&sources.len()),
             "a batch with a place for each image",
@@ -74,8 +78,9 @@ impl Plan {
             std::array::from_fn(|axis| layout.strides()[axis]),
         );
         let mut plan = Self {
-            images: Vec::new(),
-            taps: Vec::new(),
+            images: Vec::with_capacity(sources.len()),
+            fits: Vec::new(),
+            wide,
             recipe,
             shape,
             strides,
@@ -93,11 +98,10 @@ impl Plan {
                     && (1 - resized[axis]..plan.shape[2 + axis] as i64).contains(&corner[axis])
             });
             require(
-                usable && placed && mat.layout.dtype() == DType::U8,
+                usable && placed && (wide || mat.layout.dtype() == DType::U8),
                 "u8 images that have the channels asked for",
             )?;
-            mat.check()?;
-            let taps = [0, 1].map(|axis| {
+            let fits = [0, 1].map(|axis| {
                 let fit = Fit {
                     from: size[axis] as i64,
                     to: resized[axis],
@@ -105,13 +109,12 @@ impl Plan {
                     frame: plan.shape[2 + axis] as i64,
                 };
                 *known.entry(fit).or_insert_with(|| {
-                    plan.taps.push(Taps::get(fit, recipe.filter));
-                    plan.taps.len() - 1
+                    plan.fits.push(fit);
+                    plan.fits.len() - 1
                 })
             });
-            let channels =
-                recipe.channels.map(|channel| if size[2] == 1 { 0 } else { channel * step[2] });
-            plan.images.push(Image { row: step[0], column: step[1], channels, taps });
+            let channel = if size[2] == 1 { 0 } else { step[2] };
+            plan.images.push(Image { row: step[0], column: step[1], channel, fits });
         }
         Ok(plan)
     }

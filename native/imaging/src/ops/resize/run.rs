@@ -17,21 +17,21 @@ pub fn preprocess(
     let (plan, device) = (Plan::new(sources, dst, recipe)?, dst.reference.device());
     let scratch =
         (device != Device::Host).then(|| gpu::scratch(node, &plan, device)).transpose()?;
-    let read =
-        sources.iter().map(|source| &source.mat).chain(&scratch).map(|mat| (mat, Access::Read));
-    let mats: Vec<_> = [(dst, Access::Write)].into_iter().chain(read).collect();
+    let read = sources.iter().map(|source| (&source.mat, Access::Read));
+    let written = scratch.iter().map(|mat| (mat, Access::Write));
+    let mats: Vec<_> = [(dst, Access::Write)].into_iter().chain(read).chain(written).collect();
     node.compute(device, &mats, stream, |at, stream| {
         let (target, images) = ((at[0], &dst.layout), &at[1..=sources.len()]);
         aligned(target)?;
-        sources
-            .iter()
-            .zip(images)
-            .try_for_each(|(source, &at)| apart((at, &source.mat.layout), target))?;
+        for (source, &at) in sources.iter().zip(images) {
+            aligned((at, &source.mat.layout))?;
+            apart((at, &source.mat.layout), target)?;
+        }
         // SAFETY: the plan was made from these mats' checked layouts, and stays within them.
         unsafe {
-            match stream.zip(scratch.as_ref()) {
-                Some((stream, scratch)) => {
-                    gpu::run(node, &plan, (images, at[0]), (scratch, at[at.len() - 1]), stream)
+            match stream {
+                Some(stream) => {
+                    gpu::run(&plan, (images, at[0]), at[at.len() - 1], (device, stream))
                 }
                 None => host::run(&plan, images, at[0]),
             }

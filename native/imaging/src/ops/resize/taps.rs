@@ -1,17 +1,10 @@
 //! Which source pixels make each output pixel along one axis, and with what weights. The
-//! arithmetic is OpenCV's or Pillow's own, so that the results are too.
+//! arithmetic is OpenCV's or Pillow's own, so that the results are too. A GPU makes its own tables,
+//! in `describe` of `kernels.cu`.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-/// How many tables are kept, and the most entries in one that is: 16 MiB in all.
-const KEPT: usize = 64;
-const KEPT_ENTRIES: usize = 1 << 16;
-
-/// How pixels are mixed.
+/// How pixels are mixed. `kernels.cu` has these in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Filter {
     /// OpenCV's `INTER_NEAREST`.
@@ -42,50 +35,55 @@ pub(super) struct Fit {
     pub frame: i64,
 }
 
+impl Fit {
+    /// The part of the frame that the image covers. The rest is padding.
+    pub fn visible(self) -> Range<usize> {
+        let [start, end] =
+            [self.corner, self.corner + self.to].map(|edge| edge.clamp(0, self.frame) as usize);
+        start..end
+    }
+
+    /// At least as many source pixels as any `outputs` neighbouring output pixels are made from.
+    pub fn most_sources(self, filter: Filter, outputs: u32) -> u32 {
+        let scale = self.from as f64 / self.to as f64;
+        let span = match filter {
+            Filter::Nearest | Filter::Linear => 1.0,
+            Filter::PillowBilinear => 2.0 * scale.max(1.0),
+            Filter::PillowBicubic => 4.0 * scale.max(1.0),
+        };
+        (f64::from(outputs - 1) * scale + span).ceil() as u32 + 1
+    }
+}
+
 /// A tap is one source pixel that contributes to an output pixel. `table` has a column for each
 /// visible output pixel. Its rows are the first tap's position, the number of taps, and then the
-/// weight of each tap.
+/// weight of each tap: in fixed point for `u8` images, and the bits of an `f32` for wide ones.
 pub(super) struct Taps {
-    /// The part of the frame that the image covers. The rest is padding.
     pub visible: Range<usize>,
-    pub table: Vec<i32>,
+    table: Vec<i32>,
 }
 
 impl Taps {
-    /// Reuses a recent table if it can. Making one takes as long as the rest of a call, and the
-    /// frames of a video all need the same one.
-    pub fn get(fit: Fit, filter: Filter) -> Arc<Self> {
-        static RECENT: Mutex<BTreeMap<(Fit, Filter), Arc<Taps>>> = Mutex::new(BTreeMap::new());
-        if let Some(known) = RECENT.lock().get(&(fit, filter)) {
-            return known.clone();
-        }
-        let (taps, mut recent) = (Arc::new(Self::new(fit, filter)), RECENT.lock());
-        if recent.len() == KEPT {
-            recent.clear();
-        }
-        if taps.table.len() <= KEPT_ENTRIES {
-            recent.insert((fit, filter), taps.clone());
-        }
-        taps
-    }
-
-    fn new(fit: Fit, filter: Filter) -> Self {
-        let [start, end] = [fit.corner, fit.corner + fit.to].map(|edge| edge.clamp(0, fit.frame));
-        let (len, mut table, mut weights) = ((end - start) as usize, Vec::new(), Vec::new());
-        for (index, position) in (start - fit.corner..end - fit.corner).enumerate() {
+    pub fn new(fit: Fit, filter: Filter, wide: bool) -> Self {
+        let (visible, mut weights) = (fit.visible(), Vec::new());
+        let len = visible.len();
+        let mut table = vec![0; (2 + fit.most_sources(filter, 1) as usize) * len];
+        let entry = |&weight: &f64| match (wide, filter.has_two_taps()) {
+            (true, _) => (weight as f32).to_bits().cast_signed(),
+            (false, true) => (weight * 2048.0).round_ties_even() as i32,
+            (false, false) => (weight * f64::from(1 << 22)).round() as i32,
+        };
+        for (index, at) in visible.clone().enumerate() {
             weights.clear();
             let (first, count) = if filter.has_two_taps() {
-                opencv(fit, filter, position, &mut weights)
+                opencv(fit, filter, wide, at as i64 - fit.corner, &mut weights)
             } else {
-                pillow(fit, filter, position, &mut weights)
+                pillow(fit, filter, at as i64 - fit.corner, &mut weights)
             };
-            table.resize(table.len().max((2 + weights.len()) * len), 0);
-            let column = [first as i32, count as i32]
-                .into_iter()
-                .chain(weights.iter().map(|&weight| weight as i32));
+            let column = [first as i32, count as i32].into_iter().chain(weights.iter().map(entry));
             column.enumerate().for_each(|(row, value)| table[row * len + index] = value);
         }
-        Self { visible: start as usize..end as usize, table }
+        Self { visible, table }
     }
 
     /// The source pixels that make an output pixel. `index` counts from the first visible one.
@@ -99,8 +97,14 @@ impl Taps {
     }
 }
 
-/// At an edge the count is 1, and both weights apply to that pixel.
-fn opencv(fit: Fit, filter: Filter, position: i64, weights: &mut Vec<f64>) -> (i64, i64) {
+/// At an edge the count is 1, and both weights apply to that pixel. A wide image takes it whole.
+fn opencv(
+    fit: Fit,
+    filter: Filter,
+    wide: bool,
+    position: i64,
+    weights: &mut Vec<f64>,
+) -> (i64, i64) {
     let scale = 1.0 / (fit.to as f64 / fit.from as f64);
     let (left, fraction) = if filter == Filter::Nearest {
         ((position as f64 * scale) as i64, 0.0)
@@ -108,11 +112,10 @@ fn opencv(fit: Fit, filter: Filter, position: i64, weights: &mut Vec<f64>) -> (i
         let centre = ((position as f64 + 0.5) * scale - 0.5) as f32;
         (centre.floor() as i64, centre - centre.floor())
     };
-    weights.extend(
-        [1.0 - fraction, fraction].map(|weight| f64::from((weight * 2048.0).round_ties_even())),
-    );
     let [first, last] =
         [left, left + i64::from(fraction > 0.0)].map(|pixel| pixel.clamp(0, fit.from - 1));
+    let fraction = if wide && first == last { 0.0 } else { fraction };
+    weights.extend([1.0 - fraction, fraction].map(f64::from));
     (first, last - first + 1)
 }
 
@@ -132,6 +135,6 @@ fn pillow(fit: Fit, filter: Filter, position: i64, weights: &mut Vec<f64>) -> (i
         }
     }));
     let sum: f64 = weights.iter().sum();
-    weights.iter_mut().for_each(|weight| *weight = (*weight / sum * f64::from(1 << 22)).round());
+    weights.iter_mut().for_each(|weight| *weight /= sum);
     (first, end - first)
 }
