@@ -38,12 +38,13 @@ defmodule GpuMat.ConventionsTest do
 
   # Each takes options alone.
   defp makers do
-    jpeg = JPEG.encode!(picture())
+    {jpeg, png} = {JPEG.encode!(picture()), Image.to_png!(picture())}
 
     [
       new: &GpuMat.new(:u8, {8, 8, 3}, &1),
       upload: &GpuMat.upload(noise(192), :u8, {8, 8, 3}, &1),
-      decode: &JPEG.decode(jpeg, &1)
+      decode: &JPEG.decode(jpeg, &1),
+      decode_png: &Image.decode(png, &1)
     ] ++ for({name, derive} <- derivers(), do: {name, &derive.(picture(), &1)})
   end
 

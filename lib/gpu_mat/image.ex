@@ -1,21 +1,22 @@
 defmodule GpuMat.Image do
   @moduledoc """
-  Turns pictures into a model's input, in one pass and on the device that has them.
+  Decodes picture files, and turns pictures into a model's input in one pass, on the device that
+  has them.
 
   A picture is a `:u8` mat of `{height, width}` or `{height, width, channels}`, with 1 to 4
   channels, sides of at most 65,535 and any strides. A model is most accurate with the resize that
-  it was trained with:
+  it was trained with, and the manual has [recipes for common models](images.md#recipes):
 
       # YOLO
       preprocess(pictures, size: {640, 640}, fit: :letterbox)
 
-      # ResNet, as torchvision has it
-      preprocess(pictures, size: {224, 224}, fit: :crop, crop_fraction: 0.875, filter: :pillow_bilinear,
+      # ResNet-50, with torchvision's default weights
+      preprocess(pictures, size: {224, 224}, fit: :crop, crop_fraction: 224 / 232, filter: :pillow_bilinear,
                  mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225])
   """
 
   alias GpuMat.Error
-  alias GpuMat.Image.{PNG, Preprocess}
+  alias GpuMat.Image.{Decode, PNG, Preprocess}
   alias GpuMat.Native.Call
 
   @typedoc """
@@ -23,6 +24,36 @@ defmodule GpuMat.Image do
   padding is negative.
   """
   @type placement :: %{scale_x: float(), scale_y: float(), pad_x: integer(), pad_y: integer()}
+
+  @doc """
+  A `{height, width, channels}` mat of `:u8` from a JPEG, PNG, WebP, GIF or BMP file, which is
+  recognised by its content. Takes the options of `GpuMat.JPEG.decode/2`, and gives its errors.
+  Other formats give `:invalid_image`.
+
+  The picture is what Pillow's `exif_transpose` and `convert("RGB")` give: alpha is dropped, and an
+  animation gives its first frame. The manual lists [the exceptions](images.md#other-formats). Only
+  JPEGs are decoded on a GPU; the others are decoded on the CPU and uploaded.
+
+      iex> png = GpuMat.Image.to_png!(GpuMat.upload!(<<10, 20>>, :u8, {1, 2}))
+      iex> {:ok, picture} = GpuMat.Image.decode(png)
+      iex> GpuMat.to_list!(picture)
+      [[[10, 10, 10], [20, 20, 20]]]
+  """
+  @spec decode(iodata(), keyword()) :: GpuMat.result(GpuMat.t())
+  defdelegate decode(file, opts \\ []), to: Decode
+
+  @doc """
+  A result for each file, in order: one bad file does not fail the others. Takes the options of
+  `decode/2`; `:into` is a list of mats, or one `{n, height, width, channels}` mat.
+
+      iex> picture = GpuMat.new!(:u8, {8, 8, 3})
+      iex> files = [GpuMat.Image.to_png!(picture), "%PDF-1.7", GpuMat.JPEG.encode!(picture)]
+      iex> [{:ok, _}, {:error, error}, {:ok, _}] = GpuMat.Image.decode_batch(files)
+      iex> error.message
+      "this is a PDF file, not a JPEG, PNG, WebP, GIF or BMP"
+  """
+  @spec decode_batch([iodata()], keyword()) :: [GpuMat.result(GpuMat.t())]
+  defdelegate decode_batch(files, opts \\ []), to: Decode
 
   @doc """
   A batch of one picture, a list of up to 1,024 of any sizes, or an `{n, height, width, channels}`
@@ -33,6 +64,8 @@ defmodule GpuMat.Image do
     * `:size` - `{height, width}` of the output; required
     * `:fit` - `:stretch` (default); `:letterbox`, which pads; or `:crop`, which takes the centre
     * `:crop_fraction` - how much of the largest possible crop is taken; 1 by default
+    * `:crop_rounding` - how half of an odd margin is rounded: to `:even` (default) as torchvision
+      does, or by `:floor` as Hugging Face's processors do
     * `:pad` - the level around a letterbox; 114 by default
     * `:filter` - OpenCV's `:linear` (default) or `:nearest`; or `:pillow_bilinear` or
       `:pillow_bicubic`, which antialias
@@ -59,11 +92,16 @@ defmodule GpuMat.Image do
   defdelegate preprocess(pictures, opts), to: Preprocess
 
   @doc """
-  A picture of another `{height, width}`. Takes `:fit`, `:crop_fraction`, `:pad`, `:filter` and the
-  options for a new mat, as `preprocess/2` does.
+  A picture of another `{height, width}`. Takes `:fit`, `:crop_fraction`, `:crop_rounding`, `:pad`,
+  `:filter` and the options for a new mat, as `preprocess/2` does.
+
+  The picture may also be `:u16` or `:f32`, as masks and depth are. The result has its type, and
+  `:pad` is then 0 by default.
 
       iex> GpuMat.upload!(<<10, 20>>, :u8, {1, 2}) |> GpuMat.Image.resize!({1, 4}, filter: :nearest) |> GpuMat.download!()
       <<10, 10, 20, 20>>
+      iex> GpuMat.from_list!([[1.0, 2.0]], :f32) |> GpuMat.Image.resize!({1, 4}) |> GpuMat.to_list!()
+      [[1.0, 1.25, 1.75, 2.0]]
   """
   @spec resize(GpuMat.t(), {pos_integer(), pos_integer()}, keyword()) :: GpuMat.result(GpuMat.t())
   defdelegate resize(mat, size, opts \\ []), to: Preprocess
@@ -88,6 +126,14 @@ defmodule GpuMat.Image do
   """
   @spec to_png(GpuMat.t(), keyword()) :: GpuMat.result(binary())
   defdelegate to_png(mat, opts \\ []), to: PNG, as: :encode
+
+  @doc "Like `decode/2`, but raises."
+  @spec decode!(iodata(), keyword()) :: GpuMat.t()
+  def decode!(file, opts \\ []), do: Call.unwrap!(decode(file, opts))
+
+  @doc "Like `decode_batch/2`, but returns the mats or raises the first error."
+  @spec decode_batch!([iodata()], keyword()) :: [GpuMat.t()]
+  def decode_batch!(files, opts \\ []), do: Enum.map(decode_batch(files, opts), &Call.unwrap!/1)
 
   @doc "Like `preprocess/2`, but returns `{batch, placements}` or raises."
   @spec preprocess!(GpuMat.t() | [GpuMat.t()], keyword()) :: {GpuMat.t(), [placement()]}

@@ -255,7 +255,11 @@ defmodule GpuMat.Native do
   @spec jpeg_counts() :: [non_neg_integer()]
   def jpeg_counts, do: :erlang.nif_error(:not_loaded)
 
-  @spec preprocess(tag(), [{mat(), [integer()], [integer()]}], mat(), tuple(), stream()) ::
+  @spec picture_decode(tag(), [{binary(), mat() | nil}], tuple(), stream()) ::
+          answer([result({made(), layout()} | nil)])
+  def picture_decode(_tag, _inputs, _options, _stream), do: :erlang.nif_error(:not_loaded)
+
+  @spec preprocess(tag(), {GpuMat.type(), [reference()], binary()}, mat(), tuple(), stream()) ::
           answer(nil)
   def preprocess(_tag, _sources, _dst, _recipe, _stream), do: :erlang.nif_error(:not_loaded)
 

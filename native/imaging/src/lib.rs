@@ -1,10 +1,11 @@
-//! Work on the contents of mats: JPEG, resizing, conversion, point clouds and users' own kernels.
+//! Work on the contents of mats: decoding, resizing, conversion, point clouds and users' own kernels.
 //!
 //! The core knows nothing of this crate, which reaches memory through `Node::compute`. Everything
 //! except users' kernels also runs on the host. `jpeg` builds on `ops`, and both build on `nvidia`.
 
 mod checks;
 mod cores;
+pub mod formats;
 pub mod jpeg;
 mod nvidia;
 mod ops;

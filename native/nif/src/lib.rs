@@ -8,6 +8,7 @@ mod buffers;
 mod call;
 mod channel;
 mod events;
+mod formats;
 mod handles;
 mod imaging;
 mod jpeg;

@@ -1,0 +1,126 @@
+defmodule GpuMat.Image.Decode do
+  @moduledoc false
+  # Decodes files of any format. `GpuMat.JPEG` gets the JPEGs, and the NIF tells the others apart.
+
+  import GpuMat.Native.MatStruct
+  alias GpuMat.{CudaStream, JPEG, Native}
+  alias GpuMat.Args.{Device, Layout, Options, Placement}
+  alias GpuMat.Diagnostics.Events
+  alias GpuMat.Image.Picture
+  alias GpuMat.Memory.{Buffer, Data, Pressure}
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Config
+
+  @options ~w(mode orient max_pixels backend into device pitch memory label stream)a
+  @max_pixels 100_000_000
+  # The most files in one call of the NIF, which reads its arguments on a normal scheduler.
+  @chunk 256
+
+  @spec decode(term(), keyword()) :: Call.result(GpuMat.t())
+  def decode(file, opts) do
+    {into, opts} = opts |> Options.check!(@options) |> Keyword.pop(:into)
+    hd(decode_batch([file], [into: if(into != nil, do: [into])] ++ opts))
+  end
+
+  @spec decode_batch(term(), keyword()) :: [Call.result(GpuMat.t())]
+  def decode_batch(files, opts) when length(files) >= 0 do
+    {into, opts} = opts |> Options.check!(@options) |> Keyword.pop(:into)
+    if into, do: Placement.refuse_new!(opts)
+    files = Enum.map(files, &Options.binary!/1)
+
+    {jpegs, others} =
+      files |> Enum.zip(targets!(into, length(files))) |> Enum.split_with(&jpeg?(elem(&1, 0)))
+
+    {jpegs, targets} = Enum.unzip(jpegs)
+
+    # This also checks the options, even if there is no JPEG.
+    decoded = JPEG.decode_batch(jpegs, [into: into && targets] ++ opts)
+    merge(files, decoded, decode_others(others, into != nil, opts))
+  end
+
+  def decode_batch(other, _opts), do: Options.malformed!("a list of files", other)
+
+  defp jpeg?(file), do: match?(<<0xFF, 0xD8, _::binary>>, file)
+
+  defp merge([], [], []), do: []
+
+  defp merge([file | files], jpegs, others) do
+    if jpeg?(file),
+      do: [hd(jpegs) | merge(files, tl(jpegs), others)],
+      else: [hd(others) | merge(files, jpegs, tl(others))]
+  end
+
+  defp targets!(nil, count), do: List.duplicate(nil, count)
+  defp targets!(mats, count) when length(mats) == count, do: Enum.map(mats, &target!/1)
+
+  defp targets!(mat_struct(shape: {count, _, _, _}) = batch, count),
+    do: targets!(Picture.unstack(batch), count)
+
+  defp targets!(other, count), do: Options.malformed!(":into to have #{count} pictures", other)
+
+  defp target!(mat) do
+    if Mat.well_formed!(mat).type == {:u, 8},
+      do: mat,
+      else: Options.malformed!(":into to be of :u8", mat)
+  end
+
+  defp decode_others([], _into?, _opts), do: []
+
+  defp decode_others(pairs, into?, opts) do
+    {label, stream} = {Placement.label!(opts[:label]), CudaStream.option!(opts)}
+
+    how =
+      {Keyword.get(opts, :mode, :rgb), Keyword.get(opts, :orient, true),
+       Keyword.get(opts, :max_pixels, @max_pixels), opts[:backend] in [nil, :auto, :cpu],
+       if(into?, do: :host, else: Device.option!(opts)), Placement.memory!(opts), label}
+
+    nif = &Native.picture_decode(&1, &2, how, stream)
+
+    for chunk <- Enum.chunk_every(pairs, @chunk),
+        {result, {_file, into}} <- Enum.zip(decode_chunk(Enum.map(chunk, &input/1), nif), chunk) do
+      with {:ok, made} <- result, do: if(into, do: {:ok, into}, else: adopt(made, label, opts))
+    end
+  end
+
+  defp input({file, nil}), do: {:ok, {file, nil}}
+
+  defp input({file, into}) do
+    with {:ok, native, _device} <- Mat.located(into),
+         :ok <- Data.resume([native]),
+         do: {:ok, {file, native}}
+  end
+
+  # A file that finds memory short is tried again by itself.
+  defp decode_chunk(inputs, nif) do
+    Pressure.collect_if_due()
+    Config.apply_memory_limit()
+
+    {results, []} =
+      Enum.map_reduce(inputs, answers(for({:ok, input} <- inputs, do: input), nif), fn
+        {:ok, input}, [answer | rest] ->
+          {Pressure.retry(answer, fn _tag -> hd(answers([input], nif)) end), rest}
+
+        error, answers ->
+          {error, answers}
+      end)
+
+    results
+  end
+
+  defp answers(inputs, nif) do
+    case Call.await(&nif.(&1, inputs)) do
+      {:ok, answers} -> answers
+      error -> List.duplicate(error, length(inputs))
+    end
+  end
+
+  defp adopt({made, {type, shape, _, _} = layout}, label, opts) do
+    {mat, bytes} = {Mat.from_native(made, layout), Layout.bytes(type, shape)}
+    Pressure.acquired(bytes)
+    Events.allocated(mat, bytes, label)
+
+    if opts[:pitch],
+      do: Buffer.using(mat, &Buffer.clone(&1, Keyword.take(opts, Placement.derived_options()))),
+      else: {:ok, mat}
+  end
+end

@@ -1,0 +1,12 @@
+//! Decodes PNG, WebP, GIF and BMP files into mats, on the CPU, with the `image` crate.
+//!
+//! A call's files wait in the `queue`. When its turn comes, a `file` is opened and its size is
+//! checked, and only then does `decode` give it memory.
+
+mod chunks;
+mod decode;
+mod file;
+mod queue;
+
+pub use decode::{Decoding, decode};
+pub use queue::{Job, enqueue};

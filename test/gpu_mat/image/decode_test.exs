@@ -1,0 +1,158 @@
+defmodule GpuMat.Image.DecodeTest do
+  use GpuMat.Test.Case
+  alias GpuMat.{Image, JPEG}
+  alias GpuMat.Test.Python
+
+  defp python do
+    python = Python.start_with_pictures()
+    assert Python.ask(python, "import formats") == ""
+    python
+  end
+
+  defp names(python, table),
+    do: python |> Python.ask("reply = '|'.join(formats.#{table})") |> String.split("|")
+
+  # Python keeps it as `file`.
+  defp file(python, code), do: Python.ask(python, "reply = file = formats.#{code}")
+
+  defp png(shape) do
+    {mat, bytes} = noise_mat(shape, device: :host)
+    {tap(Image.to_png!(mat, max_side: 8192), fn _ -> GpuMat.release!(mat) end), bytes}
+  end
+
+  @tag needs(:pillow)
+  test "every kind of file gives Pillow's pixels, in each mode" do
+    python = python()
+
+    gaps =
+      for kind <- names(python, "KINDS"),
+          file = file(python, "KINDS['#{kind}']()"),
+          {mode, orient} <- [rgb: true, bgr: false, gray: true] do
+        expected = "formats.decoded(file, '#{mode}', #{if orient, do: 1, else: 0})"
+
+        {kind, mode,
+         Python.difference(python, Image.decode!(file, mode: mode, orient: orient), expected)}
+      end
+
+    assert length(gaps) > 100
+    assert Enum.reject(gaps, &(elem(&1, 2) == {0.0, 0.0})) == []
+  end
+
+  @tag needs(:pillow)
+  test "16-bit grey is scaled where Pillow clips it, and a GIF is black around a small frame" do
+    python = python()
+    grey = Image.decode!(file(python, "deep(1)"), mode: :gray)
+    upper = "(np.asarray(Image.open(io.BytesIO(file))) >> 8).astype('uint8')[..., None]"
+    assert Python.difference(python, grey, upper) == {0.0, 0.0}
+
+    <<head::binary-6, _::32, rest::binary>> = file(python, "KINDS['GIF P']()")
+    framed = Image.decode!([head, <<60::16-little, 40::16-little>>, rest])
+    padded = "np.pad(formats.decoded(file), [(0, 3), (0, 7), (0, 0)])"
+    assert Python.difference(python, framed, padded) == {0.0, 0.0}
+  end
+
+  @tag needs(:pillow)
+  test "a file that is cut short is an error, and leaves :into as it was" do
+    python = python()
+    into = GpuMat.new!(:u8, {37, 53, 3})
+
+    for kind <- names(python, "KINDS"),
+        not (kind =~ ~r/one pixel/),
+        file = file(python, "KINDS['#{kind}']()"),
+        length <- [4, 13, 30, div(byte_size(file), 3)] do
+      result = Image.decode(binary_part(file, 0, length), into: into, orient: false)
+      assert {^kind, ^length, {:error, %{reason: :invalid_image}}} = {kind, length, result}
+    end
+
+    assert GpuMat.download!(into) == <<0::size(37 * 53 * 3)-unit(8)>>
+  end
+
+  @tag needs(:pillow)
+  test "a small file that claims gigabytes is refused, and a damaged one harms nothing" do
+    python = python()
+
+    for kind <- names(python, "BOMBS") do
+      expected = if kind == "WEBP frame", do: :invalid_image, else: :limit
+      assert {kind, reason(Image.decode(file(python, "BOMBS['#{kind}']()")))} == {kind, expected}
+    end
+
+    files = for seed <- 1..300, do: file(python, "mutated(#{seed})")
+
+    outcomes =
+      for result <- Image.decode_batch(files, max_pixels: 1_000_000), uniq: true do
+        with {:ok, mat} <- result, do: GpuMat.release!(mat), else: (error -> reason(error))
+      end
+
+    assert Enum.sort(outcomes) == [:invalid_image, :limit, :ok]
+  end
+
+  @tag needs(:pillow)
+  test "other formats are refused by name" do
+    python = python()
+
+    for {format, name} <- [TIFF: "a TIFF", ICO: "an ICO", JPEG2000: "a JPEG 2000"] do
+      assert {:error, error} = Image.decode(file(python, "saved(formats.picture(), '#{format}')"))
+      assert {error.reason, error.message =~ "this is #{name} file"} == {:invalid_image, true}
+    end
+
+    assert reason(Image.decode("")) == :invalid_image
+  end
+
+  test "a batch of mixed formats keeps its order, and a bad file fails alone" do
+    {{png, pixels}, {other, _}} = {png({8, 9, 3}), png({9, 8, 3})}
+    jpeg = JPEG.encode!(Image.decode!(png))
+    expected = [pixels, GpuMat.download!(JPEG.decode!(jpeg, backend: :cpu)), :invalid_image]
+    outcome = &with({:ok, mat} <- &1, do: GpuMat.download!(mat), else: (error -> reason(error)))
+    many = &Enum.concat(List.duplicate(&1, 150))
+
+    assert Enum.map(Image.decode_batch(many.([png, jpeg, "GIF89a"]), backend: :cpu), outcome) ==
+             many.(expected)
+
+    into = GpuMat.new!(:u8, {4, 8, 9, 3})
+    results = Image.decode_batch([png, jpeg, "GIF89a", other], into: into, backend: :cpu)
+    assert Enum.map(results, outcome) == expected ++ [:out_of_bounds]
+    assert GpuMat.download!(GpuMat.slice(into, [0])) == pixels
+    assert Image.decode_batch([]) == []
+  end
+
+  test "it has the options and limits of JPEG.decode" do
+    {png, _} = png({8, 9, 3})
+    assert reason(Image.decode(png, max_pixels: 71)) == :limit
+    assert reason(Image.decode(png, backend: :hybrid)) == :unavailable
+    assert %{device: :host} = Image.decode!([png], max_pixels: 72, device: :host)
+
+    for opts <- [
+          [mode: :cmyk],
+          [orient: 1],
+          [max_pixels: 0],
+          [backend: :gpu],
+          [into: GpuMat.new!(:f32, {8, 9, 3})]
+        ],
+        do: assert_raise(ArgumentError, fn -> Image.decode(png, opts) end)
+
+    assert_raise ArgumentError, fn -> Image.decode(:png) end
+    assert_raise ArgumentError, fn -> Image.decode_batch(png) end
+    assert_raise ArgumentError, fn -> Image.decode_batch([png], into: []) end
+  end
+
+  test "the files of a caller that has exited are dropped" do
+    blank = GpuMat.new!(:u8, {1000, 1000, 3})
+    GpuMat.fill!(blank, 9)
+    {png, into} = {Image.to_png!(blank), GpuMat.new!(:u8, {1000, 1000, 3})}
+    last = GpuMat.clone!(into)
+
+    caller =
+      spawn(fn ->
+        Image.decode_batch(List.duplicate(png, 256), into: List.duplicate(into, 255) ++ [last])
+      end)
+
+    first_level = &GpuMat.download!(GpuMat.slice(&1, [0, 0, 0..0]))
+    eventually(fn -> assert first_level.(into) == <<9>> end)
+    Process.exit(caller, :kill)
+    refute Process.alive?(caller)
+
+    # The queue is served in order, so this comes after all of them.
+    Image.decode!(png)
+    assert first_level.(last) == <<0>>
+  end
+end
