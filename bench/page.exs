@@ -25,6 +25,7 @@ sections = [
   kernels: {"bench/kernels.exs", [], "", []},
   serving: {"bench/serving.exs", [photos], " FOLDER", []},
   calls: {"bench/calls.exs", [], "", []},
+  weights: {"bench/weights.exs", [], "", []},
   memory: {"bench/memory.exs", [], "", []},
   remote_copy: {"bench/remote_copy.exs", [], "", []},
   robustness: {"bench/robustness.exs", [], "", []},

@@ -130,6 +130,8 @@ defmodule GpuMat.ConventionsTest do
           Image,
           JPEG,
           GpuMat.Message,
+          GpuMat.Safetensors,
+          GpuMat.Store,
           GpuMat.Nx,
           PointCloud,
           GpuMat.Python

@@ -9,7 +9,7 @@ defmodule GpuMat.ManualTest do
             GpuMat
             | Enum.map(
                 ~w(Channel Channel.Subscription Cluster CudaKernel CudaStream Error Evision Handle
-    Image JPEG Message Nx PointCloud Preview Python Telemetry),
+    Image JPEG Message Nx PointCloud Preview Python Safetensors Store Telemetry),
                 &Module.concat(GpuMat, &1)
               )
           ] ++ [Mix.Tasks.GpuMat.Demo, Mix.Tasks.GpuMat.Doctor]
@@ -31,7 +31,7 @@ defmodule GpuMat.ManualTest do
              [
                "README.md"
                | for(
-                   page <- ~w(channels deployment images libraries serving sharing),
+                   page <- ~w(channels deployment images libraries serving sharing weights),
                    do: "docs/#{page}.md"
                  )
              ]
@@ -58,6 +58,15 @@ defmodule GpuMat.ManualTest do
     assert run_page("serving", given, & &1.scaled.shape) == {1, 3}
   end
 
+  @tag needs(:torch)
+  @tag :tmp_dir
+  @tag timeout: 300_000
+  test "weights", %{tmp_dir: dir} do
+    File.write!(Path.join(dir, "model.py"), Manual.blocks("docs/weights.md", "python"))
+    given = fn -> File.cd!(dir) && Logger.configure(level: :none) && [] end
+    assert run_page("weights", given, &GpuMat.Python.info(&1.pool).restarts) == 1
+  end
+
   @tag needs([:timm, :hub, :dog])
   @tag :tmp_dir
   @tag timeout: 300_000
@@ -65,6 +74,7 @@ defmodule GpuMat.ManualTest do
     File.mkdir_p!("#{dir}/priv")
     File.write!("#{dir}/priv/model.py", Manual.blocks("README.md", "python"))
     File.cp!(GpuMat.Test.Needs.photo("dog.jpg"), "#{dir}/dog.jpg")
+    File.ln_s!(pretrained("timm/resnet18.a1_in1k"), "#{dir}/resnet18")
     [code | _terminals] = Manual.blocks("README.md")
 
     %{node: node} = Peer.start()

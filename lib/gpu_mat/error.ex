@@ -13,6 +13,7 @@ defmodule GpuMat.Error do
   | `:cuda` | The driver failed |
   | `:expired` | The handle was used up, revoked or has timed out |
   | `:foreign_frame` | The mat is not a loan from this channel |
+  | `:invalid_file` | The file is not a whole safetensors file, or has a type that GpuMat lacks |
   | `:invalid_handle` | The handle is damaged or edited |
   | `:invalid_image` | The bytes are not a JPEG that can be decoded |
   | `:invalid_message` | The bytes are not a `GpuMat.Message`, or are past its limits |
@@ -22,6 +23,7 @@ defmodule GpuMat.Error do
   | `:no_nx` | The application does not have Nx |
   | `:not_contiguous` | A bare pointer needs a dense mat |
   | `:not_exportable` | The memory cannot leave in the form asked for |
+  | `:not_found` | There is no such file, shard, tensor or entry of a store |
   | `:out_of_bounds` | The layout overflows or leaves the buffer |
   | `:out_of_memory` | The device or the `:memory_limit` is full, even after collecting |
   | `:overloaded` | A Python pool's queue is full |

@@ -8,15 +8,17 @@ defmodule GpuMat.Telemetry do
   | `[:gpu_mat, :share]` | A handle was made, or a channel's frame sent to one subscriber | `bytes` | `type`, `shape`, `access`, `opens`, `ttl`, `move` |
   | `[:gpu_mat, :open]` | A handle or a frame was opened | `bytes` | `type`, `shape`, `device`, `access`, `origin` |
   | `[:gpu_mat, :copy_fallback]` | An open could not map the memory, and copied it | `bytes`, `duration` | `node`, `reason`, `message` |
+  | `[:gpu_mat, :load]` | `GpuMat.Safetensors.load/2` begins to read, has read more (about five times a second), or has read all | `bytes`, `total`, `duration` | `path`, `device` |
   | `[:gpu_mat, :expire]` | The `:ttl` of a handle to this node's buffer ended, with opens left | `bytes` | `device`, `label` |
   | `[:gpu_mat, :holder_down]` | An OS process that had opened this node's buffers has ended | `leases` | `node`, `os_pid` |
   | `[:gpu_mat, :owner_down]` | An OS process whose buffers this node had opened has ended | `count` | `node` |
 
-  `bytes` is the size of the buffer for `:allocate` and `:expire`, and otherwise of the view.
+  `bytes` is the size of the buffer for `:allocate` and `:expire`, what has been read of `total` for
+  `:load`, and otherwise the size of the view.
   `duration` is in native time units. `origin` is `:shared` or `:copied`. `leases` counts the mats
   that the holder still had open, and `count` is 1.
 
-  The first four are emitted by the calling process, when it succeeds. The others come from one
+  The first five are emitted by the calling process, after a success. The others come from one
   process of the `:gpu_mat` application. No event holds a mat or a handle, so a handler can neither
   keep memory alive nor leak a secret.
 
@@ -42,7 +44,7 @@ defmodule GpuMat.Telemetry do
   """
   @spec events() :: [[atom()]]
   def events do
-    for name <- ~w(allocate share open copy_fallback expire holder_down owner_down)a,
+    for name <- ~w(allocate share open copy_fallback load expire holder_down owner_down)a,
         do: [:gpu_mat, name]
   end
 

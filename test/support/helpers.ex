@@ -79,6 +79,18 @@ defmodule GpuMat.Test.Helpers do
     output
   end
 
+  @doc "The folder of a model from Hugging Face."
+  def pretrained(repository) do
+    code = """
+    import huggingface_hub, sys
+    print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["config.json", "model.safetensors"]))
+    """
+
+    options = [env: [{"HF_HUB_DISABLE_PROGRESS_BARS", "1"}]]
+    assert {folder, 0} = System.cmd("python3", ["-c", code, repository], options)
+    String.trim(folder)
+  end
+
   def configure(key, value) do
     Application.put_env(:gpu_mat, key, value)
     ExUnit.Callbacks.on_exit(fn -> Application.delete_env(:gpu_mat, key) end)

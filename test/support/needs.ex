@@ -16,6 +16,7 @@ defmodule GpuMat.Test.Needs do
     torch: "python3 with gpu_mat and PyTorch",
     timm: "python3 with PyTorch and timm",
     transformers: "python3 with PyTorch and Transformers",
+    safetensors: "python3 with PyTorch and safetensors",
     hub: "a connection to Hugging Face",
     released:
       "the released version: git history and cargo for bin/test, or GPU_MAT_TEST_RELEASED",
@@ -97,7 +98,7 @@ defmodule GpuMat.Test.Needs do
 
   defp met?(:dog, _device), do: File.regular?(photo("dog.jpg"))
 
-  defp met?(package, _device) when package in [:timm, :transformers] do
+  defp met?(package, _device) when package in [:timm, :transformers, :safetensors] do
     found = ~s|all(map(u.find_spec, ["torch", "#{package}"]))|
     succeeds?("python3 -c 'import importlib.util as u; assert #{found}'")
   end

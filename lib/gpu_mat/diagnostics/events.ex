@@ -80,6 +80,16 @@ defmodule GpuMat.Diagnostics.Events do
     })
   end
 
+  @doc "`start` is the monotonic time at which the load began."
+  @spec loaded(non_neg_integer(), non_neg_integer(), integer(), map()) :: :ok
+  def loaded(bytes, total, start, metadata),
+    do:
+      emit(
+        :load,
+        %{bytes: bytes, total: total, duration: System.monotonic_time() - start},
+        metadata
+      )
+
   @impl true
   def init(nil), do: {:ok, Native.become_relay()}
 

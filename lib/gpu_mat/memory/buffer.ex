@@ -32,10 +32,10 @@ defmodule GpuMat.Memory.Buffer do
   end
 
   @doc "A dense buffer with the given access, to be filled by `GpuMat.Native.initialize/4`."
-  @spec blank(GpuMat.type(), GpuMat.shape(), GpuMat.device(), GpuMat.access()) ::
+  @spec blank(GpuMat.type(), GpuMat.shape(), GpuMat.device(), GpuMat.access(), keyword()) ::
           Call.result(GpuMat.t())
-  def blank(type, shape, device, access) do
-    wanted = Placement.wanted!(type, shape, [device: device], access, false)
+  def blank(type, shape, device, access, opts \\ []) do
+    wanted = Placement.wanted!(type, shape, [device: device] ++ opts, access, false)
     make(wanted, &Native.allocate(&1, wanted, nil))
   end
 

@@ -123,6 +123,25 @@ defmodule GpuMat.Native do
   @spec revoke_all(tag(), items(), ms(), place()) :: answer([result(nil)])
   def revoke_all(_tag, _tokens, _timeout, _place), do: :erlang.nif_error(:not_loaded)
 
+  @spec has_remote_owner(reference()) :: boolean()
+  def has_remote_owner(_ref), do: :erlang.nif_error(:not_loaded)
+
+  @spec describe_weights(tag(), binary()) :: answer({[tuple()], [{String.t(), String.t()}]})
+  def describe_weights(_tag, _path), do: :erlang.nif_error(:not_loaded)
+
+  @spec plan_weights(tag(), binary(), boolean(), items()) ::
+          answer({reference(), [{non_neg_integer(), [{String.t(), layout()}]}]})
+  def plan_weights(_tag, _path, _all?, _names), do: :erlang.nif_error(:not_loaded)
+
+  @spec read_weights(tag(), reference(), tuple(), reference()) :: answer(nil)
+  def read_weights(_tag, _loading, _pack_first_end, _ref), do: :erlang.nif_error(:not_loaded)
+
+  @spec close_weights(tag(), reference()) :: answer(nil)
+  def close_weights(_tag, _loading), do: :erlang.nif_error(:not_loaded)
+
+  @spec save_weights(tag(), binary(), items()) :: answer(nil)
+  def save_weights(_tag, _path, _items), do: :erlang.nif_error(:not_loaded)
+
   @spec describe_handle(binary()) :: result({layout(), GpuMat.access(), boolean(), String.t()})
   def describe_handle(_token), do: :erlang.nif_error(:not_loaded)
 

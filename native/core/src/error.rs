@@ -40,6 +40,8 @@ reasons! {
     Expired = "expired",
     /// The frame is not a loan from this channel.
     ForeignFrame = "foreign_frame",
+    /// The file is not a safetensors file that can be loaded.
+    InvalidFile = "invalid_file",
     /// The handle is damaged or was never issued.
     InvalidHandle = "invalid_handle",
     /// The bytes are not a picture that can be decoded.
@@ -56,6 +58,8 @@ reasons! {
     NotContiguous = "not_contiguous",
     /// The memory cannot leave this process in the form asked for.
     NotExportable = "not_exportable",
+    /// There is no such file or tensor.
+    NotFound = "not_found",
     /// The layout leaves the buffer.
     OutOfBounds = "out_of_bounds",
     /// Memory is short now; freeing some may help.

@@ -192,6 +192,11 @@ fn device_of<'a>(env: Env<'a>, mat: Term<'a>) -> Term<'a> {
     now(env, || resource::mat(mat).and_then(|mat| mat.check().map(|()| mat.reference.device())))
 }
 
+#[rustler::nif]
+fn has_remote_owner(reference: Term<'_>) -> bool {
+    resource::reference(reference).is_ok_and(|it| node().has_remote_owner(&it))
+}
+
 /// The bytes that the reference spanned, or nil if it was released already.
 #[rustler::nif]
 fn release<'a>(env: Env<'a>, tag: Term<'a>, reference: Term<'a>, stream: Term<'a>) -> Term<'a> {

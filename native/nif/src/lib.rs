@@ -20,6 +20,7 @@ mod runtime;
 mod streams;
 mod terms;
 mod watches;
+mod weights;
 
 use rustler::{Env, Term};
 

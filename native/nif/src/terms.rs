@@ -185,7 +185,7 @@ pub fn dtype(term: Term<'_>) -> Result<DType> {
 }
 
 /// The atom in Nx's `{kind, bits}`. The atoms are made once, because every call decodes a type.
-fn kind(env: Env<'_>, dtype: DType) -> Atom {
+pub fn kind(env: Env<'_>, dtype: DType) -> Atom {
     static KINDS: OnceCell<[Atom; DType::ALL.len()]> = OnceCell::new();
     let atom = |dtype: DType| Atom::from_str(env, dtype.nx_kind()).expect("a short name");
     KINDS.get_or_init(|| DType::ALL.map(atom))[dtype as usize]

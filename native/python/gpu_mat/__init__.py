@@ -11,8 +11,10 @@ waits releases the GIL, and Ctrl-C interrupts a wait for another process.
 """
 
 import atexit
+import importlib
 import os
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any, Literal, SupportsIndex
 
 from gpu_mat import _native, _options
@@ -37,6 +39,13 @@ __all__ = [
 _socket_dir: str | None = None
 
 atexit.register(_native.exiting)
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`gpu_mat.torch` is imported at its first use, since it imports PyTorch."""
+    if name == "torch":
+        return importlib.import_module("gpu_mat.torch")
+    raise AttributeError(f"module 'gpu_mat' has no attribute {name!r}")
 
 
 def open(handle: bytes | bytearray | memoryview, *, timeout: int | None = 5_000) -> Mat:

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use super::chunks::Source;
 use super::cuda::RawStream;
 use super::device::{Access, DeviceInfo, IpcHandle, Memory};
 use super::fence::Fence;
@@ -71,6 +72,19 @@ pub(crate) trait Backend: Send + Sync {
     /// # Safety
     /// Both spans have one shape, are valid for the call and do not overlap.
     unsafe fn upload(&'static self, dst: &Span, src: &Span) -> Result<()>;
+
+    /// Sets bytes `first..first + len` of a span to those that `source` has at these positions,
+    /// and returns when they have arrived.
+    ///
+    /// # Safety
+    /// `dst` is dense and valid for the call, and nothing else uses those bytes meanwhile.
+    unsafe fn read_in(
+        &'static self,
+        dst: &Span,
+        first: u64,
+        len: u64,
+        source: Source<'_>,
+    ) -> Result<()>;
 
     /// Copies bytes `first..first + len` of `src`, counted in row-major order, to the same
     /// positions of a span in host memory.

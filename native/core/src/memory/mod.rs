@@ -4,6 +4,7 @@
 //!
 //! - `device`, `span`: where memory is, and where an array lies in it
 //! - `fence`: a point in a queue's work that can be waited for
+//! - `chunks`: spreads a large transfer over threads
 //! - `backend`: the traits that each kind of memory implements
 //! - `host`, `cuda`: the two implementations
 //! - `deferred`: a queue for tests, which makes any missing wait show
@@ -12,6 +13,7 @@
 
 mod backend;
 pub(crate) mod cache;
+mod chunks;
 pub(crate) mod cuda;
 #[cfg(test)]
 pub(crate) mod deferred;
@@ -22,6 +24,7 @@ pub(crate) mod host;
 mod span;
 
 pub(crate) use backend::{Backend, Export, Queue, Region};
+pub use chunks::Source;
 pub use device::{Access, Device, DeviceInfo, IpcHandle, Memory};
 pub use discovery::{devices, gpu_count, locate};
 pub(crate) use fence::Fence;

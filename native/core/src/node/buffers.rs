@@ -101,6 +101,11 @@ impl Node {
         Ok(Promise::all(slow.collect()).map(|_| Ok(())))
     }
 
+    /// Whether the buffer lives in another process, and so can be shared only while that runs.
+    pub fn has_remote_owner(&self, reference: &Reference) -> bool {
+        !self.remote_owners(std::slice::from_ref(reference)).is_empty()
+    }
+
     /// The other processes that own the buffers of these references, each once.
     pub(super) fn remote_owners(&self, references: &[Reference]) -> Vec<Arc<dyn RemoteOwner>> {
         let mut owners = Vec::new();

@@ -249,7 +249,10 @@ impl Node {
     }
 
     /// Fails if one of our own buffers has readers, and keeps new ones out until the guard is dropped.
-    fn exclude_readers<'a>(&self, buffer: &'a Buffer) -> Result<RwLockReadGuard<'a, ()>> {
+    pub(super) fn exclude_readers<'a>(
+        &self,
+        buffer: &'a Buffer,
+    ) -> Result<RwLockReadGuard<'a, ()>> {
         let guard = buffer.order.begin_write();
         if buffer.block().is_some() {
             self.owner.step_after_releases(buffer.id, Wait::Yes, |shared| {

@@ -4,6 +4,7 @@ mod buffers;
 mod data;
 mod facade;
 mod handles;
+mod loading;
 mod loans;
 mod pointers;
 mod report;

@@ -9,7 +9,7 @@ use super::gpu::{Gpu, PerGpu};
 use super::stream::Stream;
 use super::{plain, staging, vmm};
 use crate::Result;
-use crate::memory::{Access, Backend, DeviceInfo, Export, Memory, Queue, Region, Span};
+use crate::memory::{Access, Backend, DeviceInfo, Export, Memory, Queue, Region, Source, Span};
 
 /// The stream for calls that name none, made at its first use.
 static OWN_STREAM: PerGpu<OnceCell<Arc<Stream>>> = PerGpu::new();
@@ -67,6 +67,17 @@ impl Backend for Gpu {
     unsafe fn upload(&'static self, dst: &Span, src: &Span) -> Result<()> {
         // SAFETY: the contract is the same.
         unsafe { staging::upload(self, dst, src) }
+    }
+
+    unsafe fn read_in(
+        &'static self,
+        dst: &Span,
+        first: u64,
+        len: u64,
+        source: Source<'_>,
+    ) -> Result<()> {
+        // SAFETY: the contract is the same.
+        unsafe { staging::read_in(self, dst, first, len, source) }
     }
 
     unsafe fn download(&'static self, dst: &Span, src: &Span, first: u64, len: u64) -> Result<()> {

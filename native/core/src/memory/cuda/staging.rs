@@ -4,21 +4,20 @@
 //! with its own stream, and is copied twice: by the CPU and by the GPU. The CPU's copy is the
 //! slower, so a large transfer uses several stages on several threads, and the copies overlap.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
-
 use super::driver::cu;
 use super::gpu::{Gpu, PerGpu};
 use super::stream::Stream;
 use crate::Result;
 use crate::memory::Span;
+use crate::memory::chunks::{self, CHUNK, Source};
 use crate::memory::host::copy::copy as host_copy;
 use crate::os::locks::{Condvar, Mutex};
 
-const CHUNK: u64 = 2 << 20;
 const MAX_STAGES: usize = 8;
 
 static POOL: PerGpu<Pool> = PerGpu::new();
+/// The stages that files are read into. They are apart, so that a slow disk delays no upload.
+static READING: PerGpu<Pool> = PerGpu::new();
 
 /// A pinned buffer of `CHUNK` bytes, and a stream to copy it on. Made on demand and never freed.
 struct Stage {
@@ -69,6 +68,30 @@ pub(super) unsafe fn download(
     })
 }
 
+/// # Safety
+/// See [`crate::memory::Backend::read_in`].
+pub(super) unsafe fn read_in(
+    gpu: &'static Gpu,
+    dst: &Span,
+    first: u64,
+    len: u64,
+    source: Source<'_>,
+) -> Result<()> {
+    chunks::each(first, len, chunks::readers(), |first, len| {
+        READING.get(gpu).with_stage(gpu, chunks::MAX_READERS, |stage| {
+            // SAFETY: as in `upload`. A stage is zeroed when it is made, so its bytes are initialised.
+            unsafe {
+                source(
+                    first,
+                    std::slice::from_raw_parts_mut(stage.pinned as *mut u8, len as usize),
+                )?;
+                stage.stream.copy_range(dst, &dst.dense_window(stage.pinned, first), first, len)?;
+            }
+            stage.stream.synchronize()
+        })
+    })
+}
+
 /// Calls `transfer(stage, first, len)` for each chunk of a range, on as many threads as pay off.
 fn each_chunk(
     gpu: &'static Gpu,
@@ -76,50 +99,40 @@ fn each_chunk(
     len: u64,
     transfer: impl Fn(&Stage, u64, u64) -> Result<()> + Sync,
 ) -> Result<()> {
-    let next = AtomicU64::new(0);
-    let work = || loop {
-        let at = next.fetch_add(CHUNK, Ordering::Relaxed);
-        if at >= len {
-            return Ok(());
-        }
-        let stage = POOL.get(gpu).take(gpu)?;
-        let result = transfer(&stage, first + at, CHUNK.min(len - at));
-        POOL.get(gpu).give_back(stage);
-        result?;
-    };
-    thread::scope(|scope| {
-        // A helper that cannot be started leaves its chunks to the others.
-        let helpers: Vec<_> = (1..threads_for(len))
-            .filter_map(|_| {
-                thread::Builder::new().name("gpu_mat_copy".into()).spawn_scoped(scope, work).ok()
-            })
-            .collect();
-        let results = helpers.into_iter().map(|helper| helper.join().expect("a transfer panicked"));
-        work().and(results.collect())
+    chunks::each(first, len, (chunks::cores() / 2).clamp(2, MAX_STAGES), |first, len| {
+        POOL.get(gpu).with_stage(gpu, MAX_STAGES, |stage| transfer(stage, first, len))
     })
 }
 
-fn threads_for(len: u64) -> usize {
-    static HALF_THE_CORES: once_cell::sync::Lazy<usize> = once_cell::sync::Lazy::new(|| {
-        thread::available_parallelism().map_or(1, |cores| cores.get() / 2)
-    });
-    ((len / CHUNK) as usize).min(MAX_STAGES).min((*HALF_THE_CORES).max(2))
-}
-
 impl Pool {
+    fn with_stage(
+        &self,
+        gpu: &'static Gpu,
+        limit: usize,
+        work: impl FnOnce(&Stage) -> Result<()>,
+    ) -> Result<()> {
+        let stage = self.take(gpu, limit)?;
+        let result = work(&stage);
+        self.give_back(stage);
+        result
+    }
+
     /// An idle stage, or else a new one. At the limit, this waits for one to be given back.
-    fn take(&self, gpu: &'static Gpu) -> Result<Stage> {
+    fn take(&self, gpu: &'static Gpu, limit: usize) -> Result<Stage> {
         let mut state = self.state.lock();
         loop {
             if let Some(stage) = state.0.pop() {
                 return Ok(stage);
             }
-            if state.1 < MAX_STAGES {
+            if state.1 < limit {
                 let stream = Stream::new(gpu)?;
                 let mut pinned = std::ptr::null_mut();
                 // SAFETY: making the stream bound the context. With unified addressing, the GPU
                 // reaches this memory at the same address.
-                unsafe { cu!(cuMemHostAlloc(&mut pinned, CHUNK as usize, 0))? };
+                unsafe {
+                    cu!(cuMemHostAlloc(&mut pinned, CHUNK as usize, 0))?;
+                    pinned.cast::<u8>().write_bytes(0, CHUNK as usize);
+                }
                 state.1 += 1;
                 return Ok(Stage { pinned: pinned as u64, stream });
             }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::{copy, shm, slab, system};
 use crate::memory::{
-    Access, Backend, Device, DeviceInfo, Export, Fence, Memory, Queue, Region, Span,
+    Access, Backend, Device, DeviceInfo, Export, Fence, Memory, Queue, Region, Source, Span, chunks,
 };
 use crate::os::fork::Descriptor;
 use crate::os::locks::Mutex;
@@ -114,6 +114,20 @@ impl Backend for Host {
     unsafe fn upload(&'static self, dst: &Span, src: &Span) -> Result<()> {
         // SAFETY: the caller's guarantees are those that `copy` asks for.
         unsafe { self.copy(dst, src) }
+    }
+
+    unsafe fn read_in(
+        &'static self,
+        dst: &Span,
+        first: u64,
+        len: u64,
+        source: Source<'_>,
+    ) -> Result<()> {
+        chunks::each(first, len, chunks::readers(), |first, len| {
+            let start = (dst.address + first) as *mut u8;
+            // SAFETY: the caller vouches for the range, and its chunks do not overlap.
+            source(first, unsafe { std::slice::from_raw_parts_mut(start, len as usize) })
+        })
     }
 
     unsafe fn download(&'static self, dst: &Span, src: &Span, first: u64, len: u64) -> Result<()> {

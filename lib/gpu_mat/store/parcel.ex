@@ -1,0 +1,44 @@
+defmodule GpuMat.Store.Parcel do
+  @moduledoc false
+  # A term on its way to or from a store: its outline, and a handle for each of its mats. In the
+  # outline a mat's `ref` is its number. So handles that the user has put in the term stay as they are.
+
+  alias GpuMat.Args.Layout
+  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Sharing.{Share, Tree}
+
+  @mat :"Elixir.GpuMat"
+
+  @type t :: {outline :: term(), [GpuMat.Handle.t()]}
+
+  @spec split(term()) :: {outline :: term(), [GpuMat.t()]}
+  def split(term) do
+    mats = Enum.map(Tree.leaves(term, @mat), &Mat.well_formed!/1)
+
+    {Tree.replace(term, @mat, Enum.with_index(mats, &%{&1 | ref: &2, mark: nil, frame: nil})),
+     mats}
+  end
+
+  @spec join(term(), [GpuMat.t()]) :: term()
+  def join(outline, mats) do
+    mats = List.to_tuple(mats)
+
+    Tree.replace(
+      outline,
+      @mat,
+      for(%{ref: number} <- Tree.leaves(outline, @mat), do: elem(mats, number))
+    )
+  end
+
+  @doc "The handles last until the process `ticket` exits or cannot be reached."
+  @spec share(term(), [GpuMat.t()], pid(), timeout()) :: Call.result(t())
+  def share(outline, mats, ticket, timeout) do
+    opts = [ttl: :infinity, watch: false, timeout: timeout]
+
+    with {:ok, handles} <- Share.share_all(mats, opts, [{ticket, :down}]),
+         do: {:ok, {outline, handles}}
+  end
+
+  @spec bytes([GpuMat.t()]) :: non_neg_integer()
+  def bytes(mats), do: mats |> Enum.map(&Layout.bytes(&1.type, &1.shape)) |> Enum.sum()
+end

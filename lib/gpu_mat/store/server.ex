@@ -1,0 +1,162 @@
+defmodule GpuMat.Store.Server do
+  @moduledoc false
+  # Knows which process holds each key's term, and who is loading or waiting for a missing one. It
+  # touches no mat and signals no other node, so it never waits.
+  #
+  # The requests come from other nodes too, so they must keep their form. `GpuMat.Store.Client`
+  # explains their tickets.
+
+  use GenServer
+  alias GpuMat.Native.Call
+  alias GpuMat.Sharing.Distribution
+  alias GpuMat.Store.Entry
+
+  @impl true
+  def init(nil) do
+    {:ok,
+     %{
+       # The entry of each key.
+       entries: %{},
+       # The put behind each entry that is still opening its mats.
+       opening: %{},
+       # For each key that is being loaded, the callers in line. The first is the loader.
+       lines: %{},
+       # What each monitor of a ticket stands for: `{:opening, entry}` or `{:line, key}`.
+       tickets: %{}
+     }}
+  end
+
+  @impl true
+  def handle_call(request, from, state), do: {:noreply, request(request, from, state)}
+
+  defp request(:list, from, state),
+    do: reply(state, from, {:ok, Enum.sort(Map.keys(state.entries))})
+
+  defp request({fetch, key, ticket}, from, state)
+       when fetch in [:fetch, :fetch_or_wait] and is_map_key(state.entries, key) do
+    Entry.fetch(state.entries[key], from, ticket)
+    state
+  end
+
+  defp request({:fetch, key, _ticket}, from, state),
+    do:
+      reply(
+        state,
+        from,
+        Call.error(:not_found, "the store has no entry #{inspect(key, limit: 12)}")
+      )
+
+  defp request({:fetch_or_wait, key, ticket}, from, state) do
+    {ref, state} = watch(state, ticket, {:line, key})
+    line = Map.get_lazy(state.lines, key, &:queue.new/0)
+    if :queue.is_empty(line), do: Distribution.reply(from, :load)
+
+    put_in(
+      state.lines[key],
+      :queue.in(%{ref: ref, from: from, ticket: ticket, loading?: :queue.is_empty(line)}, line)
+    )
+  end
+
+  defp request({verb, key, ticket, parcel}, from, state) when verb in [:put, :put_new] do
+    entry = Entry.start(parcel)
+    {ref, state} = watch(state, ticket, {:opening, entry})
+    put_in(state.opening[entry], %{verb: verb, key: key, ref: ref, from: from, ticket: ticket})
+  end
+
+  defp request({:delete, key}, from, state) do
+    {entry, state} = pop_in(state.entries[key])
+    retire(state, entry, from)
+  end
+
+  defp request(_other, from, state),
+    do:
+      reply(
+        state,
+        from,
+        Call.error(:unsupported, "this process is a store, and does not know the request")
+      )
+
+  @impl true
+  def handle_info({:opened, entry}, state) when is_map_key(state.opening, entry) do
+    {put, state} = pop_in(state.opening[entry])
+    {:noreply, state |> unwatch(put.ref) |> install(put, entry) |> answer_line(put.key)}
+  end
+
+  def handle_info({:DOWN, ref, _, _, _}, state) when is_map_key(state.tickets, ref) do
+    {what, state} = pop_in(state.tickets[ref])
+    {:noreply, abandon(state, what, ref)}
+  end
+
+  def handle_info({:DOWN, _, _, entry, reason}, state) when is_map_key(state.opening, entry) do
+    {put, state} = pop_in(state.opening[entry])
+    {:noreply, state |> unwatch(put.ref) |> reply(put.from, failure(reason))}
+  end
+
+  def handle_info({:DOWN, _, _, entry, reason}, state) when reason != :normal,
+    do: {:noreply, %{state | entries: Map.reject(state.entries, &(elem(&1, 1) == entry))}}
+
+  def handle_info(_other, state), do: {:noreply, state}
+
+  defp failure({:shutdown, {:error, _} = error}), do: error
+
+  defp failure(reason),
+    do: Call.error(:system, "the put failed: #{Exception.format_exit(reason)}")
+
+  defp install(state, %{verb: :put, key: key, from: from}, entry),
+    do: retire(put_in(state.entries[key], entry), state.entries[key], from)
+
+  defp install(state, %{verb: :put_new, key: key} = put, entry) do
+    if is_map_key(state.entries, key), do: Process.exit(entry, :kill)
+    entries = Map.put_new(state.entries, key, entry)
+    Entry.fetch(entries[key], put.from, put.ticket)
+    %{state | entries: entries}
+  end
+
+  defp retire(state, nil, from), do: reply(state, from, :ok)
+  defp retire(state, entry, from), do: tap(state, fn _ -> Entry.retire(entry, from) end)
+
+  defp answer_line(state, key) do
+    {line, lines} = Map.pop(state.lines, key, :queue.new())
+
+    Enum.reduce(:queue.to_list(line), %{state | lines: lines}, fn caller, state ->
+      unless caller.loading?, do: Entry.fetch(state.entries[key], caller.from, caller.ticket)
+      unwatch(state, caller.ref)
+    end)
+  end
+
+  defp abandon(state, {:opening, entry}, _ref) do
+    Process.exit(entry, :kill)
+    %{state | opening: Map.delete(state.opening, entry)}
+  end
+
+  defp abandon(state, {:line, key}, ref) do
+    case :queue.out(:queue.delete_with(&(&1.ref == ref), state.lines[key])) do
+      {:empty, _} ->
+        %{state | lines: Map.delete(state.lines, key)}
+
+      {{:value, first}, rest} ->
+        unless first.loading?, do: Distribution.reply(first.from, :load)
+        put_in(state.lines[key], :queue.in_r(%{first | loading?: true}, rest))
+    end
+  end
+
+  defp watch(state, ticket, what) do
+    ref = Process.monitor(if node(ticket) == node(), do: ticket, else: stand_in(ticket))
+    {ref, put_in(state.tickets[ref], what)}
+  end
+
+  # Monitoring over a full link would suspend the store, so a local process does it.
+  defp stand_in(ticket) do
+    spawn(fn ->
+      Process.monitor(ticket)
+      receive(do: (_down -> :ok))
+    end)
+  end
+
+  defp unwatch(state, ref) do
+    Process.demonitor(ref)
+    %{state | tickets: Map.delete(state.tickets, ref)}
+  end
+
+  defp reply(state, from, reply), do: tap(state, fn _ -> Distribution.reply(from, reply) end)
+end
