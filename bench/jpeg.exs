@@ -6,19 +6,27 @@ alias GpuMat.JPEG
 
 [photos] = System.argv()
 folder = Path.join(System.tmp_dir!(), "gpu_mat_bench_#{System.pid()}")
-sizes = [{606, 517}, {1080, 1920}]
-Bench.header("JPEG decoding, 64 different pictures of each size")
+# Each set's folder, its name, and the target for a batch of it.
+sets = [
+  {"mixed", "Mixed", 1.3},
+  {"baseline", "Mixed, none progressive", 1.3},
+  {"606x517", "517 x 606", 1.4},
+  {"1080x1920", "1920 x 1080", 1.4}
+]
+
+Bench.header("JPEG decoding, 64 different pictures in each set")
 
 theirs =
-  Bench.pytorch("torch_jpeg.py", [photos, folder | for({h, w} <- sizes, do: "#{h}x#{w}")]) ||
+  Bench.pytorch("torch_jpeg.py", [photos, folder | Enum.map(sets, &elem(&1, 0))]) ||
     System.halt(1)
 
 rows =
-  for {h, w} <- sizes, size = "#{h}x#{w}" do
-    jpegs = Enum.map(Path.wildcard("#{folder}/#{size}/*.jpg"), &File.read!/1)
+  for {set, title, batch_target} <- sets do
+    jpegs = Enum.map(Path.wildcard("#{folder}/#{set}/*.jpg"), &File.read!/1)
+    pixels = Enum.sum(for jpeg <- jpegs, info = JPEG.info!(jpeg), do: info.height * info.width)
 
     for {mat, jpeg} <- jpegs |> JPEG.decode_batch!() |> Enum.zip(jpegs) |> Enum.take_every(9) do
-      levels = &(&1 |> GpuMat.slice([0..-1//37]) |> GpuMat.download!() |> :binary.bin_to_list())
+      levels = &(&1 |> GpuMat.slice([0..-1//97]) |> GpuMat.download!() |> :binary.bin_to_list())
 
       gaps =
         Enum.zip_with(levels.(mat), levels.(JPEG.decode!(jpeg, device: :host)), &abs(&1 - &2))
@@ -27,27 +35,31 @@ rows =
     end
 
     one = &GpuMat.release!(JPEG.decode!(&1))
-    batch = fn -> Enum.each(JPEG.decode_batch!(jpegs), &GpuMat.release!/1) end
+    batch = fn -> Enum.each(JPEG.decode_batch!(Enum.shuffle(jpegs)), &GpuMat.release!/1) end
 
     crowd = fn ->
-      tasks = for jpeg <- jpegs, do: Task.async(fn -> for _ <- 1..10, do: one.(jpeg) end)
+      # Each process decodes ten pictures, and each picture is decoded ten times.
+      shares =
+        jpegs |> List.duplicate(10) |> Enum.concat() |> Enum.shuffle() |> Enum.chunk_every(10)
+
+      tasks = for share <- shares, do: Task.async(fn -> Enum.each(share, one) end)
       Task.await_many(tasks, :infinity)
     end
 
     # Images a second. Each first run warms up.
     rate = fn [_ | times], images -> images * 1.0e6 / Bench.median(times) end
-    alone = rate.(theirs["loop#{size}"], 64)
+    alone = rate.(theirs["loop#{set}"], 64)
     :erlang.garbage_collect()
 
     rows = [
-      {"batch of 64", rate.(Bench.samples(21, batch), 64), rate.(theirs["batch#{size}"], 64),
-       1.15},
+      {"batch of 64", rate.(Bench.samples(21, batch), 64), rate.(theirs["batch#{set}"], 64),
+       batch_target},
       {"64 processes, one image a call", rate.(Bench.samples(6, crowd), 640), alone, 4},
       {"one at a time", rate.(Bench.samples(6, fn -> Enum.each(jpegs, one) end), 64), alone, 1}
     ]
 
     for {name, ours, peer, target} <- rows,
-        do: {"#{w} x #{h}, #{name}", ours, peer, target, h * w / 1.0e6}
+        do: {"#{title}, #{name}", ours, peer, target, pixels / 64.0e6}
   end
 
 rows = Enum.concat(rows)

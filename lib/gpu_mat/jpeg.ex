@@ -12,9 +12,8 @@ defmodule GpuMat.JPEG do
   for using the CPU is logged once, and `stats/0` counts the pictures. The back ends' results
   differ slightly, as any two decoders' do.
 
-  Calls that come at the same time, from any processes, are decoded as one batch. A call with more
-  than six pictures for each engine gives up to eight of them to `:hybrid` meanwhile. To have the
-  same pixels wherever a picture stands in a batch, name the `:backend`.
+  Calls that come at the same time, from any processes, are decoded as one batch. A picture's pixels
+  do not depend on the others in its batch.
 
   The node's queue holds 65,536 pictures, and a call past that gets `:limit` at once. A picture gets
   its memory when its turn comes, and is dropped if its caller has exited by then.
@@ -209,7 +208,7 @@ defmodule GpuMat.JPEG do
 
   @doc """
   A baseline JPEG of a `:u8` mat, after the work that is queued on it. The mat is `{height, width}`
-  or has 1 or 3 channels, and sides of at most 65,535.
+  or has 1 or 3 channels, and sides of at most 65,500.
 
     * `:quality` - from 1 to 100; 90 by default
     * `:mode` - the order of three channels: `:rgb` (default) or `:bgr`

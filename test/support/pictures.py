@@ -3,6 +3,7 @@
 import io
 import random
 import re
+from functools import partial
 
 import cv2
 import numpy as np
@@ -23,7 +24,7 @@ def saved(image, format="JPEG", orientation=None, **options):
     if orientation:
         options["exif"] = Image.Exif()
         options["exif"][0x112] = orientation
-    image.save(file, format, quality=90, **options)
+    image.save(file, format, **{"quality": 90, **options})
     return file.getvalue()
 
 
@@ -135,6 +136,26 @@ def level_128(sampling, tables):
     return with_components(saved(scene()), sampling) + scan + b"\xff\xd9"
 
 
+def speckled(height, width, **options):
+    """Strong colours that change at each pixel, which show how a decoder rounds and interpolates."""
+    pixels = np.random.default_rng(width).integers(0, 256, (height, width, 3), "uint8")
+    return saved(Image.fromarray(pixels), **options)
+
+
+def resampled(sampling):
+    """A grey file's blocks, dealt out to three components with these factors."""
+    across, down = max(it >> 4 for it in sampling), max(it & 15 for it in sampling)
+    blocks = sum((it >> 4) * (it & 15) for it in sampling)
+    grey = saved(scene(8 * 6, 8 * 5 * blocks).convert("L").point(lambda level: 96 + level // 4))
+    grey = overwritten(grey, b"\xc0", 0, 5, bytes([0, 48 * down - 3, 0, 40 * across - 3]))
+    data = grey[grey.index(b"\xff\xda") + 10 :]
+    return with_components(grey, sampling) + b"\xff\xda\0\x0c\3\1\0\2\0\3\0\0\x3f\0" + data
+
+
+def with_one_id(jpeg):
+    return overwritten(overwritten(jpeg, b"\xc0", 0, 13, b"\1"), SCAN, 0, 7, b"\1")
+
+
 RESTART, SCAN, SEGMENT = b"\xd0-\xd7", b"\xda", b"\xc0-\xc4\xd9-\xdd"
 baseline, restarts, progressive = KINDS["420"], KINDS["restarts"], KINDS["progressive"]
 
@@ -151,7 +172,8 @@ DAMAGED = {
     "marker in the data": lambda: spliced(baseline(), 2000, 2000, b"\xff\xd0"),
     "no restart marker": lambda: without(restarts(), RESTART, 9),
     "no restart interval": lambda: without(restarts(), RESTART, 9, RESTART),
-    "wrong restart marker": lambda: overwritten(restarts(), RESTART, 9, 1, b"\xd5"),
+    "restart markers without an interval": lambda: without(restarts(), b"\xdd", 0, SEGMENT),
+    "cut and filled up with zeros": lambda: baseline()[:3000] + bytes(99_999),
     "empty restart interval": lambda: inserted(
         without(restarts(), RESTART, 9, RESTART), RESTART, 9, b"\xff\xd1"
     ),
@@ -172,6 +194,63 @@ UNUSUAL = {
     "separate scans": separate_scans,
     "swapped tables": lambda: with_swapped_tables(baseline()),
     "progressive restarts": lambda: saved(scene(), progressive=True, restart_marker_blocks=5),
+    "zeros for an end marker": lambda: baseline()[:-2] + bytes(4096),
+    "two components with one id": lambda: with_one_id(baseline()),
+    "255 as the last coefficient": lambda: overwritten(baseline(), SCAN, 0, 12, b"\xff"),
+    "0 as the last coefficient": lambda: overwritten(baseline(), SCAN, 0, 12, b"\0"),
+    "approximation in a baseline scan": lambda: overwritten(baseline(), SCAN, 0, 13, b"\1"),
+    "wrong restart marker": lambda: overwritten(restarts(), RESTART, 9, 1, b"\xd5"),
+    "restart marker one ahead": lambda: overwritten(restarts(), RESTART, 9, 1, b"\xd2"),
+    "restart marker at the end": lambda: inserted(restarts(), b"\xd9", -1, b"\xff\xd1"),
+    "bytes before a restart": lambda: inserted(restarts(), RESTART, 9, b"\1\2\3"),
+    "restart interval of zero": lambda: inserted(baseline(), SCAN, 0, b"\xff\xdd\0\4\0\0"),
+    "fill before a segment": lambda: inserted(baseline(), SCAN, 0, b"\xff\xff\xff"),
+    "restart marker in the header": lambda: inserted(baseline(), SCAN, 0, b"\xff\xd0"),
+    "bytes between scans": lambda: inserted(progressive(), SCAN, 3, b"stray"),
+    "empty comment": lambda: inserted(baseline(), SCAN, 0, b"\xff\xfe\0\2"),
+    "comment without a length": lambda: inserted(baseline(), SCAN, 0, b"\xff\xfe\0\0"),
+    "empty tables": lambda: inserted(baseline(), SCAN, 0, b"\xff\xc4\0\2\xff\xdb\0\2"),
+    "number of lines": lambda: inserted(baseline(), b"\xd9", -1, b"\xff\xdc\0\4\0\x95"),
+    "extended frame": lambda: overwritten(baseline(), b"\xc0", 0, 1, b"\xc1"),
+    "JFIF 2": lambda: overwritten(baseline(), b"\xe0", 0, 9, b"\2"),
+    "broken EXIF": lambda: inserted(baseline(), b"\xdb", 0, b"\xff\xe1\0\x0aExif\0\0II"),
+    "short ICC segment": lambda: inserted(baseline(), SCAN, 0, b"\xff\xe2\0\x10ICC_PROFILE\0\7\0"),
+    **{
+        f"JFIF and Adobe's transform {n}": lambda n=n: inserted(
+            baseline(), SCAN, 0, b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0" + bytes([n])
+        )
+        for n in (0, 1, 2, 7)
+    },
+    "JFIF and components named RGB": lambda: overwritten(
+        overwritten(baseline(), b"\xc0", 0, 10, b"R\x22\0G\x11\1B"), SCAN, 0, 5, b"R\0G\x11B"
+    ),
+    "impossible table that is not used": lambda: inserted(
+        baseline(), SCAN, 0, b"\xff\xc4\0\x16\3\3" + bytes(18)
+    ),
+    "quantisation table defined twice": lambda: inserted(
+        baseline(), SCAN, 0, b"\xff\xdb\0\x43\0" + b"\2" * 64
+    ),
+    "quantisation table between scans": lambda: inserted(
+        progressive(), SCAN, 3, b"\xff\xdb\0\x43\0" + b"\1" * 64
+    ),
+    "steps of 16 bits": lambda: saved(scene(), quality=50, qtables=[[9] * 9 + [300] * 55]),
+    **{
+        f"sampling {bytes(factors).hex()}": lambda factors=factors: resampled(factors)
+        for factors in [(luma, 0x11, 0x11) for luma in (0x22, 0x31, 0x13, 0x32, 0x14, 0x42, 0x24)]
+        + [(0x22, 0x21, 0x21), (0x22, 0x12, 0x12), (0x21, 0x21, 0x21), (0x12, 0x12, 0x12)]
+        + [(0x22, 0x21, 0x11), (0x11, 0x22, 0x22), (0x41, 0x21, 0x21)]
+    },
+    **{
+        f"{height} x {width}, subsampling {n}": partial(speckled, height, width, subsampling=n)
+        for side in (1, 2, 3, 4, 5, 6, 9, 16, 18)
+        for height, width in [(side, side), (40, side), (side, 40)]
+        for n in range(3)
+    },
+    **{
+        f"{name}, quality {quality}": partial(make, quality=quality)
+        for quality in (1, 2, 3, 5, 8, 12, 20, 100)
+        for name, make in [("scene", partial(saved, scene())), ("noise", partial(speckled, 48, 64))]
+    },
 }
 
 

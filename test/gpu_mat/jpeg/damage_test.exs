@@ -65,13 +65,40 @@ defmodule GpuMat.JPEG.DamageTest do
   end
 
   @tag needs(:pillow)
-  test "a complete file in an unusual form is Pillow's picture" do
+  test "a complete file in an unusual form is Pillow's picture, in each back end that takes it" do
+    {python, backends} = {Python.start_with_pictures(), [:auto | backends()]}
+
+    gaps =
+      for name <- String.split(made(python, "';'.join(UNUSUAL)"), ";"),
+          jpeg = made(python, "jpeg = UNUSUAL[#{inspect(name)}]()"),
+          backend <- backends do
+        case JPEG.decode(jpeg, backend: backend) do
+          {:ok, mat} -> {name, backend, elem(Python.difference(python, mat, "decoded(jpeg)"), 0)}
+          {:error, %{reason: :unavailable}} when backend in [:hardware, :hybrid] -> nil
+          {:error, error} -> {name, backend, error.message}
+        end
+      end
+
+    allowed = &if(&1 == :cpu, do: 0, else: 1)
+    assert for({_, backend, gap} = found <- gaps, gap > allowed.(backend), do: found) == []
+  end
+
+  @tag needs(:pillow)
+  test "a file that lacks only its end marker is the same picture in every back end" do
     python = Python.start_with_pictures()
 
-    for name <- names(python, "UNUSUAL") do
-      mat = JPEG.decode!(made(python, "jpeg = UNUSUAL['#{name}']()"))
-      assert {^name, {mean, _}} = {name, Python.difference(python, mat, "decoded(jpeg)")}
-      assert {name, mean < 1} == {name, true}
+    for kind <- ~w(420 grey restarts progressive cmyk), backend <- backends() do
+      jpeg = made(python, "KINDS['#{kind}']()")
+      cut = for lacking <- 0..2, do: binary_part(jpeg, 0, byte_size(jpeg) - lacking)
+      assert [result] = Enum.uniq(outcomes(cut, backend: backend))
+      assert is_binary(result) or (result == :unavailable and backend != :cpu)
+    end
+
+    jpeg = noisy(0)
+
+    for trailer <- [<<0, 1, "SEF", 0xFF, 0x3F, 1, 2, 0xFF, 0xD9, 3>>, noisy(190)] do
+      file = binary_part(jpeg, 0, byte_size(jpeg) - 2) <> trailer
+      assert outcomes([file], []) == outcomes([jpeg], backend: :cpu)
     end
   end
 

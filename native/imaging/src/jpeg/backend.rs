@@ -7,6 +7,6 @@ pub enum Backend {
     Hardware,
     /// nvJPEG's kernels, after Huffman decoding on the CPU.
     Hybrid,
-    /// zune-jpeg.
+    /// zune-jpeg, or libjpeg for an unusual file.
     Cpu,
 }

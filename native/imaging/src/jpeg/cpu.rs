@@ -9,29 +9,25 @@ use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::header::{Colour, Header, invalid};
+use super::file::File;
+use super::header::{Colour, Header};
+use super::libjpeg;
+use super::verify::Form;
 use crate::picture::{Encoding, Mode};
 
 /// Gives dense rows of pixels, without applying the EXIF orientation.
-pub fn decode(bytes: &[u8], header: &Header, mode: Mode) -> Result<Vec<u8>> {
-    let count = header.height * header.width;
+pub fn decode(file: &File, mode: Mode) -> Result<Vec<u8>> {
+    let (bytes, header) = (file.bytes(), &file.header);
     // The pixels, and for a progressive file all of its coefficients.
-    check_host_room(count * if header.is_progressive() { 12 } else { 4 })?;
-    // zune-jpeg cannot take the luma alone from every sampling.
+    check_host_room(file.pixels() * if header.is_progressive() { 12 } else { 4 })?;
     let luma = header.colour == Colour::Gray;
-    let options = DecoderOptions::default()
-        .set_strict_mode(true)
-        .set_max_height(header.height as usize)
-        .set_max_width(header.width as usize)
-        .jpeg_set_out_colorspace(if luma { ColorSpace::Luma } else { ColorSpace::RGB });
-    let decoded =
-        catch_unwind(|| JpegDecoder::new_with_options(ZCursor::new(bytes), options).decode());
-    let mut pixels = decoded
-        .map_err(|_| invalid("its data is damaged"))?
-        .map_err(|error| invalid(error.to_string().trim()))?;
-    if pixels.len() as u64 != count * if luma { 1 } else { 3 } {
-        return Err(invalid("its data does not match its header"));
-    }
+    let mut pixels = match (with_zune(bytes, header), file.verdict()?) {
+        (Some(pixels), Form::Baseline | Form::Standard) => pixels,
+        (unused, _) => {
+            drop(unused);
+            libjpeg::decode(bytes, header)?
+        }
+    };
     match (luma, mode) {
         (true, Mode::Gray) | (false, Mode::Rgb) => {}
         (true, _) => pixels = pixels.iter().flat_map(|&level| [level; 3]).collect(),
@@ -39,6 +35,25 @@ pub fn decode(bytes: &[u8], header: &Header, mode: Mode) -> Result<Vec<u8>> {
         (false, Mode::Gray) => pixels = pixels.chunks_exact(3).map(rec_601).collect(),
     }
     Ok(pixels)
+}
+
+/// zune-jpeg is the faster, because libjpeg's vector code needs an assembler to build. It gets only
+/// the common kinds of file, for which it gives libjpeg's pixels.
+fn with_zune(bytes: &[u8], header: &Header) -> Option<Vec<u8>> {
+    let common = matches!(*header.sampling, [_] | [(1 | 2, 1 | 2), (1, 1), (1, 1)]);
+    if !common || header.oddity().is_some() {
+        return None;
+    }
+    // It cannot take the luma alone from every sampling.
+    let luma = header.colour == Colour::Gray;
+    let options = DecoderOptions::default()
+        .set_strict_mode(true)
+        .set_max_height(header.height as usize)
+        .set_max_width(header.width as usize)
+        .jpeg_set_out_colorspace(if luma { ColorSpace::Luma } else { ColorSpace::RGB });
+    let decode = || JpegDecoder::new_with_options(ZCursor::new(bytes), options).decode();
+    let len = header.height * header.width * if luma { 1 } else { 3 };
+    catch_unwind(decode).ok()?.ok().filter(|pixels| pixels.len() as u64 == len)
 }
 
 fn rec_601(rgb: &[u8]) -> u8 {

@@ -13,6 +13,9 @@ use crate::checks::require;
 use crate::nvidia::nvjpeg::{self, Encoder, Planes};
 use crate::picture::Encoding;
 
+/// libjpeg reads no larger picture, although the format allows 65,535.
+const MOST_SIDE: u64 = 65_500;
+
 /// Empty until an encoder has been made, and after a failure has spoilt it.
 type Slot = Arc<Mutex<Option<Encoder>>>;
 
@@ -26,9 +29,8 @@ pub fn encode(
     stream: Option<&Stream>,
 ) -> Result<(Vec<u8>, Option<Error>)> {
     let layout = &mat.layout;
-    let usable =
-        matches!(*layout.shape(), [1..=65_535, 1..=65_535, c] if c == encoding.mode.channels());
-    require(usable && layout.dtype() == DType::U8, "a u8 picture with sides of 1 to 65,535")?;
+    let usable = matches!(*layout.shape(), [1..=MOST_SIDE, 1..=MOST_SIDE, c] if c == encoding.mode.channels());
+    require(usable && layout.dtype() == DType::U8, "a u8 picture with sides of 1 to 65,500")?;
     let size = [0, 1].map(|axis| layout.shape()[axis] as u16);
     let why = match mat.reference.device() {
         Device::Host => None,

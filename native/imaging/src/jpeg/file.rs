@@ -1,22 +1,34 @@
 //! A JPEG file, which other threads verify while a back end decodes it.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use gpu_mat_core::{Result, WORKERS};
 use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
 
 use super::header::Header;
 use super::verify::{Form, verify};
 use crate::cores::cores;
 
+/// What is worth waking one more thread for.
+const BYTES_PER_VERIFIER: usize = 96 << 10;
 /// Fewer bytes than this are verified in the time that it takes to wake a thread.
 const LEAST_BYTES: usize = 12 << 10;
-/// What one thread verifies while the engines decode a batch.
-const BYTES_PER_HELPER: usize = 128 << 10;
-const MOST_HELPERS: usize = 8;
 /// Few photographs have more pixels than this for each byte.
 const PIXELS_PER_BYTE: u64 = 64;
+
+static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog { files: VecDeque::new(), verifiers: 0 });
+
+/// The files that wait to be verified. A thread that needs a verdict before a verifier has begun
+/// the file does the work itself, so a busy pool delays nobody.
+struct Backlog {
+    /// Weak, so that the files of a caller that has gone are not kept.
+    files: VecDeque<Weak<File>>,
+    /// The threads that take them.
+    verifiers: usize,
+}
 
 /// A file's bytes, wherever they are kept.
 pub type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
@@ -24,12 +36,13 @@ pub type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
 pub(super) struct File {
     bytes: Bytes,
     pub header: Header,
+    begun: AtomicBool,
     verdict: OnceCell<Result<Form>>,
 }
 
 impl File {
     pub fn new(bytes: Bytes, header: Header) -> Arc<Self> {
-        Arc::new(Self { bytes, header, verdict: OnceCell::new() })
+        Arc::new(Self { bytes, header, begun: AtomicBool::new(false), verdict: OnceCell::new() })
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -47,32 +60,69 @@ impl File {
 
     /// Verifies it, or waits for the thread that does.
     pub fn verdict(&self) -> Result<Form> {
-        self.verdict.get_or_init(|| verify(self.bytes(), &self.header)).clone()
+        let find = || {
+            self.begun.store(true, Relaxed);
+            verify(self.bytes(), &self.header)
+        };
+        self.verdict.get_or_init(find).clone()
+    }
+
+    /// Verifies it, unless another thread has begun to.
+    pub fn verify_if_untouched(&self) {
+        if !self.begun.swap(true, Relaxed) {
+            let _ = self.verdict();
+        }
     }
 }
 
-/// Asks worker threads to verify these files. If no worker has begun a file when its verdict is
-/// needed, the thread that needs it does the work, so a busy pool delays nobody.
-pub(super) fn verify_meanwhile<'a>(files: impl Iterator<Item = &'a Arc<File>>) {
-    let files: Vec<_> = files.filter(|file| file.verdict.get().is_none()).collect();
+/// Threads that are counted as verifiers and have yet to start.
+#[must_use]
+pub(super) struct Verifiers(usize);
+
+/// Adds files to the backlog.
+pub(super) fn verify_soon<'a>(files: impl Iterator<Item = &'a Arc<File>>) -> Verifiers {
+    let files: Vec<_> = files.filter(|file| !file.begun.load(Relaxed)).collect();
     let bytes: usize = files.iter().map(|file| file.bytes().len()).sum();
-    let helpers = bytes.div_ceil(BYTES_PER_HELPER).min(files.len());
-    if bytes >= LEAST_BYTES && cores() > 1 {
-        // Weak, so that a late worker keeps no file alive.
-        let work = Arc::new((files.into_iter().map(Arc::downgrade).collect(), AtomicUsize::new(0)));
-        help(work, helpers.min(MOST_HELPERS).min(cores() - 1));
+    // The other cores are for the decoders and the callers.
+    let most = (cores() / 2).min(16);
+    if bytes < LEAST_BYTES || most == 0 {
+        return Verifiers(0);
+    }
+    let mut backlog = BACKLOG.lock();
+    let wanted = bytes
+        .div_ceil(BYTES_PER_VERIFIER)
+        .min(files.len())
+        .min(most.saturating_sub(backlog.verifiers));
+    backlog.files.extend(files.into_iter().map(Arc::downgrade));
+    backlog.verifiers += wanted;
+    Verifiers(wanted)
+}
+
+impl Verifiers {
+    /// Wakes only one thread, which starts the others.
+    pub fn start(self) {
+        if self.0 > 0 {
+            WORKERS.run(|| self.join());
+        }
+    }
+
+    /// Makes this thread one of them, until the backlog is empty.
+    pub fn join(self) {
+        let Some(others) = self.0.checked_sub(1) else { return };
+        Self(others.div_ceil(2)).start();
+        Self(others / 2).start();
+        while let Some(file) = next_file() {
+            // After a panic the file's decoder tries again, and this verifier must go on.
+            let verify = || file.upgrade().inspect(|file| file.verify_if_untouched());
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(verify));
+        }
     }
 }
 
-/// Each helper starts the others, so that the decoder's thread wakes only one.
-fn help(work: Arc<(Vec<Weak<File>>, AtomicUsize)>, helpers: usize) {
-    WORKERS.run(move || {
-        for more in [helpers / 2, (helpers - 1) / 2].into_iter().filter(|&more| more > 0) {
-            help(work.clone(), more);
-        }
-        let (files, next) = &*work;
-        while let Some(file) = files.get(next.fetch_add(1, Relaxed)) {
-            let _ = file.upgrade().map(|file| file.verdict());
-        }
-    });
+/// Counts this verifier out if there is none.
+fn next_file() -> Option<Weak<File>> {
+    let mut backlog = BACKLOG.lock();
+    let file = backlog.files.pop_front();
+    backlog.verifiers -= usize::from(file.is_none());
+    file
 }

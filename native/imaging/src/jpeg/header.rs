@@ -5,7 +5,12 @@ use std::ops::Range;
 
 use gpu_mat_core::{Error, Reason, Result};
 
-const END: [u8; 2] = [0xff, 0xd9];
+pub(super) const END: [u8; 2] = [0xff, 0xd9];
+/// A quantisation step for the mean of a block that only qualities under 8 exceed.
+const COARSEST_STEP: u8 = 110;
+
+/// How many pixels share a sample of colour, across and down. Zeros for a grey picture.
+pub(super) type Subsampling = (u8, u8);
 
 /// What the components are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +40,9 @@ pub struct Header {
     pub(super) frame: u8,
     precision: u8,
     /// Whether it has every table that it names. nvJPEG would take another picture's instead.
-    pub(super) has_its_tables: bool,
+    has_its_tables: bool,
+    /// Whether a quantisation table has steps so large that decoders overflow in different ways.
+    is_coarse: bool,
     /// The Huffman tables that it leaves out and gets from the standard, by their first bytes.
     pub(super) standard_codes: Vec<u8>,
     /// Those before the first scan, with their markers.
@@ -52,16 +59,20 @@ impl Header {
         }
         let (mut at, mut frame, mut segments) = (2, None, Vec::new());
         let (mut orientation, mut jfif, mut adobe) = (None, false, None);
-        let (mut quantisers, mut codes) = (Vec::new(), Vec::new());
+        let (mut quantisers, mut codes, mut is_coarse) = (Vec::new(), Vec::new(), false);
         let scan = loop {
             at = next_marker(bytes, at).ok_or_else(truncated)?;
             let (body, end) = segment(bytes, at)?;
             match bytes[at + 1] {
                 0xda => break body,
                 0xd9 => return Err(invalid("it ends before any picture")),
-                0xdb => {
-                    list_tables(body, &mut quantisers, |it| Some(if it[0] < 16 { 65 } else { 129 }))
-                }
+                0xdb => list_tables(body, &mut quantisers, |it| {
+                    let steps = it.get(1..if it[0] < 16 { 65 } else { 129 })?;
+                    let wide = steps.len() > 64;
+                    is_coarse |= steps[usize::from(wide)] > COARSEST_STEP
+                        || wide && steps.iter().step_by(2).any(|&high| high > 0);
+                    Some(1 + steps.len())
+                }),
                 0xc4 => list_tables(body, &mut codes, |it| {
                     Some(17 + it.get(1..17)?.iter().map(|&n| usize::from(n)).sum::<usize>())
                 }),
@@ -123,6 +134,7 @@ impl Header {
             frame,
             precision,
             has_its_tables,
+            is_coarse,
             standard_codes,
             segments,
             scan: at,
@@ -138,7 +150,44 @@ impl Header {
         self.frame > 0xc8
     }
 
-    /// Refuses what no decoder here reads, and a truncated file, which some would fill with grey.
+    /// `None` for factors that cameras and editors do not use.
+    pub(super) fn subsampling(&self) -> Option<Subsampling> {
+        match *self.sampling {
+            [_] => Some((0, 0)),
+            [luma, blue, red] if blue == red => [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (4, 2)]
+                .into_iter()
+                .find(|(across, down)| luma == (across * blue.0, down * blue.1)),
+            _ => None,
+        }
+    }
+
+    /// How many samples its components have together.
+    pub(super) fn samples(&self) -> u64 {
+        let each = self.sampling.iter().map(|&(across, down)| u64::from(across * down));
+        self.height * self.width * each.clone().sum::<u64>() / each.max().unwrap_or(1).max(1)
+    }
+
+    /// Names this kind of file, if only libjpeg is sure to give libjpeg's picture for it.
+    pub(super) fn oddity(&self) -> Option<&'static str> {
+        match (self.colour, self.subsampling()) {
+            _ if self.is_arithmetic() => Some("arithmetic coding"),
+            _ if !self.has_its_tables => Some("JPEGs whose tables do not come first"),
+            (Colour::Rgb | Colour::Cmyk | Colour::Ycck, _) => Some("JPEGs in RGB, CMYK or YCCK"),
+            (_, None) => Some("unusual sampling factors"),
+            // libjpeg does not interpolate so few samples of colour.
+            (_, Some((2.., _))) if self.width <= 4 => Some("subsampled JPEGs under 5 pixels wide"),
+            _ if self.is_coarse => Some("JPEGs of the lowest qualities"),
+            _ => None,
+        }
+    }
+
+    /// Whether an end marker follows the first scan's header. Coded data cannot contain one.
+    pub(super) fn has_end(&self, bytes: &[u8]) -> bool {
+        // Backwards, since nearly every file ends with it.
+        memchr::memmem::rfind(&bytes[self.scan..], &END).is_some()
+    }
+
+    /// Refuses what no decoder here reads.
     pub(super) fn check(&self, bytes: &[u8]) -> Result<()> {
         if !matches!(self.frame, 0xc0..=0xc2 | 0xc9 | 0xca) {
             return Err(invalid("it is lossless or hierarchical, which is not supported"));
@@ -149,13 +198,11 @@ impl Header {
                 self.precision
             )));
         }
-        // Backwards, since nearly every file ends with it. Coded data cannot contain it.
-        bytes[self.scan..]
-            .windows(2)
-            .rev()
-            .any(|pair| pair == END)
-            .then_some(())
-            .ok_or_else(truncated)
+        // Its blocks cannot be counted, so only the end marker shows that it is whole.
+        if self.is_arithmetic() && !self.has_end(bytes) {
+            return Err(truncated());
+        }
+        Ok(())
     }
 }
 
@@ -173,7 +220,7 @@ pub(super) fn segment(bytes: &[u8], at: usize) -> Result<(&[u8], usize)> {
 }
 
 /// Adds the first byte of each table in a segment, which identifies it.
-fn list_tables(mut body: &[u8], ids: &mut Vec<u8>, len: impl Fn(&[u8]) -> Option<usize>) {
+fn list_tables(mut body: &[u8], ids: &mut Vec<u8>, mut len: impl FnMut(&[u8]) -> Option<usize>) {
     while let Some(&id) = body.first()
         && let Some(rest) = len(body).and_then(|len| body.get(len..))
     {

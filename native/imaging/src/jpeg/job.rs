@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::admission::Admission;
 use super::backend::Backend;
 use super::file::{Bytes, File};
-use super::header::{Colour, Header};
+use super::header::Header;
 use super::mend::mended;
 use crate::ops::convert::mirror;
 use crate::picture::Mode;
@@ -178,15 +178,10 @@ impl Job {
 
     /// Fails if nvJPEG would refuse it, or not give libjpeg's picture.
     pub fn suits_nvjpeg(&self) -> Result<()> {
-        let refuse =
-            |what: &str| Err(Reason::Unavailable.because(format!("nvJPEG is not used for {what}")));
-        match self.file.header.colour {
-            _ if self.device == Device::Host => refuse("the host"),
-            _ if self.file.header.is_arithmetic() => refuse("arithmetic coding"),
-            _ if !self.file.header.has_its_tables => refuse("JPEGs whose tables do not come first"),
-            Colour::Gray | Colour::YCbCr => Ok(()),
-            Colour::Rgb | Colour::Cmyk | Colour::Ycck => refuse("JPEGs in RGB, CMYK or YCCK"),
-        }
+        let host = (self.device == Device::Host).then_some("the host");
+        host.or(self.file.header.oddity()).map_or(Ok(()), |what| {
+            Err(Reason::Unavailable.because(format!("nvJPEG is not used for {what}")))
+        })
     }
 
     /// Answers with an error. If the file is damaged, reports that instead, as the likely cause.

@@ -6,12 +6,14 @@
 
 mod admission;
 mod backend;
+mod balance;
 mod cpu;
 mod decode;
 mod encode;
 mod file;
 mod header;
 mod job;
+mod libjpeg;
 mod mend;
 mod scheduler;
 mod verify;

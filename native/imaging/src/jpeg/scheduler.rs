@@ -16,8 +16,10 @@ use gpu_mat_core::{Device, Error, Mat, Reason, Result, WORKERS};
 use parking_lot::Mutex;
 
 use super::backend::Backend;
+use super::balance::Engines;
 use super::cpu;
-use super::file::verify_meanwhile;
+use super::file::verify_soon;
+use super::header::Subsampling;
 use super::job::Job;
 use super::verify::Form;
 use crate::cores::cores;
@@ -28,9 +30,8 @@ const BATCH_PIXELS: u64 = 128 << 20;
 /// The pixels per engine at which a batch is full. With fewer, a batch's fixed cost shows. With more,
 /// the engines stand idle for longer while the first batch is prepared.
 const ENGINE_PIXELS: u64 = 600_000;
-/// The hybrid back end takes up to 5 times as long for a picture as an engine does. Beside fewer
-/// rounds than this it would be the last to finish.
-const ROUNDS_BESIDE_HYBRID: usize = 6;
+/// How many of the oldest jobs a batch is chosen from.
+const WINDOW: usize = 256;
 /// How long a back end that seems unsupported is passed over. Not for good, since a shortage of memory
 /// can look the same.
 const ABSENCE: Duration = Duration::from_secs(10);
@@ -38,6 +39,7 @@ const ABSENCE: Duration = Duration::from_secs(10);
 struct Queue {
     device: Device,
     backend: Backend,
+    loads: Engines,
     state: Mutex<State>,
 }
 
@@ -48,7 +50,9 @@ struct State {
     running: usize,
     /// The GPU's JPEG engines. 0 until a decoder has been made, and for the other back ends.
     engines: usize,
-    idle: Vec<Decoder>,
+    /// Each of the engines' decoders keeps to one subsampling, because nvJPEG sets an engine up anew
+    /// at each change. That takes as long as 14 small pictures, and all other decoders wait for it.
+    idle: BTreeMap<Option<Subsampling>, Vec<Decoder>>,
     /// Why and when this back end was found unsupported. Other failures to make a decoder are not kept.
     absent: Option<(Error, Instant)>,
 }
@@ -69,12 +73,14 @@ impl State {
     }
 }
 
-fn most_runners(backend: Backend) -> usize {
+/// The most runners that one call starts, and the most that a queue has.
+fn most_runners(backend: Backend) -> (usize, usize) {
     match backend {
-        // One prepares a batch while the other's is decoded. More get in each other's way.
-        Backend::Hardware => 2,
-        Backend::Hybrid => cores().div_ceil(2).min(8),
-        Backend::Cpu => cores().min(16),
+        // One prepares a batch while the other's is decoded. A third helps only with the uneven
+        // batches of many callers, and more get in each other's way.
+        Backend::Hardware => (2, 3),
+        Backend::Hybrid => (8, cores().div_ceil(2).min(8)),
+        Backend::Cpu => (16, cores().min(16)),
     }
 }
 
@@ -99,37 +105,40 @@ pub fn start(jobs: Vec<Job>) {
         };
         groups.entry((backend, device)).or_default().push(job);
     }
-    if let Some((&(Backend::Hardware, device), jobs)) = groups.iter_mut().next() {
-        let spare = spare_for_hybrid(device, jobs);
-        groups.entry((Backend::Hybrid, device)).or_default().extend(spare);
+    // The longest first, so that none of them is left to run alone at the end.
+    for jobs in groups.values_mut() {
+        jobs.sort_by_key(|job| Reverse(job.file.bytes().len()));
     }
-    let mut wanted = groups
+    let on_gpu = groups.iter().filter(|((backend, _), _)| *backend != Backend::Cpu);
+    let mut files: Vec<_> = on_gpu.flat_map(|(_, jobs)| jobs).map(|job| job.file.clone()).collect();
+    files.sort_by_key(|file| Reverse(file.bytes().len()));
+    let wanted: Vec<_> = groups
         .into_iter()
-        .flat_map(|((backend, device), jobs)| Queue::of(device, backend).enqueue(jobs));
-    let own = wanted.next();
-    wanted.for_each(|queue| WORKERS.run(|| queue.serve()));
-    own.into_iter().for_each(Queue::serve);
-}
-
-/// Removes some jobs from a long batch for the engines, so that the hybrid back end works beside
-/// them. It takes the shortest files, at most one per free runner, and leaves whole rounds.
-fn spare_for_hybrid(device: Device, jobs: &mut Vec<Job>) -> Vec<Job> {
-    let engines = Queue::of(device, Backend::Hardware).state.lock().engines;
-    let least = engines * ROUNDS_BESIDE_HYBRID;
-    if engines == 0 || jobs.len() <= least || jobs[0].call.how.backend.is_some() {
-        return Vec::new();
+        .flat_map(|((backend, device), jobs)| Queue::of(device, backend).enqueue(jobs))
+        .collect();
+    let own = wanted.first().copied();
+    // The engines' runner verifies a lone picture while it waits for them.
+    if files.len() == 1 && own.is_some_and(|queue| queue.backend == Backend::Hardware) {
+        files.clear();
     }
-    let busy = Queue::of(device, Backend::Hybrid).state.lock().running;
-    let kept = jobs.len().saturating_sub(most_runners(Backend::Hybrid) - busy);
-    jobs.sort_by_key(|job| Reverse(job.file.bytes().len()));
-    jobs.split_off(kept.next_multiple_of(engines).clamp(least, jobs.len()))
+    wanted.into_iter().skip(1).for_each(|queue| WORKERS.run(|| queue.serve()));
+    let verifiers = verify_soon(files.iter());
+    drop(files);
+    match own {
+        Some(queue) => {
+            verifiers.start();
+            queue.serve();
+        }
+        None => verifiers.join(),
+    }
 }
 
 impl Queue {
     fn of(device: Device, backend: Backend) -> &'static Self {
         static ALL: Mutex<BTreeMap<(Device, Backend), &Queue>> = Mutex::new(BTreeMap::new());
         ALL.lock().entry((device, backend)).or_insert_with(|| {
-            Box::leak(Box::new(Self { device, backend, state: Mutex::default() }))
+            let (loads, state) = Default::default();
+            Box::leak(Box::new(Self { device, backend, loads, state }))
         })
     }
 
@@ -142,11 +151,9 @@ impl Queue {
     fn enqueue(&'static self, jobs: Vec<Job>) -> impl Iterator<Item = &'static Self> {
         let mut state = self.state.lock();
         state.jobs.extend(jobs);
-        let wanted = state
-            .jobs
-            .len()
-            .div_ceil(state.round())
-            .min(most_runners(self.backend) - state.running);
+        let (at_once, in_all) = most_runners(self.backend);
+        let rounds = state.jobs.len().div_ceil(state.round());
+        let wanted = rounds.min(at_once).min(in_all.saturating_sub(state.running));
         state.running += wanted;
         std::iter::repeat_n(self, wanted)
     }
@@ -157,7 +164,6 @@ impl Queue {
             if jobs.is_empty() {
                 continue;
             }
-            verify_meanwhile(jobs.iter().map(|job| &job.file));
             // A panic answers its own jobs by dropping them, and must not end this runner.
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| match self.backend {
                 Backend::Cpu => jobs.into_iter().for_each(on_cpu),
@@ -166,28 +172,35 @@ impl Queue {
         }
     }
 
-    /// Takes a batch: the oldest job, and later ones with the same mode. If the queue is empty,
-    /// counts this runner out and returns `None`.
+    /// Takes a batch: the oldest job, and those of its mode and subsampling that are nearest to it in
+    /// size, since a round lasts as long as its largest picture. If the queue is empty, counts this
+    /// runner out and returns `None`.
     fn take(&self) -> Option<Vec<Job>> {
         let mut state = self.state.lock();
-        let Some(mode) = state.jobs.front().map(|job| job.call.how.mode) else {
+        let Some(oldest) = state.jobs.front() else {
             state.running -= 1;
             return None;
         };
-        let (mut jobs, mut pixels) = (Vec::new(), 0);
-        while !state.is_batch(jobs.len(), pixels)
-            && let Some(index) = state.jobs.iter().position(|job| job.call.how.mode == mode)
-        {
-            let job = state.jobs.remove(index)?;
-            pixels += job.file.pixels();
-            jobs.push(job);
+        let kind = |job: &Job| (job.call.how.mode, job.file.header.subsampling());
+        let window = state.jobs.iter().take(if state.engines > 0 { WINDOW } else { 1 });
+        let alike = window.enumerate().filter(|(_, job)| kind(job) == kind(oldest));
+        let mut alike: Vec<_> = alike.map(|(index, job)| (index, job.file.pixels())).collect();
+        let size = oldest.file.pixels();
+        alike.sort_by_key(|&(_, pixels)| pixels.max(size) / pixels.min(size));
+        let (mut count, mut pixels) = (0, 0);
+        while count < alike.len() && !state.is_batch(count, pixels) {
+            (count, pixels) = (count + 1, pixels + alike[count].1);
         }
-        Some(jobs)
+        alike.truncate(count);
+        alike.sort_by_key(|&(index, _)| Reverse(index));
+        alike.into_iter().map(|(index, _)| state.jobs.remove(index)).collect()
     }
 
     fn on_gpu(&self, jobs: Vec<Job>) {
-        let mut decoder = match self.decoder(jobs.iter().any(|job| job.call.how.backend.is_some()))
-        {
+        let subsampling =
+            jobs[0].file.header.subsampling().filter(|_| self.backend == Backend::Hardware);
+        let named = jobs.iter().any(|job| job.call.how.backend.is_some());
+        let mut decoder = match self.decoder(subsampling, named) {
             Ok(decoder) => decoder,
             Err(refusal) => {
                 return jobs.into_iter().for_each(|job| self.pass_on(job, refusal.clone()));
@@ -201,7 +214,10 @@ impl Queue {
             }
             with_target(job)
         };
-        let jobs: Vec<_> = jobs.into_iter().filter_map(begin).collect();
+        let mut jobs: Vec<_> = jobs.into_iter().filter_map(begin).collect();
+        let booking = self
+            .loads
+            .book(decoder.engines().max(1), &mut jobs, |(job, _)| job.file.header.samples());
         let outcomes: Vec<_> = match decode(&mut decoder, &jobs) {
             // One bad file fails a whole batch.
             Err(error) if jobs.len() > 1 && !nvjpeg::spoils_instance(&error) => {
@@ -209,8 +225,9 @@ impl Queue {
             }
             outcome => vec![outcome; jobs.len()],
         };
+        drop(booking);
         if !outcomes.iter().any(|outcome| outcome.as_ref().is_err_and(nvjpeg::spoils_instance)) {
-            self.state.lock().idle.push(decoder);
+            self.state.lock().idle.entry(subsampling).or_default().push(decoder);
         }
         for ((job, target), outcome) in jobs.into_iter().zip(outcomes) {
             match outcome.and_then(|()| self.trust(&job)) {
@@ -223,19 +240,21 @@ impl Queue {
         }
     }
 
-    /// Fails unless this back end is sure to have written every block of the picture.
+    /// Fails unless this back end is sure to have written every block, as libjpeg would.
     fn trust(&self, job: &Job) -> Result<()> {
         match (job.file.verdict()?, self.backend) {
-            (Form::Irregular, Backend::Hardware) => Err(Reason::Unavailable
+            (Form::Flawed, _) => Err(Reason::Unavailable
+                .because("nvJPEG is not used for JPEGs that depart from the standard")),
+            (Form::Standard, Backend::Hardware) => Err(Reason::Unavailable
                 .because("the engines are not used for JPEGs that depart from the baseline rules")),
             _ => Ok(()),
         }
     }
 
     /// A back end that was `named` is tried even if it seemed unsupported.
-    fn decoder(&self, named: bool) -> Result<Decoder> {
+    fn decoder(&self, subsampling: Option<Subsampling>, named: bool) -> Result<Decoder> {
         let mut state = self.state.lock();
-        if let Some(idle) = state.idle.pop() {
+        if let Some(idle) = state.idle.get_mut(&subsampling).and_then(Vec::pop) {
             return Ok(idle);
         }
         if let Some(why) = state.absence().filter(|_| !named) {
@@ -283,14 +302,16 @@ fn decode(decoder: &mut Decoder, jobs: &[(Job, Mat)]) -> Result<()> {
     let Some((first, _)) = jobs.first() else { return Ok(()) };
     let jpegs: Vec<_> = jobs.iter().map(|(job, _)| job.file.bytes()).collect();
     let mut targets = jobs.iter().map(|(_, it)| Planes::of(it)).collect::<Result<Vec<_>>>()?;
+    let verify = || jobs.iter().for_each(|(job, _)| job.file.verify_if_untouched());
     // SAFETY: each JPEG was admitted at the size of its target, which is new, is ours alone, and
     // has this mode's channels.
-    unsafe { decoder.decode(&jpegs, &mut targets, first.call.how.mode) }
+    unsafe { decoder.decode(&jpegs, &mut targets, first.call.how.mode, verify) }
 }
 
 fn on_cpu(job: Job) {
     let Some((job, target)) = with_target(job) else { return };
-    let pixels = cpu::decode(job.file.bytes(), &job.file.header, job.call.how.mode);
+    verify_soon([&job.file].into_iter()).start();
+    let pixels = cpu::decode(&job.file, job.call.how.mode);
     match pixels.and_then(|pixels| job.call.node.initialize(&target.reference, 0, &pixels)) {
         Ok(()) => job.finish(target, Backend::Cpu),
         Err(error) => {

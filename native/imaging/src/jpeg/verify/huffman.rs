@@ -59,7 +59,7 @@ fn padded(data: &[u8], from: usize) -> [u8; 8] {
     std::array::from_fn(|index| data.get(from + index).copied().unwrap_or(0))
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Code {
     /// In the top `len` bits.
     pub bits: u16,
@@ -68,6 +68,7 @@ pub struct Code {
 }
 
 /// One Huffman table.
+#[derive(Clone)]
 pub struct Table {
     codes: Vec<Code>,
     /// The length and symbol of a short code, or zeros.

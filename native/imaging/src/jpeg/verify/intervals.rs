@@ -21,7 +21,7 @@ pub struct Intervals {
     spans: Vec<Span>,
     /// Where the marker after the scan is.
     pub end: usize,
-    /// Whether nothing but coded data lies between its restart markers.
+    /// Whether its restart markers count up, and nothing but coded data lies between them.
     pub regular: bool,
 }
 
@@ -36,11 +36,11 @@ impl Intervals {
             let fill = it.unstuff(bytes);
             it.spans.push(Span { bytes: from..it.data.len(), units: interval.min(units - first) });
             if !last {
-                if bytes.get(it.end + 1) != Some(&(0xd0 + (index % 8) as u8)) {
+                let Some(&marker @ 0xd0..=0xd7) = bytes.get(it.end + 1) else {
                     return Err(invalid("it is truncated or damaged: a restart marker is missing"));
-                }
+                };
                 it.end += 2;
-                it.regular &= fill == 0;
+                it.regular &= fill == 0 && usize::from(marker & 7) == index % 8;
             }
         }
         it.data.resize(it.data.len() + quick::PADDING, 0);

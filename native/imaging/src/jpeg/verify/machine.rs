@@ -1,5 +1,9 @@
 //! A sequential scan's codes as a state machine, whose steps cover several codes and rarely branch.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
 use super::blocks::Tables;
 use super::huffman::{Code, Table};
 
@@ -10,6 +14,9 @@ const END: u32 = 128;
 /// A stride whose first code is long, unusual or unknown.
 const NO_STRIDE: u16 = 64 << 8;
 const NO_STATE: u32 = u32::MAX;
+
+/// How many machines are kept. Each takes about 90 KB.
+const KEPT: usize = 16;
 
 const PLACE: u64 = 0xfff;
 const STRIDES: u64 = 0x7000;
@@ -41,8 +48,8 @@ impl Cursor {
     }
 }
 
-pub struct Machine<'a> {
-    unit: &'a [Tables<'a>],
+pub struct Machine {
+    unit: Vec<(Table, Table)>,
     /// For each pair of tables, those that begin with a DC code and then those that do not. The low
     /// byte is how many bits to take, and the high byte how far they advance in the block.
     strides: Box<[u16; 8 << WINDOW]>,
@@ -50,12 +57,35 @@ pub struct Machine<'a> {
     next: Box<[u32; 1 << 12]>,
 }
 
-impl<'a> Machine<'a> {
-    /// `None` for a unit of more than the standard's ten blocks.
-    pub fn new(unit: &'a [Tables<'a>]) -> Option<Self> {
+impl Machine {
+    /// `None` for a unit of more than the standard's ten blocks. Most files have the same few
+    /// tables, and building a machine takes as long as reading 25 KB, so the latest are kept.
+    pub fn of(unit: &[Tables]) -> Option<Arc<Self>> {
+        static LATEST: Mutex<Vec<Arc<Machine>>> = Mutex::new(Vec::new());
+        let mut latest = LATEST.lock();
+        if let Some(index) = latest.iter().position(|it| it.reads(unit)) {
+            latest[..=index].rotate_right(1);
+            return Some(latest[0].clone());
+        }
+        drop(latest);
+        let made = Arc::new(Self::new(unit)?);
+        let mut latest = LATEST.lock();
+        latest.truncate(KEPT - 1);
+        latest.insert(0, made.clone());
+        Some(made)
+    }
+
+    fn reads(&self, unit: &[Tables]) -> bool {
+        let ours = self.unit.iter().map(|(dc, ac)| (dc.codes(), ac.codes()));
+        self.unit.len() == unit.len()
+            && ours.eq(unit.iter().map(|(dc, ac)| (dc.codes(), ac.codes())))
+    }
+
+    fn new(unit: &[Tables]) -> Option<Self> {
+        (unit.len() <= 10).then_some(())?;
         let same = |a: Tables, b: Tables| std::ptr::eq(a.0, b.0) && std::ptr::eq(a.1, b.1);
         let mut it = Self {
-            unit: Some(unit).filter(|unit| unit.len() <= 10)?,
+            unit: unit.iter().map(|&(dc, ac)| (dc.clone(), ac.clone())).collect(),
             strides: vec![0; 8 << WINDOW].try_into().ok()?,
             next: vec![NO_STATE; 1 << 12].try_into().ok()?,
         };
@@ -95,7 +125,7 @@ impl<'a> Machine<'a> {
     #[cold]
     fn one_code(&self, Cursor { bit, state }: Cursor, bits: u16) -> Cursor {
         let (block, at) = ((state & PLACE) as usize >> 8, state as u32 & 0xff);
-        let (dc, ac) = self.unit[block];
+        let (dc, ac) = &self.unit[block];
         let (len, symbol) = if at == 0 { dc } else { ac }.decode(bits).unwrap_or((1, 0xff));
         let (sum, usual) = match advance(symbol, at == 0) {
             Some(advance) if advance == END || at + advance < 64 => (at + advance, true),

@@ -20,9 +20,11 @@ const QUICK_FROM_BYTES: usize = 2048;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     /// In the usual way, which every decoder reads alike.
-    Regular,
-    /// With something that libjpeg overlooks, but at which the engines might lose their place.
-    Irregular,
+    Baseline,
+    /// By the standard, but with something at which the engines might lose their place.
+    Standard,
+    /// With a flaw that libjpeg overlooks, and that other decoders may take differently.
+    Flawed,
 }
 
 struct Component {
@@ -53,6 +55,9 @@ struct Walk<'a> {
     restart_interval: Option<usize>,
     scans: usize,
     quick_from: usize,
+    /// Cleared by what makes it [`Form::Standard`].
+    baseline: bool,
+    /// Cleared by what makes it [`Form::Flawed`].
     regular: bool,
 }
 
@@ -73,21 +78,29 @@ fn walk(bytes: &[u8], header: &Header, quick_from: usize) -> Result<Form> {
         restart_interval: None,
         scans: 0,
         quick_from,
+        baseline: true,
         regular: true,
     };
     while !walk.is_complete() {
         walk.segment()?;
     }
-    let mut ends_here = true;
-    while let Some(at) = next_marker(bytes, walk.at).filter(|at| bytes[at + 1] != 0xd9) {
-        ends_here = false;
-        match segment(bytes, at) {
-            _ if bytes[at + 1] == 0xda => return Err(invalid("it has a scan too many")),
-            Ok((_, end)) => walk.at = end,
-            Err(_) => break,
+    loop {
+        let Some(at) = next_marker(bytes, walk.at) else { return Ok(Form::Flawed) };
+        match bytes[at + 1] {
+            0xd9 => break,
+            // libjpeg reads no further than a file's only scan, but would apply this one to others.
+            0xda if walk.scans > 1 => return Err(invalid("it has a scan too many")),
+            0xe0..=0xef | 0xfe => walk.baseline = false,
+            _ => walk.regular = false,
         }
+        let Ok((_, end)) = segment(bytes, at) else { return Ok(Form::Flawed) };
+        walk.at = end;
     }
-    Ok(if walk.regular && ends_here { Form::Regular } else { Form::Irregular })
+    Ok(match (walk.regular, walk.baseline) {
+        (true, true) => Form::Baseline,
+        (true, false) => Form::Standard,
+        (false, _) => Form::Flawed,
+    })
 }
 
 impl Walk<'_> {
@@ -100,7 +113,7 @@ impl Walk<'_> {
             .filter(|at| self.bytes[at + 1] != 0xd9)
             .ok_or_else(|| invalid("it is truncated: a scan is missing"))?;
         let (body, end) = segment(self.bytes, at)?;
-        self.regular &= self.bytes[at + 2..at + 4] >= [0, 2][..];
+        self.regular &= at == self.at && self.bytes[at + 2..at + 4] >= [0, 2][..];
         self.at = end;
         match self.bytes[at + 1] {
             0xda => return self.scan(body),
@@ -111,10 +124,12 @@ impl Walk<'_> {
             0xdd => {
                 let interval = body.try_into().map_err(|_| malformed("its restart interval"))?;
                 let interval = usize::from(u16::from_be_bytes(interval));
-                self.regular &=
+                self.baseline &=
                     self.restart_interval.replace(interval).is_none_or(|it| it == interval);
             }
-            0xe0..=0xef | 0xfe => {}
+            // Some decoders would let a late one change the colours.
+            0xe0 | 0xee => self.regular &= self.scans == 0,
+            0xe1..=0xef | 0xfe => {}
             marker @ 0xc0..=0xcf if !matches!(marker, 0xc8 | 0xcc) => self.define_frame(body)?,
             _ => self.regular = false,
         }
@@ -150,9 +165,11 @@ impl Walk<'_> {
             let total = counts.iter().map(|&count| usize::from(count)).sum();
             let (symbols, rest) = rest.split_at_checked(total).filter(|_| total <= 256)?;
             let slot = self.tables.get_mut(usize::from(id >> 4))?.get_mut(usize::from(id & 15))?;
-            let table = Table::new(counts, symbols)?;
-            self.regular &= slot.is_none() && table.is_regular(if id >> 4 == 0 { 12 } else { 162 });
-            (*slot, body) = (Some(table), rest);
+            // An impossible table is an error only if a scan uses it.
+            let (table, most) = (Table::new(counts, symbols), if id >> 4 == 0 { 12 } else { 162 });
+            self.regular &= table.is_some();
+            self.baseline &= slot.is_none() && table.as_ref().is_some_and(|it| it.is_regular(most));
+            (*slot, body) = (table, rest);
         }
         Some(())
     }
@@ -160,6 +177,8 @@ impl Walk<'_> {
     fn define_quantisers(&mut self, mut body: &[u8]) -> Option<()> {
         while let Some(&id) = body.first() {
             body = body.get(if id < 16 { 65 } else { 129 }..).filter(|_| id & 15 < 4)?;
+            // libjpeg keeps the table that a component had at its first scan.
+            self.regular &= self.scans == 0;
             if !self.quantisers.contains(&(id & 15)) {
                 self.quantisers.push(id & 15);
             }
@@ -202,7 +221,8 @@ impl Walk<'_> {
                 return Err(invalid("a scan is missing or repeated"));
             }
             it.missing_bits[band.clone()].fill(Some(low));
-            self.regular &= index == members.len() && member[1] & 0xee == 0;
+            self.regular &= members.last().is_none_or(|&(before, _, _)| before < index);
+            self.baseline &= index == members.len() && member[1] & 0xee == 0;
             members.push((index, usize::from(member[1] >> 4), usize::from(member[1] & 15)));
         }
         Ok(Scan { members, band: [first, last].map(u32::from), refines: high != 0 })
@@ -241,7 +261,7 @@ impl Walk<'_> {
         } else if !self.header.is_progressive() {
             let tables = members.map(|(_, dc, ac)| Ok((table(0, dc)?, table(1, ac)?)));
             let tables = tables.collect::<Result<Vec<_>>>()?;
-            let machine = (data.len() >= self.quick_from).then(|| Machine::new(&tables)).flatten();
+            let machine = (data.len() >= self.quick_from).then(|| Machine::of(&tables)).flatten();
             if !machine.is_some_and(|machine| data.is_proved_by(&machine)) {
                 data.each(|bits, units| {
                     blocks::sequential(bits, &tables, units.len(), &mut self.regular)

@@ -89,6 +89,7 @@ impl Decoder {
     }
 
     /// Decodes each JPEG into its target. No GPU work is left running on return, even after a failure.
+    /// Calls `meanwhile` while the engines work.
     ///
     /// # Safety
     /// Each JPEG has been admitted, and its target has room for that size and no work pending: the
@@ -98,6 +99,7 @@ impl Decoder {
         jpegs: &[&[u8]],
         targets: &mut [Planes],
         mode: Mode,
+        meanwhile: impl FnOnce(),
     ) -> Result<()> {
         let (stream, it) = (self.instance.stream.cuda()?, &self.instance);
         match self.kind {
@@ -107,6 +109,8 @@ impl Decoder {
                 let fresh = (before != batch).then_some(mode);
                 // SAFETY: the contract is the same.
                 let queued = unsafe { it.queue_batch(jpegs, targets, fresh, stream.pointer()) };
+                // A panic must not free the targets while the engines write to them.
+                let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(meanwhile));
                 queued.and(stream.synchronize()).map(|()| *prepared = batch)
             }
             // The wait also frees the pinned buffer for the next picture.

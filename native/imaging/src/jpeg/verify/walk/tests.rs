@@ -21,7 +21,7 @@ fn the_quick_proof_changes_no_verdict() {
     for _ in 0..40 {
         let whole = picture(&mut seed);
         let header = Header::parse(&whole).unwrap();
-        assert_eq!(walk(&whole, &header, 0).unwrap(), Form::Regular);
+        assert_eq!(walk(&whole, &header, 0).unwrap(), Form::Baseline);
         for _ in 0..25 {
             let (mut bytes, data) = (whole.clone(), header.scan + 10..whole.len() - 2);
             let at = data.start + next(&mut seed) % data.len();
