@@ -15,6 +15,8 @@ defmodule Weights do
   @spec run(pos_integer(), Path.t()) :: :ok
   def run(bytes, path) do
     Bench.header("Weights")
+    # Each kill would be logged.
+    Logger.configure(level: :critical)
     write(bytes, path)
 
     empty = used()
@@ -97,8 +99,15 @@ defmodule Weights do
   defp kill_and_ask(pool, expected) do
     [victim, ^expected] = answer(pool)
 
+    # Starting the shell is no part of the time.
+    shell =
+      Port.open({:spawn_executable, "/bin/sh"}, args: ["-c", "echo; read p; kill -9 $p; echo"])
+
+    receive(do: ({^shell, {:data, _}} -> :ok))
+
     Bench.time(fn ->
-      :os.cmd(~c"kill -9 #{victim}")
+      Port.command(shell, "#{victim}\n")
+      receive(do: ({^shell, {:data, _}} -> :ok))
       [other, ^expected] = answer(pool)
       true = other != victim
     end)

@@ -17,11 +17,13 @@ import contextlib
 import ctypes
 import importlib
 import importlib.util
+import mmap
 import os
 import select
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from types import ModuleType
@@ -41,7 +43,8 @@ BURST_BYTES = 2 * 1024 * 1024
 LEAST_COST = 256
 # How long a worker has to exit by itself once the node has gone.
 GRACE_SECONDS = 0.5
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = PTHREAD_PROCESS_SHARED = PTHREAD_MUTEX_ROBUST = 1
+LIBC = ctypes.CDLL(None)
 
 
 def report(kind: str, text: bytes) -> None:
@@ -128,13 +131,51 @@ class Output:
         return b"\n".join(self.last)[-LAST_BYTES:]
 
 
-def guard(worker: int, pipes: dict[int, str]) -> None:
+class Pulse:
+    """Shows the guard at once that the worker is dying.
+
+    The kernel closes a dead process's sockets only after it has freed its memory, which takes about
+    100 ms with PyTorch and CUDA. But the first thing that it does is to give up its robust mutexes.
+    """
+
+    def __init__(self) -> None:
+        self.mutex = (ctypes.c_char * 64).from_buffer(mmap.mmap(-1, 64))
+        # The kernel must find the mutex even after Python has freed everything else.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.mutex))
+        attributes = ctypes.byref(ctypes.c_uint64())
+        LIBC.pthread_mutexattr_init(attributes)
+        LIBC.pthread_mutexattr_setpshared(attributes, PTHREAD_PROCESS_SHARED)
+        LIBC.pthread_mutexattr_setrobust(attributes, PTHREAD_MUTEX_ROBUST)
+        LIBC.pthread_mutex_init(self.mutex, attributes)
+        self.started, self.starter = os.pipe()
+
+    def start(self) -> None:
+        """In the worker's main thread."""
+        LIBC.pthread_mutex_lock(self.mutex)
+        os.close(self.started)
+        os.close(self.starter)
+
+    def watch(self) -> int:
+        """In the guard. Returns a pipe that is closed when the pulse stops."""
+        os.close(self.starter)
+        stopped, stopper = os.pipe()
+
+        def wait() -> None:
+            os.read(self.started, 1)
+            LIBC.pthread_mutex_lock(self.mutex)
+            os.close(stopper)
+
+        threading.Thread(target=wait, daemon=True).start()
+        return stopped
+
+
+def guard(worker: int, pipes: dict[int, str], dying: int) -> None:
     """Returns when the worker and its children have ended."""
     output, kill_at, killed = Output(), float("inf"), False
     woken, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    sources = [0, woken, *pipes]
+    sources = [0, woken, dying, *pipes]
     # The worker is reaped last, so that its pid still names its process group.
     while not os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         if kill_at <= time.monotonic():
@@ -149,6 +190,8 @@ def guard(worker: int, pipes: dict[int, str]) -> None:
                 kill_at = min(kill_at, time.monotonic() + seconds)
             elif source in pipes:
                 output.add(pipes[source], data)
+            elif source == dying:
+                report("dying", b"")
             if not data:
                 sources.remove(source)
         if not ready:
@@ -183,16 +226,18 @@ def main() -> None:
     listener.bind("\0" + name)
     listener.listen()
     pipes = {kind: os.pipe() for kind in ("out", "err", "log")}
+    pulse = Pulse()
     if worker := os.fork():
         listener.close()
         for _, end in pipes.values():
             os.close(end)
         report("started", f"{worker} {name}".encode())
-        return guard(worker, {end: kind for kind, (end, _) in pipes.items()})
+        return guard(worker, {end: kind for kind, (end, _) in pipes.items()}, pulse.watch())
 
+    pulse.start()
     os.setpgid(0, 0)
     # Even if the guard is killed, the worker must not outlive it.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         return None
     with open(os.devnull) as nothing:

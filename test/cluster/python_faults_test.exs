@@ -15,7 +15,8 @@ defmodule GpuMat.PythonFaultsTest do
         {"interrupt", :python, "KeyboardInterrupt"},
         {"exit", :worker_down, "exited with status 3"},
         {"_exit", :worker_down, "exited with status 4"},
-        {"exit_with_thread", :worker_down, "killed by its pool"}
+        {"exit_with_thread", :worker_down, "killed by its pool"},
+        {"linger", :worker_down, "about to linger"}
       ] do
     test "#{how} in mid-batch answers each caller once, and leaves nothing", %{tmp_dir: dir} do
       pool = start_pool(batch: [fail: []])
@@ -89,6 +90,13 @@ defmodule GpuMat.PythonFaultsTest do
     assert Python.call(pool, :pid, []) == {:ok, spare}
     eventually(fn -> states(pool) == [:idle, :spare] end)
     assert Python.info(pool).restarts == 1
+  end
+
+  test "a dead worker is replaced even while its socket is open", %{tmp_dir: dir} do
+    pool = start_pool(spares: 1)
+    args = [Path.join(dir, "once"), "linger"]
+    assert Python.call(pool, :fail_once, args, retries: 1) == {:ok, "survived"}
+    eventually(fn -> states(pool) == [:idle, :spare] end)
   end
 
   test "a crash loop backs off, tells callers why, and recovers", %{tmp_dir: dir} do

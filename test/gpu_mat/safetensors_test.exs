@@ -111,10 +111,12 @@ defmodule GpuMat.SafetensorsTest do
     dirty = GpuMat.upload!(:binary.copy(<<0xEE>>, 257), :u8, {257}, memory: :vmm)
     start = address(dirty)
     GpuMat.release!(dirty)
-    %{"a" => a} = Safetensors.load!(path)
-    assert address(a) == start
-    whole = GpuMat.from_pointer!(GpuMat.to_pointer!(a, :local, pin: false), :u8, {257})
-    assert GpuMat.download!(whole) == <<?a, 0::255*8, ?b>>
+    tensors = Safetensors.load!(path)
+    assert address(tensors["a"]) == start
+    GpuMat.release_all!(tensors)
+    :ok = GpuMat.drain()
+    whole = GpuMat.new!(:u8, {257}, memory: :vmm, zero: false)
+    assert {address(whole), GpuMat.download!(whole)} == {start, <<?a, 0::255*8, ?b>>}
   end
 
   test "every type, scalars, empty tensors, views and metadata come back", %{path: path} do

@@ -76,6 +76,10 @@ def fail(how, *_rows):
     if how == "exit_with_thread":
         threading.Thread(target=time.sleep, args=[600]).start()
         sys.exit(3)
+    if how == "linger":
+        # As while the kernel frees a large process: it is dead, and its socket is still open.
+        threading.Thread(target=time.sleep, args=[600]).start()
+        ctypes.CDLL(None).pthread_exit(None)
     if how == "_exit":
         os._exit(4)
     if how == "interrupt":
@@ -87,10 +91,10 @@ def fail(how, *_rows):
     return [np.zeros(3), {"bad": object()}]
 
 
-def fail_once(path):
+def fail_once(path, how="kill"):
     if not Path(path).exists():
         Path(path).touch()
-        fail("kill")
+        fail(how)
     return "survived"
 
 

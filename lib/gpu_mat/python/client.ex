@@ -12,6 +12,8 @@ defmodule GpuMat.Python.Client do
 
   @spec call(term(), Session.request(), Deadline.t(), non_neg_integer()) :: Call.result(term())
   def call(name, request, deadline, retries) do
+    request = put_elem(request, 0, if(retries > 0, do: :attempt, else: :call))
+
     case first_with_room(name, deadline, &module(&1).call(&1, request, deadline)) do
       {:error, %{reason: :worker_down}} when retries > 0 ->
         call(name, request, deadline, retries - 1)

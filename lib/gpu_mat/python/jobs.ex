@@ -264,6 +264,15 @@ defmodule GpuMat.Python.Jobs do
 
   defp raised(job, text), do: %Error{reason: :python, message: "#{job.function} raised #{text}"}
 
+  @doc "Tells a dying worker's callers, so that those with retries need not wait for its end."
+  @spec warn_callers(t(), pid()) :: :ok
+  def warn_callers(state, worker) do
+    case state.jobs[state.roster.members[worker].job] do
+      nil -> :ok
+      job -> answer(job, :dying)
+    end
+  end
+
   @doc "A worker has ended while it had this job, if any."
   @spec worker_ended(t(), term(), Error.t()) :: t()
   def worker_ended(state, nil, _error), do: state

@@ -129,10 +129,12 @@ defmodule GpuMat.Python.Pool do
 
   def handle_info(:resume, state), do: {:noreply, roster(state, &Roster.resume/1)}
 
-  # The socket closes before the exit can be reported, so a spare takes over a little sooner.
-  def handle_info({:tcp_closed, socket}, %{jobs: %{roster: %{sockets: sockets}}} = state)
-      when is_map_key(sockets, socket),
-      do: {:noreply, roster(state, &Roster.lost(&1, sockets[socket], 1_000))}
+  # Both come before the exit can be reported, so a spare takes over sooner.
+  def handle_info({sign, socket}, %{jobs: %{roster: %{sockets: sockets}}} = state)
+      when sign in [:dying, :tcp_closed] and is_map_key(sockets, socket) do
+    Jobs.warn_callers(state.jobs, sockets[socket])
+    {:noreply, roster(state, &Roster.lost(&1, sockets[socket], 1_000))}
+  end
 
   def handle_info({:EXIT, pid, reason}, %{jobs: %{roster: %{members: members}}} = state)
       when is_map_key(members, pid),

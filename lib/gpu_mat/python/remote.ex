@@ -77,7 +77,7 @@ defmodule GpuMat.Python.Remote do
     proxy = Node.spawn_link(node(pool), __MODULE__, :serve, [1, self(), pool, kind, function])
 
     case give(proxy, args) do
-      :ok when kind == :call -> send(id, {id, take(proxy)})
+      :ok when kind != :stream -> send(id, {id, take(proxy)})
       :ok -> relay_items(proxy, id)
       error -> send(id, {id, error})
     end
@@ -100,7 +100,7 @@ defmodule GpuMat.Python.Remote do
   end
 
   @doc "The proxy."
-  @spec serve(1, pid(), pid(), :call | :stream, String.t()) :: no_return()
+  @spec serve(1, pid(), pid(), Session.kind(), String.t()) :: no_return()
   def serve(1, relay, pool, kind, function) do
     with {:ok, args} <- take(relay) do
       try do
@@ -113,7 +113,7 @@ defmodule GpuMat.Python.Remote do
     Process.sleep(:infinity)
   end
 
-  defp proxy(relay, pool, {:call, _, args} = request) do
+  defp proxy(relay, pool, {kind, _, args} = request) when kind != :stream do
     result = Session.call(pool, request, :infinity)
     Buffer.release_all(args, [])
     answer(relay, result)

@@ -14,22 +14,24 @@ defmodule GpuMat.Python.Session do
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.{Share, Tree}
 
-  @type request :: {:call | :stream, String.t(), list()}
+  @typedoc "An `:attempt` is a call that is tried again if its worker dies, and need not say how."
+  @type kind :: :call | :attempt | :stream
+  @type request :: {kind(), String.t(), list()}
   @typedoc "`handles` are those of the arguments."
   @type t :: %{pool: pid(), id: reference(), handles: [GpuMat.Handle.t()]}
 
   @mat :"Elixir.GpuMat"
 
   @spec call(pid(), request(), Deadline.t()) :: Call.result(term())
-  def call(pool, {:call, function, args} = request, deadline) do
+  def call(pool, {kind, function, args} = request, deadline) do
     with {:ok, entry} <- Directory.lookup(pool) do
       case entry.batch do
         %{^function => batch} ->
-          call_batched(pool, entry, {function, args}, batch, deadline)
+          call_batched(pool, entry, request, batch, deadline)
 
         _ ->
-          with {:ok, session} <- open(pool, entry, request, deadline),
-               do: result(session, deadline)
+          with {:ok, session} <- open(pool, entry, {:call, function, args}, deadline),
+               do: result(session, kind, deadline)
       end
     end
   end
@@ -47,16 +49,16 @@ defmodule GpuMat.Python.Session do
          do: {:ok, submit(pool, {kind, function, message}, handles)}
   end
 
-  defp call_batched(pool, entry, {function, args}, {size, prepares?}, deadline) do
+  defp call_batched(pool, entry, {kind, function, args}, {size, prepares?}, deadline) do
     unless prepares?, do: Codec.check!(args)
 
     with {:ok, args} <- tensors_as_mats(args) do
-      {rows, kind} = Rows.describe!(args)
+      {rows, form} = Rows.describe!(args)
 
       call = fn {args, rows} ->
         # References of the pool's own, so that this caller cannot fail the others of its batch.
         with :ok <- check_room(entry), {:ok, args} <- Rows.retain(args) do
-          result = result(submit(pool, {:batch, function, args, rows, kind}, []), deadline)
+          result = result(submit(pool, {:batch, function, args, rows, form}, []), kind, deadline)
           Enum.each(Tree.leaves(args, @mat), &Pressure.released(Layout.bytes(&1.type, &1.shape)))
           result
         end
@@ -115,8 +117,8 @@ defmodule GpuMat.Python.Session do
     %{pool: pool, id: id, handles: handles}
   end
 
-  defp result(session, deadline) do
-    result = await(session, deadline)
+  defp result(session, kind, deadline) do
+    result = await(session, kind, deadline)
     close(session, match?({:ok, _}, result))
     result
   end
@@ -124,14 +126,20 @@ defmodule GpuMat.Python.Session do
   @doc "The next item of a stream. The worker begins on the one after it at once."
   @spec next(t(), Deadline.t()) :: Call.result(term()) | :done
   def next(session, deadline) do
-    with {:ok, _} = item <- await(session, deadline) do
+    with {:ok, _} = item <- await(session, :stream, deadline) do
       send(session.pool, {:next, session.id})
       item
     end
   end
 
-  defp await(%{id: id} = session, deadline) do
+  defp await(%{id: id} = session, kind, deadline) do
     receive do
+      {^id, :dying} when kind == :attempt ->
+        Call.error(:worker_down, "the worker is dying")
+
+      {^id, :dying} ->
+        await(session, kind, deadline)
+
       {^id, {:message, message}} ->
         case Message.decode(message, timeout: Deadline.left_at_least(deadline)) do
           {:error, error} -> {:error, worker_down(error)}

@@ -34,8 +34,8 @@ defmodule GpuMat.Python.Worker do
   @kept_output 4_096
 
   @doc """
-  Starts a worker for the calling pool, which is sent `{:started, pid, os_pid}` and later
-  `{:ready, pid, socket}`.
+  Starts a worker for the calling pool, which is sent `{:started, pid, os_pid}`, then
+  `{:ready, pid, socket}`, and `{:dying, socket}` before it is known how the worker ended.
   """
   @spec start_link(spec()) :: pid()
   def start_link(spec) do
@@ -257,6 +257,9 @@ defmodule GpuMat.Python.Worker do
   end
 
   defp report("unavailable", text, state), do: give_up(state, :unavailable, text)
+
+  defp report("dying", _text, state),
+    do: tap(state, fn _ -> send(state.pool, {:dying, state.socket}) end)
 
   defp report("ended", text, state) do
     [how, output] = String.split(text, "\n", parts: 2)
