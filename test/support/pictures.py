@@ -152,12 +152,39 @@ def resampled(sampling):
     return with_components(grey, sampling) + b"\xff\xda\0\x0c\3\1\0\2\0\3\0\0\x3f\0" + data
 
 
+def lossless(mode, predictor, shift=0, restart_rows=149):
+    """The scene in one scan. Each difference has a code of four bits for its size."""
+    samples = np.asarray(scene().convert(mode), int).reshape(149, 227, -1) >> shift
+    ids, data = range(1, 1 + samples.shape[2]), b""
+    for number, part in enumerate(np.split(samples, range(restart_rows, 149, restart_rows))):
+        a, b, c = (np.roll(part, step, (0, 1)) for step in [(0, 1), (1, 0), (1, 1)])
+        guesses = [a, b, c, a + b - c, a + (b - c >> 1), b + (a - c >> 1), a + b >> 1]
+        guess = guesses[predictor - 1].copy()
+        guess[0], guess[:, 0], guess[0, 0] = a[0], b[:, 0], 128 >> shift
+        bits = ""
+        for gap in (part - guess).ravel().tolist():
+            size = gap.bit_length()
+            bits += f"{size << size | (gap - (gap < 0)) % (1 << size):0{4 + size}b}"
+        bits += "1" * (-len(bits) % 8)
+        data += bytes([0xFF, 0xD0 + (number - 1) % 8]) if number else b""
+        data += int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\0")
+    segments = {
+        0xC3: [8, 0, 149, 0, 227, len(ids), *(n for it in ids for n in (it, 0x11, 0))],
+        0xC4: [0, 0, 0, 0, 11, *[0] * 12, *range(11)],
+        0xDD: divmod(227 * restart_rows, 256),
+        0xDA: [len(ids), *(n for it in ids for n in (it, 0)), predictor, 0, shift],
+    }
+    header = b"".join(bytes([0xFF, it, 0, 2 + len(body), *body]) for it, body in segments.items())
+    return b"\xff\xd8" + header + data + b"\xff\xd9"
+
+
 def with_one_id(jpeg):
     return overwritten(overwritten(jpeg, b"\xc0", 0, 13, b"\1"), SCAN, 0, 7, b"\1")
 
 
 RESTART, SCAN, SEGMENT = b"\xd0-\xd7", b"\xda", b"\xc0-\xc4\xd9-\xdd"
 baseline, restarts, progressive = KINDS["420"], KINDS["restarts"], KINDS["progressive"]
+undeclared = partial(without, restarts(), b"\xdd", 0, SEGMENT)
 
 DAMAGED = {
     "cut": lambda: cut(baseline(), 40),
@@ -172,7 +199,8 @@ DAMAGED = {
     "marker in the data": lambda: spliced(baseline(), 2000, 2000, b"\xff\xd0"),
     "no restart marker": lambda: without(restarts(), RESTART, 9),
     "no restart interval": lambda: without(restarts(), RESTART, 9, RESTART),
-    "restart markers without an interval": lambda: without(restarts(), b"\xdd", 0, SEGMENT),
+    "undeclared interval missing": lambda: without(undeclared(), RESTART, 9, RESTART),
+    "lossless and cut": lambda: lossless("RGB", 1)[:-40] + b"\xff\xd9",
     "cut and filled up with zeros": lambda: baseline()[:3000] + bytes(99_999),
     "empty restart interval": lambda: inserted(
         without(restarts(), RESTART, 9, RESTART), RESTART, 9, b"\xff\xd1"
@@ -200,6 +228,7 @@ UNUSUAL = {
     "0 as the last coefficient": lambda: overwritten(baseline(), SCAN, 0, 12, b"\0"),
     "approximation in a baseline scan": lambda: overwritten(baseline(), SCAN, 0, 13, b"\1"),
     "wrong restart marker": lambda: overwritten(restarts(), RESTART, 9, 1, b"\xd5"),
+    "restart markers without an interval": undeclared,
     "restart marker one ahead": lambda: overwritten(restarts(), RESTART, 9, 1, b"\xd2"),
     "restart marker at the end": lambda: inserted(restarts(), b"\xd9", -1, b"\xff\xd1"),
     "bytes before a restart": lambda: inserted(restarts(), RESTART, 9, b"\1\2\3"),
@@ -233,6 +262,9 @@ UNUSUAL = {
     "quantisation table between scans": lambda: inserted(
         progressive(), SCAN, 3, b"\xff\xdb\0\x43\0" + b"\1" * 64
     ),
+    **{f"lossless, predictor {n}": partial(lossless, "RGB", n) for n in range(1, 8)},
+    "lossless grey with restarts": partial(lossless, "L", 4, restart_rows=1),
+    "lossless without low bits": partial(lossless, "RGB", 5, shift=2, restart_rows=4),
     "steps of 16 bits": lambda: saved(scene(), quality=50, qtables=[[9] * 9 + [300] * 55]),
     **{
         f"sampling {bytes(factors).hex()}": lambda factors=factors: resampled(factors)

@@ -12,7 +12,7 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 use super::file::File;
 use super::header::{Colour, Header};
 use super::libjpeg;
-use super::verify::Form;
+use super::verify::{Form, lossless_pixels};
 use crate::picture::{Encoding, Mode};
 
 /// Gives dense rows of pixels, without applying the EXIF orientation.
@@ -23,6 +23,7 @@ pub fn decode(file: &File, mode: Mode) -> Result<Vec<u8>> {
     let luma = header.colour == Colour::Gray;
     let mut pixels = match (with_zune(bytes, header), file.verdict()?) {
         (Some(pixels), Form::Baseline | Form::Standard) => pixels,
+        _ if header.is_lossless() => lossless_pixels(bytes, header)?,
         (unused, _) => {
             drop(unused);
             libjpeg::decode(bytes, header)?

@@ -6,6 +6,7 @@ use std::ops::Range;
 use gpu_mat_core::{Error, Reason, Result};
 
 pub(super) const END: [u8; 2] = [0xff, 0xd9];
+const LOSSLESS: u8 = 0xc3;
 /// A quantisation step for the mean of a block that only qualities under 8 exceed.
 const COARSEST_STEP: u8 = 110;
 
@@ -99,7 +100,7 @@ impl Header {
             }
             (1, _) => Colour::Gray,
             (3, Some(0)) if !jfif => Colour::Rgb,
-            (3, None) if !jfif && named_rgb => Colour::Rgb,
+            (3, None) if !jfif && (named_rgb || frame == LOSSLESS) => Colour::Rgb,
             (3, _) => Colour::YCbCr,
             (4, Some(2)) => Colour::Ycck,
             (4, _) => Colour::Cmyk,
@@ -146,6 +147,10 @@ impl Header {
         self.frame & 3 == 2
     }
 
+    pub(super) fn is_lossless(&self) -> bool {
+        self.frame == LOSSLESS
+    }
+
     pub(super) fn is_arithmetic(&self) -> bool {
         self.frame > 0xc8
     }
@@ -171,6 +176,7 @@ impl Header {
     pub(super) fn oddity(&self) -> Option<&'static str> {
         match (self.colour, self.subsampling()) {
             _ if self.is_arithmetic() => Some("arithmetic coding"),
+            _ if self.is_lossless() => Some("lossless JPEGs"),
             _ if !self.has_its_tables => Some("JPEGs whose tables do not come first"),
             (Colour::Rgb | Colour::Cmyk | Colour::Ycck, _) => Some("JPEGs in RGB, CMYK or YCCK"),
             (_, None) => Some("unusual sampling factors"),
@@ -189,8 +195,15 @@ impl Header {
 
     /// Refuses what no decoder here reads.
     pub(super) fn check(&self, bytes: &[u8]) -> Result<()> {
-        if !matches!(self.frame, 0xc0..=0xc2 | 0xc9 | 0xca) {
-            return Err(invalid("it is lossless or hierarchical, which is not supported"));
+        if !matches!(self.frame, 0xc0..=0xc3 | 0xc9 | 0xca) {
+            return Err(invalid("it is hierarchical, or lossless with arithmetic coding"));
+        }
+        let plain = matches!(
+            (self.colour, &*self.sampling),
+            (Colour::Gray, _) | (Colour::Rgb, [(1, 1), (1, 1), (1, 1)])
+        );
+        if self.is_lossless() && !plain {
+            return Err(invalid("it is lossless, and neither grey nor RGB at full resolution"));
         }
         if self.precision != 8 {
             return Err(invalid(&format!(

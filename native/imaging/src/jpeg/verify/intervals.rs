@@ -69,6 +69,11 @@ impl Intervals {
         self.data.len() - quick::PADDING
     }
 
+    /// The first interval's data.
+    pub fn first(&self) -> Bits<'_> {
+        Bits::new(&self.data[self.spans[0].bytes.clone()])
+    }
+
     /// See [`quick::proves`].
     pub fn is_proved_by(&self, machine: &Machine) -> bool {
         quick::proves(machine, &self.data, &self.spans)

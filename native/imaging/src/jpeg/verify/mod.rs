@@ -8,8 +8,9 @@
 mod blocks;
 mod huffman;
 mod intervals;
+mod lossless;
 mod machine;
 mod quick;
 mod walk;
 
-pub use walk::{Form, verify};
+pub use walk::{Form, lossless_pixels, verify};

@@ -8,6 +8,7 @@ use gpu_mat_core::{Error, Result};
 use super::blocks;
 use super::huffman::Table;
 use super::intervals::Intervals;
+use super::lossless::Coding;
 use super::machine::Machine;
 use crate::jpeg::header::{Header, invalid, next_marker, segment};
 
@@ -59,6 +60,8 @@ struct Walk<'a> {
     baseline: bool,
     /// Cleared by what makes it [`Form::Flawed`].
     regular: bool,
+    /// Those of a lossless file.
+    pixels: Vec<u8>,
 }
 
 /// Fails if a table, a scan, a restart marker or a block is missing. Arithmetic coding may leave
@@ -67,23 +70,13 @@ pub fn verify(bytes: &[u8], header: &Header) -> Result<Form> {
     walk(bytes, header, QUICK_FROM_BYTES)
 }
 
+/// Dense rows of a lossless file's samples.
+pub fn lossless_pixels(bytes: &[u8], header: &Header) -> Result<Vec<u8>> {
+    Ok(Walk::through(bytes, header, QUICK_FROM_BYTES)?.pixels)
+}
+
 fn walk(bytes: &[u8], header: &Header, quick_from: usize) -> Result<Form> {
-    let mut walk = Walk {
-        bytes,
-        header,
-        at: 2,
-        components: Vec::new(),
-        tables: Default::default(),
-        quantisers: Vec::new(),
-        restart_interval: None,
-        scans: 0,
-        quick_from,
-        baseline: true,
-        regular: true,
-    };
-    while !walk.is_complete() {
-        walk.segment()?;
-    }
+    let mut walk = Walk::through(bytes, header, quick_from)?;
     loop {
         let Some(at) = next_marker(bytes, walk.at) else { return Ok(Form::Flawed) };
         match bytes[at + 1] {
@@ -103,7 +96,29 @@ fn walk(bytes: &[u8], header: &Header, quick_from: usize) -> Result<Form> {
     })
 }
 
-impl Walk<'_> {
+impl<'a> Walk<'a> {
+    /// Reads up to the end of the last scan that the picture needs.
+    fn through(bytes: &'a [u8], header: &'a Header, quick_from: usize) -> Result<Self> {
+        let mut walk = Walk {
+            bytes,
+            header,
+            at: 2,
+            components: Vec::new(),
+            tables: Default::default(),
+            quantisers: Vec::new(),
+            restart_interval: None,
+            scans: 0,
+            quick_from,
+            baseline: true,
+            regular: true,
+            pixels: Vec::new(),
+        };
+        while !walk.is_complete() {
+            walk.segment()?;
+        }
+        Ok(walk)
+    }
+
     fn is_complete(&self) -> bool {
         self.scans > 0 && self.components.iter().all(|it| it.missing_bits == [Some(0); 64])
     }
@@ -211,7 +226,7 @@ impl Walk<'_> {
                 .find(|&index| self.components[index].id == member[0] && is_free(index))
                 .ok_or_else(bad)?;
             let it = &mut self.components[index];
-            if !self.quantisers.contains(&it.quantiser) {
+            if !self.quantisers.contains(&it.quantiser) && !self.header.is_lossless() {
                 return Err(invalid("a quantisation table is missing"));
             }
             let expected = (high != 0).then_some(high);
@@ -233,9 +248,10 @@ impl Walk<'_> {
     fn units(&self, scan: &Scan) -> (usize, Vec<usize>) {
         let sampling = |member: usize| self.components[scan.members[member].0].sampling;
         let alone = scan.members.len() == 1;
+        let side = if self.header.is_lossless() { 1 } else { 8 };
         let along = |axis: usize, pixels: u64| {
             let most = self.components.iter().map(|it| it.sampling[axis]).max().unwrap_or(1);
-            (pixels as usize * if alone { sampling(0)[axis] } else { 1 }).div_ceil(8 * most)
+            (pixels as usize * if alone { sampling(0)[axis] } else { 1 }).div_ceil(side * most)
         };
         let blocks = |member| if alone { 1 } else { sampling(member).iter().product() };
         let unit = (0..scan.members.len()).flat_map(|it| std::iter::repeat_n(it, blocks(it)));
@@ -258,9 +274,30 @@ impl Walk<'_> {
         let members = unit.iter().map(|&member| scan.members[member]);
         if self.header.is_arithmetic() {
             // Its restart markers are all that can be checked.
+        } else if self.header.is_lossless() {
+            let (channels, width) = (self.components.len(), self.header.width as usize);
+            let &[.., predictor @ 1..=7, _, shift @ 0..=7] = body else {
+                return Err(malformed("a scan's header"));
+            };
+            // A sample takes a bit at least, so the file's length bounds the memory.
+            if 8 * data.len() < units || interval % width != 0 {
+                return Err(invalid("its data is truncated or damaged"));
+            }
+            let members = members.map(|(index, dc, _)| Ok((index, table(0, dc)?)));
+            let members = members.collect::<Result<_>>()?;
+            let coding = Coding { members, channels, width, predictor, shift };
+            self.pixels.resize(units * channels, 0);
+            data.each(|bits, units| coding.read(bits, units, &mut self.pixels))?;
         } else if !self.header.is_progressive() {
             let tables = members.map(|(_, dc, ac)| Ok((table(0, dc)?, table(1, ac)?)));
             let tables = tables.collect::<Result<Vec<_>>>()?;
+            // Restart markers whose interval is not declared. The first shows what it is.
+            if interval == units && self.bytes.get(data.end + 1) == Some(&0xd0) {
+                let step = |&bits: &_| blocks::sequential(bits, &tables, 1, &mut false);
+                let found = std::iter::successors(Some(data.first()), step).count() - 1;
+                data = Intervals::new(self.bytes, self.at, units, found.max(1))?;
+                self.regular = false;
+            }
             let machine = (data.len() >= self.quick_from).then(|| Machine::of(&tables)).flatten();
             if !machine.is_some_and(|machine| data.is_proved_by(&machine)) {
                 data.each(|bits, units| {
