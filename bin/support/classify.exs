@@ -2,7 +2,7 @@
 # working folder, the model's folder (empty for the default model), and the photos.
 defmodule Classify do
   @moduledoc false
-  alias GpuMat.{Image, JPEG, Python}
+  alias GpuMat.{Image, Python}
 
   @batch_size 16
   @filters %{"bicubic" => :pillow_bicubic, "bilinear" => :pillow_bilinear, "nearest" => :nearest}
@@ -51,8 +51,8 @@ defmodule Classify do
     do: [elem(Image.preprocess!(pictures, :persistent_term.get(__MODULE__)), 0)]
 
   defp classify(pool, path) do
-    with {:ok, jpeg} <- File.read(path),
-         {:ok, picture} <- JPEG.decode(jpeg),
+    with {:ok, file} <- File.read(path),
+         {:ok, picture} <- Image.decode(file),
          {:ok, [labels]} <- Python.call(pool, :top_five, [[picture]], timeout: :infinity),
          do: {:ok, labels}
   end
