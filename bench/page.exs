@@ -23,6 +23,7 @@ sections = [
   channel: {"bench/channel.exs", [], "", []},
   jpeg: {"bench/jpeg.exs", [photos], " FOLDER", []},
   kernels: {"bench/kernels.exs", [], "", []},
+  frames: {"bench/frames.exs", [], "", []},
   serving: {"bench/serving.exs", [photos], " FOLDER", []},
   calls: {"bench/calls.exs", [], "", []},
   weights: {"bench/weights.exs", [], "", []},

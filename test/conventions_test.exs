@@ -9,6 +9,8 @@ defmodule GpuMat.ConventionsTest do
 
   # Each takes a picture and options.
   defp readers do
+    as_frame = fn mat -> with %GpuMat{} <- mat, do: %{mat | shape: {8, 8, 2}} end
+
     [
       download: &GpuMat.download/2,
       copy_from: &GpuMat.copy(&1, picture(), &2),
@@ -20,6 +22,8 @@ defmodule GpuMat.ConventionsTest do
       send: &GpuMat.Cluster.send(spawn(fn -> :ok end), &1, &2 ++ [ttl: 0]),
       encode: &JPEG.encode/2,
       to_png: &Image.to_png/2,
+      crops: &Image.crops(&1, [{0, 0, 4, 4}], [size: {2, 2}] ++ &2),
+      from_yuv: &Image.from_yuv(as_frame.(&1), [format: :yuyv] ++ &2),
       nx_pointer: &GpuMat.Nx.to_pointer(&1, :local, &2),
       evision_pointer: &Evision.to_pointer(&1, :local, &2),
       evision_with: &Evision.with_pointer(&1, :local, &2, fn _ -> :ok end)
@@ -57,6 +61,7 @@ defmodule GpuMat.ConventionsTest do
       write: &GpuMat.write(&1, noise(192), &2),
       fill: &GpuMat.fill(&1, 1, &2),
       copy_to: &GpuMat.copy(picture(), &1, &2),
+      draw_boxes: &Image.draw_boxes(&1, [{0, 0, 4, 4}], &2),
       transform: &PointCloud.transform(as_points.(&1), @identity, &2),
       preprocess:
         &Image.preprocess(

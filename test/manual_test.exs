@@ -31,7 +31,7 @@ defmodule GpuMat.ManualTest do
              [
                "README.md"
                | for(
-                   page <- ~w(channels deployment images libraries serving sharing weights),
+                   page <- ~w(channels deployment images libraries serving sharing video weights),
                    do: "docs/#{page}.md"
                  )
              ]
@@ -134,6 +134,11 @@ defmodule GpuMat.ManualTest do
 
     assert {%{shape: {2, 3, 640, 640}}, [%{pad_y: 140}, _]} =
              run_page("images", given, fn _ -> GpuMat.Cluster.recv!() end)
+  end
+
+  test "video" do
+    given = fn -> [bytes: noise(1620 * 1920), surface: GpuMat.new!(:u8, {1632, 2048})] end
+    assert run_page("video", given, & &1.batch.shape) == {1, 3, 640, 640}
   end
 
   test "deployment" do

@@ -57,9 +57,11 @@ def read_output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
 def compile_ptx(nvrtc: ctypes.CDLL, source: Path) -> str:
     program = ctypes.c_void_p()
     name = source.name.encode()
-    headers = (ctypes.c_char_p * 1)(dtypes_header().encode())
-    names = (ctypes.c_char_p * 1)(b"dtypes.h")
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), name, 1, headers, names)
+    texts = {it.name.encode(): it.read_bytes() for it in sorted(source.parent.glob("*.cuh"))}
+    texts[b"dtypes.h"] = dtypes_header().encode()
+    strings = ctypes.c_char_p * len(texts)
+    headers = len(texts), strings(*texts.values()), strings(*texts)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), name, *headers)
     options = (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)
     if nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options) != 0:
         sys.exit(read_output(nvrtc, program, "ProgramLog"))

@@ -79,6 +79,7 @@ use_cpu_torch() {
     echo "${packages[*]}" >"$tools/torch/packages"
   fi
   export PATH="$tools/torch/bin:$PATH"
+  have_modules av || pip install -q --root-user-action ignore av
 }
 
 # Makes python3 one with PyTorch and timm: the user's own, or one that is installed under .tools/.

@@ -1,7 +1,7 @@
 defmodule GpuMat.Image do
   @moduledoc """
-  Decodes picture files, and turns pictures into a model's input in one pass, on the device that
-  has them.
+  Decodes picture files, turns pictures and YUV frames into a model's input in one pass, and crops
+  and draws a detector's boxes. The work is done on the device that has the picture.
 
   A picture is a `:u8` mat of `{height, width}` or `{height, width, channels}`, with 1 to 4
   channels, sides of at most 65,535 and any strides. A model is most accurate with the resize that
@@ -16,14 +16,31 @@ defmodule GpuMat.Image do
   """
 
   alias GpuMat.Error
-  alias GpuMat.Image.{Decode, PNG, Preprocess}
+  alias GpuMat.Image.{Boxes, Decode, PNG, Preprocess}
   alias GpuMat.Native.Call
 
   @typedoc """
   Where a picture went: its `x` is `x * scale_x + pad_x` in the output, and likewise `y`. A crop's
-  padding is negative.
+  padding is negative. The padding is in whole pixels, except from `crops/3`, which also adds `box`.
   """
-  @type placement :: %{scale_x: float(), scale_y: float(), pad_x: integer(), pad_y: integer()}
+  @type placement :: %{
+          :scale_x => float(),
+          :scale_y => float(),
+          :pad_x => number(),
+          :pad_y => number(),
+          optional(:box) => {integer(), integer(), integer(), integer()} | nil
+        }
+
+  @type coordinate :: number() | :nan | :infinity | :neg_infinity
+
+  @typedoc """
+  Two opposite corners, `{x1, y1, x2, y2}`, as a tuple or a list. They lie between pixels, so
+  `{0, 0, width, height}` is a whole picture.
+  """
+  @type box :: {coordinate(), coordinate(), coordinate(), coordinate()} | [coordinate()]
+
+  @typedoc "A list of boxes, or an `{n, 4}` mat of any real type and on any device."
+  @type boxes :: [box()] | GpuMat.t()
 
   @doc """
   A `{height, width, channels}` mat of `:u8` from a JPEG, PNG, WebP, GIF or BMP file, which is
@@ -57,7 +74,8 @@ defmodule GpuMat.Image do
 
   @doc """
   A batch of one picture, a list of up to 1,024 of any sizes, or an `{n, height, width, channels}`
-  mat; and each picture's placement, to map boxes back.
+  mat; and each picture's placement, for `unmap/2`. An empty list gives a batch with no rows, on
+  the default device.
 
   Each is resized to whole levels, and then a level becomes `(level * scale - mean) / std`.
 
@@ -76,6 +94,8 @@ defmodule GpuMat.Image do
       with one for each output channel
     * `:type` - `:f32` (default), `:f16`, `:bf16` or `:u8`
     * `:layout` - `:nchw` (default) or `:nhwc`
+    * `:yuv` - the pictures are YUV frames, with this `:format`, `:matrix`, `:range` and `:size` as
+      for `from_yuv/2`. The result is what their RGB pictures would give, but those are never made
     * `:into`, `:stream`, `:pitch`, `:memory`, `:label` - as for `GpuMat.new/3`
 
   ## Examples
@@ -90,6 +110,77 @@ defmodule GpuMat.Image do
   @spec preprocess(GpuMat.t() | [GpuMat.t()], keyword()) ::
           {:ok, GpuMat.t(), [placement()]} | {:error, Error.t()}
   defdelegate preprocess(pictures, opts), to: Preprocess
+
+  @doc """
+  An RGB picture from a YUV frame, which is a `:u8` mat with any strides.
+
+    * `:format` - required. `:nv12` and `:i420` are `{height * 3 / 2, width}`, and `:yuyv` is
+      `{height, width, 2}`
+    * `:matrix` - `:bt709` (default), as is usual for HD video, or `:bt601`
+    * `:range` - `:limited` (default) or `:full`
+    * `:size` - the `{height, width}` of the picture at the top left of a padded frame
+    * `:mode` - the order of the colours: `:rgb` (default) or `:bgr`
+    * `:into`, `:stream`, `:pitch`, `:memory`, `:label` - as for `GpuMat.new/3`
+
+  The manual covers [odd sizes and padded frames](video.md#yuv-frames).
+
+      iex> frame = GpuMat.from_list!([[16, 235], [126, 126], [128, 128]], :u8)
+      iex> {:ok, picture} = GpuMat.Image.from_yuv(frame, format: :nv12)
+      iex> GpuMat.to_list!(picture)
+      [[[0, 0, 0], [255, 255, 255]], [[128, 128, 128], [128, 128, 128]]]
+  """
+  @spec from_yuv(GpuMat.t(), keyword()) :: GpuMat.result(GpuMat.t())
+  defdelegate from_yuv(frame, opts), to: Preprocess
+
+  @doc """
+  A batch with a row for each of up to 1,024 boxes of one picture, and each row's placement. Takes
+  the options of `preprocess/2`, `:yuv` included.
+
+  A box is clamped to the picture and widened to whole pixels, and its corners may be in any order.
+  Its placement has those pixels' edges as `box`. A box that has a NaN, or no area inside the picture,
+  gives a row of `:pad` and `box: nil`. So the rows always match the boxes.
+
+      iex> picture = GpuMat.upload!(<<10, 20, 30, 40>>, :u8, {1, 4})
+      iex> boxes = [{-3, 0, 1.6, 1}, {9, 9, 2, 0}, {:nan, 0, 1, 1}]
+      iex> {:ok, batch, placements} = GpuMat.Image.crops(picture, boxes, size: {1, 2}, type: :u8, pad: 0)
+      iex> {GpuMat.download!(batch), Enum.map(placements, & &1.box)}
+      {<<10, 20, 30, 40, 0, 0>>, [{0, 0, 2, 1}, {2, 0, 4, 1}, nil]}
+  """
+  @spec crops(GpuMat.t(), boxes(), keyword()) ::
+          {:ok, GpuMat.t(), [placement()]} | {:error, Error.t()}
+  defdelegate crops(picture, boxes, opts), to: Preprocess
+
+  @doc """
+  Up to 65,536 boxes of a model's input, as tuples in the coordinates of the picture that has this
+  placement. None is dropped, clamped or reordered, and what is not finite stays so.
+
+  A mat of boxes is read as by `GpuMat.to_list!/2`, which raises if it cannot be read.
+
+      iex> {_batch, [placement]} = GpuMat.Image.preprocess!(GpuMat.new!(:u8, {72, 128}), size: {64, 64}, fit: :letterbox)
+      iex> GpuMat.Image.unmap([[0, 14, 32, 32.5]], placement)
+      [{0.0, 0.0, 64.0, 37.0}]
+  """
+  @spec unmap(boxes(), placement()) :: [box()]
+  defdelegate unmap(boxes, placement), to: Boxes
+
+  @doc """
+  Draws the outlines of up to 65,536 boxes on a picture, in place. Boxes are clamped as for
+  `crops/3`, and the empty ones are left out.
+
+    * `:color` - a tuple with a level for each channel, or one level for all. Three levels leave a
+      fourth channel alone. Red by default, or white with fewer than three channels
+    * `:thickness` - in pixels, inwards from the box's edges; 2 by default
+    * `:stream`
+
+  ## Examples
+
+      iex> picture = GpuMat.new!(:u8, {3, 5})
+      iex> :ok = GpuMat.Image.draw_boxes(picture, [{1.5, -2, 4, 9}], color: 7, thickness: 1)
+      iex> GpuMat.to_list!(picture)
+      [[0, 7, 7, 7, 0], [0, 7, 0, 7, 0], [0, 7, 7, 7, 0]]
+  """
+  @spec draw_boxes(GpuMat.t(), boxes(), keyword()) :: GpuMat.status()
+  defdelegate draw_boxes(picture, boxes, opts \\ []), to: Boxes, as: :draw
 
   @doc """
   A picture of another `{height, width}`. Takes `:fit`, `:crop_fraction`, `:crop_rounding`, `:pad`,
@@ -138,6 +229,18 @@ defmodule GpuMat.Image do
   @doc "Like `preprocess/2`, but returns `{batch, placements}` or raises."
   @spec preprocess!(GpuMat.t() | [GpuMat.t()], keyword()) :: {GpuMat.t(), [placement()]}
   def preprocess!(pictures, opts), do: Call.unwrap!(preprocess(pictures, opts))
+
+  @doc "Like `from_yuv/2`, but raises."
+  @spec from_yuv!(GpuMat.t(), keyword()) :: GpuMat.t()
+  def from_yuv!(frame, opts), do: Call.unwrap!(from_yuv(frame, opts))
+
+  @doc "Like `crops/3`, but returns `{batch, placements}` or raises."
+  @spec crops!(GpuMat.t(), boxes(), keyword()) :: {GpuMat.t(), [placement()]}
+  def crops!(picture, boxes, opts), do: Call.unwrap!(crops(picture, boxes, opts))
+
+  @doc "Like `draw_boxes/3`, but raises."
+  @spec draw_boxes!(GpuMat.t(), boxes(), keyword()) :: :ok
+  def draw_boxes!(picture, boxes, opts \\ []), do: Call.unwrap!(draw_boxes(picture, boxes, opts))
 
   @doc "Like `resize/3`, but raises."
   @spec resize!(GpuMat.t(), {pos_integer(), pos_integer()}, keyword()) :: GpuMat.t()

@@ -274,8 +274,7 @@ defmodule GpuMat.ImageTest do
              :read_only
 
     for {pictures, opts, message} <- [
-          {[], [], "1 to 1024 pictures"},
-          {List.duplicate(mat, 1_025), [], "1 to 1024 pictures"},
+          {List.duplicate(mat, 1_025), [], "at most 1024 pictures"},
           {GpuMat.new!(:f32, {4, 4}), [], "a :u8 mat"},
           {GpuMat.new!(:u8, {0, 4}), [], "sides of 1 to"},
           {[mat, %{mat | strides: {1}}], [], "a stride for each axis"},

@@ -22,6 +22,7 @@ defmodule GpuMat.Test.Needs do
       "the released version: git history and cargo for bin/test, or GPU_MAT_TEST_RELEASED",
     install: "minutes to build in (bin/test-install)",
     pillow: "python3 with Pillow and OpenCV (bin/test sets that up)",
+    av: "python3 with PyAV (bin/test sets that up)",
     photos: "a folder of JPEGs in GPU_MAT_TEST_JPEGS",
     dog: "Darknet's dog.jpg in the folder that GPU_MAT_TEST_JPEGS names",
     nvjpeg: "a GPU and nvJPEG",
@@ -94,6 +95,7 @@ defmodule GpuMat.Test.Needs do
   defp met?(:released, _device), do: GpuMat.Test.Released.available?()
   defp met?(:install, _device), do: System.get_env("GPU_MAT_TEST_INSTALL") == "1"
   defp met?(:pillow, _device), do: succeeds?("python3 -c 'import PIL, cv2'")
+  defp met?(:av, _device), do: succeeds?("python3 -c 'import av'")
   defp met?(:photos, _device), do: File.dir?(System.get_env("GPU_MAT_TEST_JPEGS", ""))
 
   defp met?(:dog, _device), do: File.regular?(photo("dog.jpg"))

@@ -5,8 +5,8 @@ defmodule GpuMat.Image.Fit do
   # CenterCrop or Hugging Face's processors do, because a model notices a shift of one pixel.
 
   alias GpuMat.Args.Options
+  alias GpuMat.Image.Picture
 
-  @type size :: {pos_integer(), pos_integer()}
   @type how :: :stretch | :letterbox | {:crop, number(), :even | :floor}
   @typedoc "The resized height and width, and the top and left edge."
   @type t :: {[pos_integer()], [integer()]}
@@ -31,7 +31,7 @@ defmodule GpuMat.Image.Fit do
   defp fraction!(fraction) when fraction >= 0.001 and fraction <= 1, do: fraction
   defp fraction!(other), do: Options.malformed!(":crop_fraction to be from 0.001 to 1", other)
 
-  @spec place(size(), size(), how()) :: t()
+  @spec place(Picture.size(), Picture.size(), how()) :: t()
   def place(_picture, {height, width}, :stretch), do: {[height, width], [0, 0]}
 
   def place({h, w}, {height, width}, :letterbox) do
@@ -53,8 +53,8 @@ defmodule GpuMat.Image.Fit do
   defp half(excess, :even), do: round_to_even(excess / 2)
   defp half(excess, :floor), do: div(excess, 2)
 
-  @spec placement(GpuMat.t(), t()) :: GpuMat.Image.placement()
-  def placement(%{shape: {h, w, _}}, {[rows, columns], [top, left]}),
+  @spec placement(Picture.size(), t()) :: GpuMat.Image.placement()
+  def placement({h, w}, {[rows, columns], [top, left]}),
     do: %{scale_x: columns / w, scale_y: rows / h, pad_x: left, pad_y: top}
 
   defp round_to_even(value),

@@ -9,6 +9,9 @@ defmodule GpuMat.Image.Picture do
 
   @max_side 65_535
 
+  @typedoc "The height and the width."
+  @type size :: {pos_integer(), pos_integer()}
+
   @doc "Returns the mat as `{height, width, channels}`. A mat of two axes gets one channel."
   @spec check!(term(), Enumerable.t(), :u8 | :any) :: GpuMat.t()
   def check!(mat, channels, types \\ :u8)
@@ -35,15 +38,19 @@ defmodule GpuMat.Image.Picture do
     end
   end
 
-  @spec size!(term()) :: {pos_integer(), pos_integer()}
+  @spec size!(term()) :: size()
   def size!({height, width} = size) when height in 1..@max_side and width in 1..@max_side,
     do: size
 
   def size!(other),
     do: Options.malformed!("the size as {height, width}, each from 1 to #{@max_side}", other)
 
-  @doc "A view of each picture of an `{n, height, width, channels}` mat."
+  @doc "A view of each picture or frame along a batch's first axis."
   @spec unstack(GpuMat.t()) :: [GpuMat.t()]
-  def unstack(mat_struct(shape: {count, _, _, _}) = batch),
-    do: for(index <- 0..(count - 1)//1, do: View.slice(batch, [index]))
+  def unstack(mat_struct(shape: shape)) when elem(shape, 0) == 0, do: []
+
+  def unstack(batch) do
+    {first, step} = {View.slice(batch, [0]), elem(batch.strides, 0)}
+    for index <- 0..(elem(batch.shape, 0) - 1), do: %{first | offset: first.offset + index * step}
+  end
 end

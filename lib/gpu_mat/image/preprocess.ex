@@ -1,17 +1,21 @@
 defmodule GpuMat.Image.Preprocess do
   @moduledoc false
-  # Checks the options of `GpuMat.Image.preprocess/2` and `resize/3`, and turns them into one call
-  # of the NIF. Both write through a view of the output in NCHW order.
+  # Checks the options of `GpuMat.Image.preprocess/2`, `crops/3`, `resize/3` and `from_yuv/2`, and
+  # turns them into one call of the NIF. All write through a view of the output in NCHW order.
+  #
+  # A *source* is a mat of three axes and the size of the picture in it. The NIF gets the mats, and a
+  # *place* for each image of the output: a window of a picture, and where that goes.
 
   import GpuMat.Native.MatStruct
   alias GpuMat.{CudaStream, Error, Native}
-  alias GpuMat.Args.{Options, Placement, Type}
-  alias GpuMat.Image.{Fit, Picture}
+  alias GpuMat.Args.{Device, Options, Placement, Type}
+  alias GpuMat.Image.{Boxes, Fit, Picture, Yuv}
   alias GpuMat.Memory.{Buffer, Data, View}
   alias GpuMat.Native.{Call, Mat}
 
   @max_batch 1_024
   @resizing [:fit, :crop_fraction, :crop_rounding, :filter, :pad]
+  @batching [:size, :channels, :scale, :mean, :std, :type, :layout, :yuv] ++ @resizing
   @filters [:nearest, :linear, :pillow_bilinear, :pillow_bicubic]
   @types [u: 8, f: 16, bf: 16, f: 32]
   # The types that `resize/3` takes, each with its default padding and the values that it can hold.
@@ -21,43 +25,99 @@ defmodule GpuMat.Image.Preprocess do
     {:f, 32} => {0, :float}
   }
 
-  @spec preprocess(term(), keyword()) ::
-          {:ok, GpuMat.t(), [GpuMat.Image.placement()]} | {:error, Error.t()}
+  @typep batch :: {:ok, GpuMat.t(), [GpuMat.Image.placement()]} | {:error, Error.t()}
+
+  @spec preprocess(term(), keyword()) :: batch()
   def preprocess(pictures, opts) do
-    Options.check!(
-      opts,
-      [:size, :channels, :scale, :mean, :std, :type, :layout] ++
-        @resizing ++ Placement.derived_options()
-    )
-
-    {pictures, {height, width} = size} = {pictures!(pictures), Picture.size!(opts[:size])}
-    {type, channels} = {type!(opts), channels!(pictures, opts[:channels])}
-    {n, c, fit} = {length(pictures), length(channels), Fit.options!(opts)}
-    fits = for %{shape: {h, w, _}} <- pictures, do: Fit.place({h, w}, size, fit)
-
-    {shape, axes} =
-      case Options.get!(opts, :layout, :nchw, {:in, [:nchw, :nhwc]}) do
-        :nchw -> {{n, c, height, width}, [0, 1, 2, 3]}
-        :nhwc -> {{n, height, width, c}, [0, 3, 1, 2]}
-      end
+    Options.check!(opts, @batching ++ Placement.derived_options())
+    yuv = if opts[:yuv] != nil, do: Yuv.options!(opts[:yuv])
+    {mats, sizes} = Enum.unzip(sources!(pictures, yuv))
+    {size, fit} = {Picture.size!(opts[:size]), Fit.options!(opts)}
+    fits = for from <- sizes, do: Fit.place(from, size, fit)
+    places = Enum.zip_reduce(sizes, fits, <<>>, &place(&3, {0, 0}, &1, &2))
 
     with {:ok, batch} <-
-           run(
-             pictures,
-             fits,
-             {type, shape},
-             &View.permute(&1, axes),
-             recipe!(channels, {{:u, 8}, type}, opts),
-             opts
-           ),
-         do: {:ok, batch, Enum.zip_with(pictures, fits, &Fit.placement/2)}
+           batch({mats, places, yuv}, List.first(mats, pictures), length(sizes), size, opts),
+         do: {:ok, batch, Enum.zip_with(sizes, fits, &Fit.placement/2)}
+  end
+
+  @spec crops(term(), term(), keyword()) :: batch()
+  def crops(picture, boxes, opts) do
+    Options.check!(opts, @batching ++ Placement.derived_options())
+    yuv = if opts[:yuv] != nil, do: Yuv.options!(opts[:yuv])
+    {mat, sides} = source!(picture, yuv)
+    {size, fit} = {Picture.size!(opts[:size]), Fit.options!(opts)}
+
+    with {:ok, boxes} <- Boxes.clamp(boxes, sides, @max_batch, opts),
+         places = Enum.reduce(boxes, <<>>, &place_box(&2, &1, size, fit)),
+         {:ok, batch} <- batch({[mat], places, yuv}, mat, length(boxes), size, opts),
+         # The GPU is already at work while the placements are made.
+         do: {:ok, batch, Enum.map(boxes, &box_placement(&1, size, fit))}
+  end
+
+  # One pixel just outside the output leaves only padding.
+  defp place_box(places, nil, _size, _fit), do: place(places, {0, 0}, {1, 1}, {[1, 1], [-1, -1]})
+
+  defp place_box(places, {left, top, right, bottom}, size, fit) do
+    from = {bottom - top, right - left}
+    place(places, {top, left}, from, Fit.place(from, size, fit))
+  end
+
+  defp box_placement(nil, _size, _fit),
+    do: %{scale_x: 1.0, scale_y: 1.0, pad_x: 0.0, pad_y: 0.0, box: nil}
+
+  defp box_placement({left, top, right, bottom} = box, size, fit) do
+    from = {bottom - top, right - left}
+
+    %{scale_x: across, scale_y: down, pad_x: x, pad_y: y} =
+      Fit.placement(from, Fit.place(from, size, fit))
+
+    %{scale_x: across, scale_y: down, pad_x: x - left * across, pad_y: y - top * down, box: box}
+  end
+
+  defp place(places, {y, x}, {h, w}, {[rows, columns], [top, left]}) do
+    <<places::binary, y::64-native, x::64-native, h::64-native, w::64-native, rows::64-native,
+      columns::64-native, top::64-native, left::64-native>>
+  end
+
+  # `like` is a mat on the device of the result, or `[]`. An empty batch has no picture to say so.
+  defp batch({mats, _places, yuv} = job, like, n, {height, width}, opts) do
+    layout = Options.get!(opts, :layout, :nchw, {:in, [:nchw, :nhwc]})
+
+    counts = counts(if(mats == [], do: like, else: mats), yuv, opts)
+    {type, channels} = {type!(opts), channels!(counts, opts[:channels])}
+
+    {shape, axes} =
+      case layout do
+        :nchw -> {{n, length(channels), height, width}, nil}
+        :nhwc -> {{n, height, width, length(channels)}, [0, 3, 1, 2]}
+      end
+
+    as_nchw = &if(axes, do: View.permute(&1, axes), else: &1)
+    run(job, like, {type, shape}, as_nchw, recipe!(channels, {{:u, 8}, type}, opts), opts)
+  end
+
+  @spec from_yuv(term(), keyword()) :: Call.result(GpuMat.t())
+  def from_yuv(mat, opts) do
+    Options.check!(opts, [:mode | Yuv.keys()] ++ Placement.derived_options())
+    yuv = Yuv.options!(Keyword.take(opts, Yuv.keys()))
+    {frame, {h, w} = size} = Yuv.frame!(mat, yuv)
+    rgb? = Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr]}) == :rgb
+
+    recipe =
+      recipe!(if(rgb?, do: [0, 1, 2], else: [2, 1, 0]), {frame.type, frame.type},
+        filter: :nearest
+      )
+
+    places = place(<<>>, {0, 0}, size, Fit.place(size, size, :stretch))
+    run({[frame], places, yuv}, frame, {frame.type, {h, w, 3}}, &as_batch/1, recipe, opts)
   end
 
   @spec resize(term(), term(), keyword()) :: Call.result(GpuMat.t())
   def resize(mat, size, opts) do
     Options.check!(opts, @resizing ++ Placement.derived_options())
 
-    {%{shape: {h, w, c}} = picture, {height, width}} =
+    {%{shape: {h, w, _}} = picture, {height, width}} =
       {Picture.check!(mat, 1..4, :any), Picture.size!(size)}
 
     unless is_map_key(@pads, mat.type),
@@ -65,56 +125,44 @@ defmodule GpuMat.Image.Preprocess do
 
     shape = mat.shape |> put_elem(0, height) |> put_elem(1, width)
 
-    as_batch = fn dst ->
-      %{strides: {row, column, channel}} = Picture.check!(dst, 1..4, :any)
-      %{dst | shape: {1, c, height, width}, strides: {0, channel, row, column}}
-    end
-
-    recipe = recipe!(channels!([picture], nil), {mat.type, mat.type}, opts)
-
-    run(
-      [picture],
-      [Fit.place({h, w}, size, Fit.options!(opts))],
-      {mat.type, shape},
-      as_batch,
-      recipe,
-      opts
-    )
+    recipe = recipe!(channels!(counts([picture], nil, opts), nil), {mat.type, mat.type}, opts)
+    places = place(<<>>, {0, 0}, {h, w}, Fit.place({h, w}, size, Fit.options!(opts)))
+    run({[picture], places, nil}, picture, {mat.type, shape}, &as_batch/1, recipe, opts)
   end
 
-  defp run([first | _] = pictures, fits, output, as_nchw, recipe, opts) do
-    stream = CudaStream.option!(opts)
+  defp as_batch(picture) do
+    %{shape: {h, w, c}, strides: {row, column, channel}} = Picture.check!(picture, 1..4, :any)
+    %{picture | shape: {1, c, h, w}, strides: {0, channel, row, column}}
+  end
 
-    with {:ok, refs, numbers} <- pack(pictures, fits, [], <<>>),
-         {:ok, device} <- Mat.device(first) do
+  defp run({mats, places, yuv}, like, output, as_nchw, recipe, opts) do
+    {stream, frames} = {CudaStream.option!(opts), yuv && Tuple.delete_at(yuv, 3)}
+
+    with {:ok, refs, layouts} <- pack(mats, [], <<>>),
+         {:ok, device} <- if(like == [], do: {:ok, Device.option!([])}, else: Mat.device(like)) do
+      sources = {if(mats == [], do: {:u, 8}, else: hd(mats).type), refs, layouts, places}
+
       Buffer.produce(output, device, opts, fn dst ->
-        Data.change(
-          as_nchw.(dst),
-          &Native.preprocess(&1, {first.type, refs, numbers}, &2, recipe, stream)
-        )
+        Data.change(as_nchw.(dst), &Native.preprocess(&1, sources, &2, recipe, frames, stream))
       end)
     end
   end
 
-  # The pictures' resources, and their layouts and places as the words that the NIF reads.
-  defp pack([], [], refs, numbers), do: {:ok, Enum.reverse(refs), numbers}
+  # The pictures' resources, and their layouts as the words that the NIF reads.
+  defp pack([], refs, layouts), do: {:ok, Enum.reverse(refs), layouts}
 
-  defp pack([picture | pictures], [{[rows, columns], [top, left]} | fits], refs, numbers) do
+  defp pack([picture | pictures], refs, layouts) do
     with %{shape: {h, w, c}, strides: {row, column, channel}, offset: offset} <- picture,
          {:ok, ref} <- Mat.ref(picture) do
-      pack(pictures, fits, [ref | refs], <<
-        numbers::binary,
+      pack(pictures, [ref | refs], <<
+        layouts::binary,
         h::64-native,
         w::64-native,
         c::64-native,
         word!(row)::64-native,
         word!(column)::64-native,
         word!(channel)::64-native,
-        word!(offset)::64-native,
-        rows::64-native,
-        columns::64-native,
-        top::64-native,
-        left::64-native
+        word!(offset)::64-native
       >>)
     else
       {:error, _} = error -> error
@@ -127,22 +175,56 @@ defmodule GpuMat.Image.Preprocess do
   defp word!(bytes) when is_integer(bytes), do: -1
   defp word!(other), do: Options.malformed!("the mat's strides and offset to be integers", other)
 
-  defp pictures!(mat_struct(shape: {n, _, _, _}) = batch) when n in 1..@max_batch,
-    do: pictures!(Picture.unstack(batch))
+  defp sources!(list, yuv) when length(list) <= @max_batch, do: Enum.map(list, &source!(&1, yuv))
 
-  defp pictures!(mat_struct(shape: shape) = mat) when tuple_size(shape) != 4, do: pictures!([mat])
+  defp sources!(mat_struct(shape: shape) = mat, yuv) do
+    cond do
+      not if(yuv, do: Yuv.batch?(mat, yuv), else: match?({_, _, _, _}, shape)) ->
+        [source!(mat, yuv)]
 
-  defp pictures!(list) when length(list) in 1..@max_batch,
-    do: Enum.map(list, &Picture.check!(&1, 1..4))
+      elem(shape, 0) in 0..@max_batch ->
+        sources!(Picture.unstack(mat), yuv)
 
-  defp pictures!(other), do: Options.malformed!("1 to #{@max_batch} pictures", other)
+      true ->
+        too_many!(mat)
+    end
+  end
+
+  defp sources!(other, _yuv), do: too_many!(other)
+
+  @spec too_many!(term()) :: no_return()
+  defp too_many!(other), do: Options.malformed!("at most #{@max_batch} pictures", other)
+
+  defp source!(mat, nil) do
+    %{shape: {h, w, _}} = picture = Picture.check!(mat, 1..4)
+    {picture, {h, w}}
+  end
+
+  defp source!(mat, yuv), do: Yuv.frame!(mat, yuv)
 
   defp type!(opts),
     do:
       opts |> Keyword.get(:type, :f32) |> Type.normalize!() |> Options.cast!({:in, @types}, :type)
 
-  defp channels!(pictures, wanted) do
-    counts = for %{shape: {_, _, count}} when count > 1 <- pictures, uniq: true, do: count
+  # The numbers of channels among the pictures that are not grey.
+  defp counts(_mats, yuv, _opts) when yuv != nil, do: [3]
+
+  defp counts(mat_struct(shape: {0, _, _, count}), nil, _opts),
+    do: Enum.filter([count], &(&1 in 2..4))
+
+  # Without a picture, the options say what the pictures would have had.
+  defp counts([], nil, opts) do
+    lists =
+      for {key, list} when key in [:mean, :std, :scale, :pad] and length(list) in 1..4 <- opts,
+          do: length(list)
+
+    if opts[:channels], do: [], else: [List.first(lists, 3)]
+  end
+
+  defp counts(mats, nil, _opts),
+    do: for(%{shape: {_, _, count}} when count > 1 <- mats, uniq: true, do: count)
+
+  defp channels!(counts, wanted) do
     fewest = Enum.min(counts, fn -> 4 end)
 
     case {wanted, counts} do

@@ -278,9 +278,18 @@ defmodule GpuMat.Native do
           answer([result({made(), layout()} | nil)])
   def picture_decode(_tag, _inputs, _options, _stream), do: :erlang.nif_error(:not_loaded)
 
-  @spec preprocess(tag(), {GpuMat.type(), [reference()], binary()}, mat(), tuple(), stream()) ::
-          answer(nil)
-  def preprocess(_tag, _sources, _dst, _recipe, _stream), do: :erlang.nif_error(:not_loaded)
+  @spec preprocess(
+          tag(),
+          {GpuMat.type(), [reference()], binary(), binary()},
+          mat(),
+          tuple(),
+          {atom(), atom(), boolean()} | nil,
+          stream()
+        ) :: answer(nil)
+  def preprocess(_tag, _sources, _dst, _recipe, _yuv, _stream), do: :erlang.nif_error(:not_loaded)
+
+  @spec draw_boxes(tag(), mat(), binary(), {[byte()], pos_integer()}, stream()) :: answer(nil)
+  def draw_boxes(_tag, _picture, _boxes, _pen, _stream), do: :erlang.nif_error(:not_loaded)
 
   @spec convert(tag(), mat(), mat(), {float(), float()}, stream()) :: answer(nil)
   def convert(_tag, _src, _dst, _scale_shift, _stream), do: :erlang.nif_error(:not_loaded)

@@ -13,6 +13,7 @@ mod picture;
 
 pub use ops::cloud::transform;
 pub use ops::convert::convert;
+pub use ops::draw::draw_boxes;
 pub use ops::join::concatenate;
 pub use ops::kernel::{Argument, Kernel};
-pub use ops::resize::{Filter, Recipe, Source, preprocess};
+pub use ops::resize::{Filter, Format, Matrix, Place, Recipe, Yuv, preprocess};

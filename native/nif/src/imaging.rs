@@ -1,10 +1,10 @@
-//! Functions that resize, convert, join, move point clouds and run users' kernels, all on worker threads.
+//! Functions that resize, draw, convert, join, move point clouds and run users' kernels, all on worker threads.
 
 use gpu_mat_core::{DType, Grid, Layout, Mat, Promise, Reason, Result};
-use gpu_mat_imaging::{Argument, Filter, Kernel, Recipe, Source};
+use gpu_mat_imaging::{Argument, Filter, Format, Kernel, Matrix, Place, Recipe, Yuv};
 use rustler::{Atom, Binary, Env, NifUnitEnum, Resource, ResourceArc, Term};
 
-use crate::call::{Orphan, checked, later, later_from};
+use crate::call::{Orphan, checked, later, later_from, later_with};
 use crate::lists::with_list;
 use crate::runtime::node;
 use crate::terms::{self, Plain, argument};
@@ -18,6 +18,19 @@ enum FilterName {
     PillowBicubic,
 }
 
+#[derive(NifUnitEnum)]
+enum FormatName {
+    Nv12,
+    I420,
+    Yuyv,
+}
+
+#[derive(NifUnitEnum)]
+enum MatrixName {
+    Bt601,
+    Bt709,
+}
+
 struct KernelResource(Kernel);
 
 #[rustler::resource_impl]
@@ -29,18 +42,36 @@ fn array<'a, T: rustler::Decoder<'a>, const N: usize>(term: Term<'a>) -> Result<
     list.try_into().map_err(|_| Reason::Argument.because(format!("expected {N} numbers")))
 }
 
-fn source(resource: Term<'_>, dtype: DType, words: [u64; 11]) -> Result<Source> {
-    let [h, w, c, row, column, channel, offset, height, width, top, left] = words;
-    let layout = Layout::new(dtype, vec![h, w, c], vec![row, column, channel], offset)?;
-    Ok(Source {
-        mat: Mat { layout, reference: resource::reference(resource)? },
-        resized: [height, width].map(u64::cast_signed),
-        corner: [top, left].map(u64::cast_signed),
-    })
+/// The records of `N` words in a binary.
+fn records<const N: usize>(bytes: &[u8]) -> impl Iterator<Item = [i64; N]> {
+    bytes.as_chunks().0.as_chunks().0.iter().map(|words| words.map(i64::from_ne_bytes))
 }
 
-/// `sources` is `{type, resources, numbers}`. The numbers are a binary with the words that `source`
-/// takes for each image, because copying and decoding them as terms would delay the kernel.
+fn picture(resource: Term<'_>, dtype: DType, words: [i64; 7]) -> Result<Mat> {
+    let [h, w, c, row, column, channel, offset] = words.map(i64::cast_unsigned);
+    let layout = Layout::new(dtype, vec![h, w, c], vec![row, column, channel], offset)?;
+    Ok(Mat { layout, reference: resource::reference(resource)? })
+}
+
+fn place([y, x, h, w, rows, columns, top, left]: [i64; 8]) -> Place {
+    Place { origin: [y, x], size: [h, w], resized: [rows, columns], corner: [top, left] }
+}
+
+fn yuv((format, matrix, full_range): (FormatName, MatrixName, bool)) -> Yuv {
+    let format = match format {
+        FormatName::Nv12 => Format::Nv12,
+        FormatName::I420 => Format::I420,
+        FormatName::Yuyv => Format::Yuyv,
+    };
+    let matrix = match matrix {
+        MatrixName::Bt601 => Matrix::Bt601,
+        MatrixName::Bt709 => Matrix::Bt709,
+    };
+    Yuv::new(format, matrix, full_range)
+}
+
+/// `sources` is `{type, resources, layouts, places}`. The last two are binaries with the words that
+/// `picture` and `place` take, because copying and decoding them as terms would delay the kernel.
 #[rustler::nif]
 fn preprocess<'a>(
     env: Env<'a>,
@@ -48,6 +79,7 @@ fn preprocess<'a>(
     sources: Term<'a>,
     dst: Term<'a>,
     (filter, channels, pad, scale, shift): (FilterName, Term<'a>, Term<'a>, Term<'a>, Term<'a>),
+    frames: Option<(FormatName, MatrixName, bool)>,
     stream: Term<'a>,
 ) -> Term<'a> {
     checked(env, || {
@@ -63,17 +95,38 @@ fn preprocess<'a>(
             pad: array(pad)?,
             scale: array(scale)?,
             shift: array(shift)?,
+            yuv: frames.map(yuv),
         };
         let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
         Ok(later_from(tag, sources, move |sources| {
-            let (dtype, resources, numbers): (Term, Vec<Term>, Binary) =
+            let (dtype, resources, layouts, places): (Term, Vec<Term>, Binary, Binary) =
                 argument(sources, "images")?;
-            let (dtype, words) = (terms::dtype(dtype)?, numbers.as_chunks().0);
-            let mut sources = Vec::with_capacity(resources.len());
-            for (resource, words) in resources.into_iter().zip(words.as_chunks().0) {
-                sources.push(source(resource, dtype, words.map(u64::from_ne_bytes))?);
+            let (dtype, mut pictures) = (terms::dtype(dtype)?, Vec::with_capacity(resources.len()));
+            for (resource, words) in resources.into_iter().zip(records(&layouts)) {
+                pictures.push(picture(resource, dtype, words)?);
             }
-            gpu_mat_imaging::preprocess(node(), &sources, &dst, recipe, stream.as_ref())
+            let places: Vec<_> = records(&places).map(place).collect();
+            gpu_mat_imaging::preprocess(node(), &pictures, &places, &dst, recipe, stream.as_ref())
+        }))
+    })
+}
+
+/// `boxes` is a binary with four words for each: left, top, right and bottom.
+#[rustler::nif]
+fn draw_boxes<'a>(
+    env: Env<'a>,
+    tag: Term<'a>,
+    picture: Term<'a>,
+    boxes: Term<'a>,
+    (color, thickness): (Term<'a>, u16),
+    stream: Term<'a>,
+) -> Term<'a> {
+    checked(env, || {
+        let (picture, color, stream) =
+            (resource::mat(picture)?, array(color)?, streams::decode(stream)?);
+        Ok(later_with(tag, boxes, move |boxes| {
+            let boxes: Vec<_> = records(boxes).collect();
+            gpu_mat_imaging::draw_boxes(node(), &picture, &boxes, color, thickness, stream.as_ref())
         }))
     })
 }

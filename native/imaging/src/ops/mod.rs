@@ -3,6 +3,7 @@
 
 pub mod cloud;
 pub mod convert;
+pub mod draw;
 mod element;
 mod float8;
 pub mod join;

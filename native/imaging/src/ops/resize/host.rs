@@ -1,4 +1,4 @@
-//! Runs a plan on the CPU, one image per thread, with the same arithmetic as `kernels.cu`.
+//! Runs a plan on the CPU, one image per thread, with the same arithmetic as the kernels.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
@@ -7,15 +7,16 @@ use gpu_mat_core::{DType, Result, check_host_room};
 
 use super::plan::{Image, Plan};
 use super::taps::Taps;
+use super::yuv::Yuv;
 use crate::cores::cores;
 use crate::ops::element::{load, store};
 
 /// # Safety
 /// The addresses are those of the mats that the plan was made from.
-pub unsafe fn run(plan: &Plan, images: &[u64], dst: u64) -> Result<()> {
+pub unsafe fn run(plan: &Plan, pictures: &[u64], dst: u64) -> Result<()> {
     if plan.wide {
         // SAFETY: the caller's promise.
-        unsafe { resize_wide(plan, images[0], dst) };
+        unsafe { resize_wide(plan, pictures[0], dst) };
         return Ok(());
     }
     let next = AtomicUsize::new(0);
@@ -24,10 +25,10 @@ pub unsafe fn run(plan: &Plan, images: &[u64], dst: u64) -> Result<()> {
         let Some(image) = plan.images.get(index) else { return Ok(()) };
         let run = [resize::<1>, resize::<2>, resize::<3>, resize::<4>][plan.shape[1] as usize - 1];
         // SAFETY: each thread writes its own images' places in the batch.
-        unsafe { run(plan, image, images[index], dst + index as u64 * plan.strides[0])? };
+        unsafe { run(plan, image, pictures[image.picture], dst + index as u64 * plan.strides[0])? };
     };
     thread::scope(|scope| {
-        let helpers = (1..cores().min(images.len()))
+        let helpers = (1..cores().min(plan.images.len()))
             .filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok());
         let helpers: Vec<_> = helpers.collect();
         work().and(
@@ -39,32 +40,31 @@ pub unsafe fn run(plan: &Plan, images: &[u64], dst: u64) -> Result<()> {
 /// # Safety
 /// As for `run`, with `dst` at this image's place in the batch.
 unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64) -> Result<()> {
+    if let Some(yuv) = plan.recipe.yuv.filter(|_| only_converts(plan, image)) {
+        // SAFETY: the caller's promise.
+        unsafe { convert::<C>(plan, image, yuv, src, dst) };
+        return Ok(());
+    }
     let ([y, x], recipe) = (&taps(plan, image), &plan.recipe);
-    let channels = recipe.channels.map(|channel| channel * image.channel);
+    let picture = &plan.pictures[image.picture];
+    let channels = recipe.channels.map(|channel| channel * picture.channel);
     let (two_taps, width) = (recipe.filter.has_two_taps(), x.visible.len());
     // Each source row, resized horizontally when it is first needed and dropped after its last use.
     let mut rows = std::collections::BTreeMap::<usize, Vec<[i32; C]>>::new();
-    let across = |row: usize| -> Vec<[i32; C]> {
-        let pixel = |column: usize| {
-            let at = src + row as u64 * image.row + column as u64 * image.column;
-            // SAFETY: the taps name only pixels of the image, and the channels are its own.
-            let level = |c: usize| unsafe { ((at + channels[c]) as *const u8).read() };
-            std::array::from_fn::<_, C, _>(|c| i32::from(level(c)))
-        };
-        let mix = |i| {
-            let columns = x.sources(i);
-            if two_taps {
-                let (a, b) = (pixel(columns.start), pixel(columns.end - 1));
-                return std::array::from_fn(|c| {
-                    (a[c] * x.weight(i, 0) + b[c] * x.weight(i, 1)) >> 4
-                });
-            }
-            columns
-                .enumerate()
-                .fold([HALF; C], |sum, (tap, column)| add(sum, pixel(column), x.weight(i, tap)))
-                .map(clip)
-        };
-        (0..width).map(mix).collect()
+    let resized = |row: usize| -> Vec<[i32; C]> {
+        if let Some(yuv) = &recipe.yuv {
+            let line = yuv.line(picture, row as u64);
+            return across(x, two_taps, |column| {
+                // SAFETY: the taps name only pixels of the frame.
+                let rgb = unsafe { yuv.read((src, picture), line, column as u64) };
+                std::array::from_fn(|c| rgb[recipe.channels[c] as usize])
+            });
+        }
+        across(x, two_taps, |column| {
+            let at = src + row as u64 * picture.row + column as u64 * picture.column;
+            // SAFETY: the taps name only pixels of the picture, and the channels are its own.
+            std::array::from_fn(|c| i32::from(unsafe { ((at + channels[c]) as *const u8).read() }))
+        })
     };
     let mut levels = vec![[0; C]; width];
     for row in 0..plan.shape[2] as usize {
@@ -74,7 +74,7 @@ unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64)
             let sources = y.sources(j);
             check_host_room((sources.len() * width * size_of::<[i32; C]>()) as u64)?;
             rows = rows.split_off(&sources.start);
-            sources.clone().for_each(|row| _ = rows.entry(row).or_insert_with(|| across(row)));
+            sources.clone().for_each(|row| _ = rows.entry(row).or_insert_with(|| resized(row)));
             if two_taps {
                 let (pairs, weights) = (
                     rows[&sources.start].iter().zip(&rows[&(sources.end - 1)]),
@@ -116,11 +116,61 @@ unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64)
     Ok(())
 }
 
+/// One source row, resized horizontally.
+fn across<const C: usize>(
+    x: &Taps,
+    two_taps: bool,
+    pixel: impl Fn(usize) -> [i32; C],
+) -> Vec<[i32; C]> {
+    let mix = |i| {
+        let columns = x.sources(i);
+        if two_taps {
+            let a = pixel(columns.start);
+            let b = if columns.len() == 1 { a } else { pixel(columns.end - 1) };
+            return std::array::from_fn(|c| (a[c] * x.weight(i, 0) + b[c] * x.weight(i, 1)) >> 4);
+        }
+        columns
+            .enumerate()
+            .fold([HALF; C], |sum, (tap, column)| add(sum, pixel(column), x.weight(i, tap)))
+            .map(clip)
+    };
+    (0..x.visible.len()).map(mix).collect()
+}
+
+/// Whether each output pixel is one pixel of the picture, with its levels unchanged.
+fn only_converts(plan: &Plan, image: &Image) -> bool {
+    let channels = plan.shape[1] as usize;
+    plan.dtype == DType::U8
+        && (0..channels).all(|c| (plan.recipe.scale[c], plan.recipe.shift[c]) == (1.0, 0.0))
+        && image.fits.iter().all(|fit| (fit.from, fit.to, fit.corner) == (fit.frame, fit.frame, 0))
+}
+
+/// Turns a YUV frame into bytes several times as fast as `resize` would.
+///
+/// # Safety
+/// As for `resize`, and `only_converts` holds.
+unsafe fn convert<const C: usize>(plan: &Plan, image: &Image, yuv: Yuv, src: u64, dst: u64) {
+    let (frame, [_, plane, down, across]) = (plan.pictures[image.picture], plan.strides);
+    let ([top, left], channels) = (image.fits.map(|fit| fit.origin as u64), plan.recipe.channels);
+    for row in 0..plan.shape[2] {
+        let line = yuv.line(&frame, top + row);
+        for column in 0..plan.shape[3] {
+            // SAFETY: the pixel is in the frame's window.
+            let rgb = unsafe { yuv.read((src, &frame), line, left + column) };
+            for (c, &channel) in (0..).zip(&channels[..C]) {
+                let at = dst + c * plane + row * down + column * across;
+                // SAFETY: the channel, row and column are within this image's place in the batch.
+                unsafe { (at as *mut u8).write(rgb[channel as usize] as u8) };
+            }
+        }
+    }
+}
+
 /// # Safety
 /// As for `run`. The source's elements are aligned.
 unsafe fn resize_wide(plan: &Plan, src: u64, dst: u64) {
-    let (image, recipe) = (&plan.images[0], &plan.recipe);
-    let [y, x] = &taps(plan, image);
+    let (image, recipe) = (&plan.pictures[0], &plan.recipe);
+    let [y, x] = &taps(plan, &plan.images[0]);
     // Pillow keeps whole numbers between its two passes, and OpenCV does not.
     let whole = plan.dtype == DType::U16 && !recipe.filter.has_two_taps();
     let [_, channels, height, width] = plan.shape.map(|size| size as usize);
@@ -154,7 +204,7 @@ fn mix(taps: &Taps, position: usize, value: impl Fn(u64) -> f32) -> f32 {
 }
 
 fn taps(plan: &Plan, image: &Image) -> [Taps; 2] {
-    image.fits.map(|index| Taps::new(plan.fits[index], plan.recipe.filter, plan.wide))
+    image.fits.map(|fit| Taps::new(fit, plan.recipe.filter, plan.wide))
 }
 
 const HALF: i32 = 1 << 21;

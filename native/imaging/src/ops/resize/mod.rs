@@ -1,12 +1,14 @@
-//! Turns images of any sizes into a model's batch: resizes, pads, reorders and normalises them in
-//! one pass. A `plan` says what to do, and `gpu` or `host` does it.
+//! Turns pictures, YUV frames or parts of them into a model's batch: resizes, pads, reorders and
+//! normalises them in one pass. A `plan` says what to do, and `gpu` or `host` does it.
 
 mod gpu;
 mod host;
 mod plan;
 mod run;
 mod taps;
+mod yuv;
 
-pub use plan::{Recipe, Source};
+pub use plan::{Place, Recipe};
 pub use run::preprocess;
 pub use taps::Filter;
+pub use yuv::{Format, Matrix, Yuv};

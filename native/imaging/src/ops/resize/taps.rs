@@ -1,10 +1,10 @@
 //! Which source pixels make each output pixel along one axis, and with what weights. The
-//! arithmetic is OpenCV's or Pillow's own, so that the results are too. A GPU makes its own tables,
-//! in `describe` of `kernels.cu`.
+//! arithmetic is OpenCV's or Pillow's own, so that the results are too. A GPU works out its own,
+//! in `direct.cuh` or in `describe` of `kernels.cu`.
 
 use std::ops::Range;
 
-/// How pixels are mixed. `kernels.cu` has these in the same order.
+/// How pixels are mixed. `common.cuh` has these in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Filter {
     /// OpenCV's `INTER_NEAREST`.
@@ -25,10 +25,11 @@ impl Filter {
     }
 }
 
-/// One axis of one image: `from` pixels become `to`, the first of which is at `corner` in a frame
-/// of `frame` pixels.
+/// One axis of one image: the `from` pixels at `origin` become `to`, the first of which is at
+/// `corner` in a frame of `frame` pixels.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Fit {
+    pub origin: i64,
     pub from: i64,
     pub to: i64,
     pub corner: i64,
@@ -80,7 +81,9 @@ impl Taps {
             } else {
                 pillow(fit, filter, at as i64 - fit.corner, &mut weights)
             };
-            let column = [first as i32, count as i32].into_iter().chain(weights.iter().map(entry));
+            let column = [(fit.origin + first) as i32, count as i32]
+                .into_iter()
+                .chain(weights.iter().map(entry));
             column.enumerate().for_each(|(row, value)| table[row * len + index] = value);
         }
         Self { visible, table }
