@@ -1,6 +1,7 @@
 defmodule GpuMat.Channel do
   @moduledoc """
-  A publisher of frames from a fixed ring of buffers, to subscribers on any nodes.
+  A publisher of frames from a fixed ring of buffers, to subscribers on any nodes. Python processes
+  publish and subscribe too, by `address/2`.
 
       iex> {:ok, channel} = GpuMat.Channel.start_link(type: :u8, shape: {2, 2}, capacity: 2)
       iex> {:ok, subscription} = GpuMat.Channel.subscribe(channel)
@@ -27,11 +28,10 @@ defmodule GpuMat.Channel do
   exchange gets at least 100 ms.
   """
 
-  alias GpuMat.{CudaStream, Error, Native}
+  alias GpuMat.{CudaStream, Error}
   alias GpuMat.Args.Options
-  alias GpuMat.Channel.{Client, Frames, Receiver, Server, Subscriber, Subscription}
-  alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Channel.{Client, Frames, Publisher, Receiver, Server, Subscriber, Subscription}
+  alias GpuMat.Native.Call
   alias GpuMat.Sharing.Address
 
   @typedoc "The last element of a `{:gpu_mat_frame, ref, delivery}` message."
@@ -63,17 +63,12 @@ defmodule GpuMat.Channel do
   @doc """
   A writable frame, once one is free. It holds an older frame's bytes. For the channel's own node.
 
-  The loan ends with `publish/4`, with `GpuMat.release/2`, or when the caller exits.
+  The loan ends with `publish/4`, with `GpuMat.release/2`, or when the caller exits. A
+  `:timeout` names who holds the frames.
   """
   @spec loan(GenServer.server(), timeout()) :: GpuMat.result(GpuMat.t())
-  def loan(channel, timeout \\ @default_timeout) do
-    deadline = timeout |> Options.cast!(:timeout, :timeout) |> Deadline.new()
-
-    # The channel enforces the deadline, and not the caller, so that no frame is loaned to a caller
-    # that has stopped waiting.
-    with {:ok, pid} <- Client.find_local(channel, deadline),
-         do: Client.call(pid, {:loan, timeout, deadline}, :infinity)
-  end
+  def loan(channel, timeout \\ @default_timeout),
+    do: Publisher.loan(channel, Options.cast!(timeout, :timeout, :timeout))
 
   @doc """
   Waits for the writes to a loaned frame, releases it, and sends it to the subscribers with `meta`.
@@ -91,16 +86,8 @@ defmodule GpuMat.Channel do
       {2, 3}
   """
   @spec publish(GenServer.server(), GpuMat.t(), term(), keyword()) :: GpuMat.status()
-  def publish(channel, frame, meta \\ nil, opts \\ []) do
-    stream = CudaStream.only_option!(opts)
-
-    # The layout is checked first: a failure must leave the loan as it was.
-    with {:ok, pid} <- Client.find_local(channel, Deadline.new(@default_timeout)),
-         {:ok, {ref, layout}, _device} <- Mat.located(frame),
-         {:ok, sealed} <- Call.run(&Native.end_loan(&1, ref, pid, stream)) do
-      GenServer.cast(pid, {:publish, sealed, layout, meta})
-    end
-  end
+  def publish(channel, frame, meta \\ nil, opts \\ []),
+    do: Publisher.publish(channel, frame, meta, CudaStream.only_option!(opts))
 
   @doc """
   Subscribes the caller to the frames that are published from now on, until `unsubscribe/2` or
@@ -137,7 +124,8 @@ defmodule GpuMat.Channel do
   The next frame and its `meta`.
 
   `timeout` covers the wait and the opening, which always gets at least 100 ms. A frame that has not
-  opened by then is the result of the next call.
+  opened by then is the result of the next call. If no frame comes because too many are held, the
+  `:timeout` names who holds them.
 
   After the last frame it gives `:closed` if the channel was stopped, `:owner_down` if it crashed,
   and `:unreachable` if its node was lost.
@@ -214,6 +202,40 @@ defmodule GpuMat.Channel do
     with {:ok, pid} <- Address.whereis(channel, deadline, :timeout),
          do: Client.call(pid, :info, deadline)
   end
+
+  @doc """
+  The text by which a Python process on the channel's machine reaches it, as
+  `gpu_mat.Channel(address)`. It can go into `init:` or on a command line. It lasts as long as the
+  channel's process: one that restarts has a new address. Takes `:timeout`, 5,000 ms by default.
+
+      iex> {:ok, channel} = GpuMat.Channel.start_link(type: :u8, shape: {2}, capacity: 2)
+      iex> {:ok, address} = GpuMat.Channel.address(channel)
+      iex> address =~ ~r/^gpumat:[\\w-]+$/
+      true
+  """
+  @spec address(GenServer.server(), keyword()) :: GpuMat.result(String.t())
+  def address(channel, opts \\ []) do
+    deadline = opts |> Options.check!([:timeout]) |> Address.deadline!()
+
+    with {:ok, pid} <- Address.whereis(channel, deadline, :timeout),
+         {:ok, true} <- Client.native?(pid, deadline),
+         {:ok, token} <- Client.call(pid, :address, deadline) do
+      {:ok, "gpumat:" <> Base.url_encode64(token, padding: false)}
+    else
+      {:ok, false} ->
+        Call.error(
+          :unsupported,
+          "the node of #{inspect(channel)} runs a GpuMat whose channels have no address: upgrade it there"
+        )
+
+      {:error, _} = error ->
+        error
+    end
+  end
+
+  @doc "Like `address/2`, but raises."
+  @spec address!(GenServer.server(), keyword()) :: String.t()
+  def address!(channel, opts \\ []), do: Call.unwrap!(address(channel, opts))
 
   @doc "Like `info/2`, but raises."
   @spec info!(GenServer.server(), keyword()) :: %{atom() => non_neg_integer()}

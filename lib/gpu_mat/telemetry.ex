@@ -5,7 +5,7 @@ defmodule GpuMat.Telemetry do
   | Event | When | Measurements | Metadata |
   |---|---|---|---|
   | `[:gpu_mat, :allocate]` | A call has made a buffer, new or from the cache | `bytes` | `type`, `shape`, `device`, `label` |
-  | `[:gpu_mat, :share]` | A handle was made, or a channel's frame sent to one subscriber | `bytes` | `type`, `shape`, `access`, `opens`, `ttl`, `move` |
+  | `[:gpu_mat, :share]` | A handle was made, or `GpuMat.Channel.publish/4` has a frame for one subscriber | `bytes` | `type`, `shape`, `access`, `opens`, `ttl`, `move` |
   | `[:gpu_mat, :open]` | A handle or a frame was opened | `bytes` | `type`, `shape`, `device`, `access`, `origin` |
   | `[:gpu_mat, :copy_fallback]` | An open could not map the memory, and copied it | `bytes`, `duration` | `node`, `reason`, `message` |
   | `[:gpu_mat, :load]` | `GpuMat.Safetensors.load/2` begins to read, has read more (about five times a second), or has read all | `bytes`, `total`, `duration` | `path`, `device` |

@@ -307,7 +307,7 @@ defmodule GpuMat.ChannelTest do
     assert reason(Channel.publish(channel, orphan)) == :released
 
     impatient = spawn(fn -> Channel.loan(channel, :infinity) end)
-    eventually(fn -> not Channel.Borrowers.empty?(:sys.get_state(channel).borrowers) end)
+    eventually(fn -> Process.info(impatient, :status) == {:status, :waiting} end)
     Process.exit(impatient, :kill)
     Process.delete(:loans)
     collect_everything()

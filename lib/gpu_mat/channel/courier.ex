@@ -1,50 +1,44 @@
 defmodule GpuMat.Channel.Courier do
   @moduledoc false
-  # The process that issues a handle for each of one subscriber's frames, and sends them to that
-  # subscriber's `GpuMat.Channel.Inlet`. With one courier for each subscriber, that work runs in
-  # parallel, and a full link suspends only the courier and not the channel. For the same reason it
-  # is the courier that monitors the inlet.
+  # The process that serves one subscription on the channel's node. It monitors the subscriber's
+  # `GpuMat.Channel.Inlet`, so that a full link suspends only the courier and not the channel.
   #
-  # A message between nodes costs more than issuing a handle, so frames are batched. One message is
+  # It also relays the frames of a subscriber that cannot attach to the hub: one on another machine,
+  # or of the first release. Messages between nodes are dear, so frames are batched. One message is
   # under way at a time, and the frames that come before its `:ack` go together in the next. A frame
   # thus waits only if it follows another within a round trip.
   #
   # Protocol: `{:frames, courier, deliveries}` and its `:ack` pass between nodes that may run
   # different versions, and must keep working.
 
-  import GpuMat.Native.Terms, only: [terms: 1]
   alias GpuMat.Native
-  alias GpuMat.Channel.Ring
-  alias GpuMat.Diagnostics.Events
+  alias GpuMat.Channel.Meta
   alias GpuMat.Native.Call
-  alias GpuMat.Runtime.{Config, Deadline}
-  alias GpuMat.Sharing.Watcher
+  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Sharing.{InPlace, Watcher}
 
-  @pause_at_limit 10
+  @doc """
+  Gives the courier and, if it relays, the mailbox for the hub to send to. The caller is sent
+  `{:lost, ref}` when the inlet has ended, and answers with `cancel/2`.
+  """
+  @spec start_link(reference(), Watcher.entry(), {pid(), reference()}, boolean()) ::
+          {pid(), reference() | nil}
+  def start_link(hub, watch, {inlet, ref}, relays?) do
+    state = %{channel: self(), hub: hub, watch: watch, inlet: inlet, ref: ref, mailbox: nil}
 
-  @doc "The caller is sent `{:lost, id}` when the inlet has ended, and answers with `cancel/2`."
-  @spec start_link(Ring.id(), pid(), pid()) :: pid()
-  def start_link(id, subscriber, inlet) do
-    lost = {self(), {:lost, id}}
+    courier =
+      spawn_link(fn ->
+        Process.flag(:trap_exit, true)
+        Process.monitor(inlet)
+        loop(state, :idle)
+      end)
 
-    spawn_link(fn ->
-      tag = 2 ** 62 + System.unique_integer([:positive])
-      # The watch revokes the subscriber's unopened frames if it is lost after the channel has
-      # ended.
-      watch = Watcher.watch({subscriber, :down})
-      Process.monitor(inlet)
-      loop(%{inlet: inlet, lost: lost, tag: tag, watch: watch, place: Config.place()}, :idle)
-    end)
+    mailbox = if relays?, do: Native.mailbox_new(courier, nil, courier)
+    send(courier, {:keep, mailbox})
+    {courier, mailbox}
   end
 
-  @typedoc "The view that was published, and the rest of its delivery."
-  @type frame ::
-          {Native.mat(), seq :: pos_integer(), skipped :: non_neg_integer(), meta :: term()}
-
-  @spec deliver(pid(), frame(), Native.receipt()) :: term()
-  def deliver(courier, frame, receipt), do: send(courier, {:deliver, frame, receipt})
-
-  @doc "Tells the courier to revoke the frames that were not opened, call `done`, and exit."
+  @doc "Tells the courier to call `done` and exit. The hub must have revoked its unopened frames."
   @spec cancel(pid(), (-> term())) :: term()
   def cancel(courier, done), do: send(courier, {:cancel, done})
 
@@ -82,79 +76,41 @@ defmodule GpuMat.Channel.Courier do
   # `batch` is `:idle`, or the frames that wait for the last message's acknowledgement.
   defp loop(state, batch) do
     receive do
-      {:deliver, frame, receipt} ->
-        # A share that fails drops its receipt, which would free the slot before the next try. So
-        # keep a second reference to the receipt until the share has succeeded.
-        Native.hold_receipt(receipt)
-        share(state, batch, frame, receipt)
+      {:gpu_mat_frame, _, {token, seq, skipped, meta}} ->
+        delivery = {token, seq, skipped, Meta.decode(meta)}
+        loop(state, if(batch == :idle, do: flush(state, [delivery]), else: [delivery | batch]))
 
       :ack ->
         loop(state, flush(state, batch))
 
+      {:keep, mailbox} ->
+        loop(%{state | mailbox: mailbox}, batch)
+
       {:DOWN, _, _, _, _} ->
-        report_lost(state)
+        send(state.channel, {:lost, state.ref})
         loop(state, batch)
 
       {:cancel, done} ->
-        revoke(state, done)
+        done.()
 
       :finish ->
         flush(state, batch)
-    end
-  end
 
-  defp share(state, batch, {mat, seq, skipped, meta} = frame, receipt) do
-    terms = terms(tags: [state.tag, elem(state.watch, 1)], receipt: receipt)
-
-    case Call.run(&Native.share(&1, mat, terms, state.place)) do
-      {:ok, token} ->
+      {:EXIT, _channel, _reason} ->
+        # A channel that was killed may not have ended its hub yet.
+        Call.run(&Native.channel_close(&1, state.hub, true))
         Watcher.tagged(state.watch)
-        Events.shared(mat, terms)
-        delivery = {token, seq, skipped, meta}
-        batch = if batch == :idle, do: flush(state, [delivery]), else: [delivery | batch]
-        Native.drop_receipt(receipt)
-        loop(state, batch)
-
-      # The node has too many unopened handles. The frame waits until some have been opened.
-      {:error, %{reason: :limit}} ->
-        receive do
-          :ack ->
-            share(state, flush(state, batch), frame, receipt)
-
-          {:DOWN, _, _, _, _} ->
-            report_lost(state)
-            share(state, batch, frame, receipt)
-
-          {:cancel, done} ->
-            give_up(receipt)
-            revoke(state, done)
-        after
-          @pause_at_limit -> share(state, batch, frame, receipt)
-        end
-
-      {:error, error} ->
-        raise error
+        revoke(if(batch == :idle, do: [], else: batch))
     end
   end
 
-  defp report_lost(%{lost: {channel, message}}), do: send(channel, message)
-
-  # Drops the receipts of this frame and of those still in the mailbox, which frees their slots.
-  defp give_up(receipt) do
-    Native.drop_receipt(receipt)
-
+  # Frames that would arrive after the news of the channel's end are of no use.
+  defp revoke(unsent) do
     receive do
-      {:deliver, _frame, next} ->
-        Native.hold_receipt(next)
-        give_up(next)
+      {:gpu_mat_frame, _, delivery} -> revoke([delivery | unsent])
     after
-      0 -> :ok
+      0 -> for {token, _, _, _} <- unsent, do: InPlace.revoke(token)
     end
-  end
-
-  defp revoke(state, done) do
-    Call.run(&Native.revoke_tag(&1, state.tag))
-    done.()
   end
 
   defp flush(_state, nothing) when nothing in [:idle, []], do: :idle

@@ -11,8 +11,6 @@ defmodule GpuMat.Channel.Probe do
   #   3. if all slots are on loan too, an error that carries a revoked handle. Opening that gives
   #      `:expired` only if the subscriber reaches the owner and sees the device.
 
-  import GpuMat.Native.Terms, only: [terms: 1]
-
   alias GpuMat.{Error, Handle, Native}
   alias GpuMat.Args.Placement
   alias GpuMat.Memory.Buffer
@@ -37,12 +35,9 @@ defmodule GpuMat.Channel.Probe do
          do: {:ok, handle.token}
   end
 
-  @doc "Shares an empty view of a slot. The receipt comes back even if this fails."
-  @spec share_slot(Native.mat(), Native.receipt()) :: Call.result(binary())
-  def share_slot({ref, _layout}, receipt) do
-    empty = {ref, {{:u, 8}, {0}, {1}, 0}}
-    Call.run(&Native.share(&1, empty, terms(ttl: @ttl, receipt: receipt), Config.place()))
-  end
+  @doc "Shares an empty view of a slot, or gives nil if all are on loan."
+  @spec share_slot(reference()) :: Call.result(binary() | nil)
+  def share_slot(hub), do: Call.wrap(Native.channel_probe(hub, @ttl))
 
   @doc "Runs in the subscriber, on the channel's answer to `:probe`."
   @spec check(Call.result(binary()), Deadline.t()) :: GpuMat.status()

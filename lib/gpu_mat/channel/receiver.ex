@@ -6,24 +6,28 @@ defmodule GpuMat.Channel.Receiver do
   # opener, goes on opening it. The subscriber notes the opener in its process dictionary, and its
   # next `recv/2` waits for the opener's result.
 
+  require Logger
   alias GpuMat.{Error, Handle}
-  alias GpuMat.Channel.Subscription
+  alias GpuMat.Channel.{Client, Meta, Subscription}
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.Call
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.{Distribution, InPlace, Open, Share}
+
+  # A wait of this many milliseconds makes the subscriber ask whether it is starving.
+  @starving 2_000
 
   @type received :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
 
   @spec recv(Subscription.t(), timeout()) :: received()
   def recv(%Subscription{ref: ref} = subscription, timeout) do
     case Process.get({__MODULE__, ref}) do
-      nil -> await_frame(subscription, timeout, Deadline.new(timeout))
+      nil -> await_frame(subscription, timeout, Deadline.new(timeout), min(timeout, @starving))
       opener -> await_opener(ref, opener, timeout)
     end
   end
 
-  defp await_frame(%{ref: ref} = subscription, timeout, deadline) do
+  defp await_frame(%{ref: ref} = subscription, timeout, deadline, wait) do
     receive do
       {:gpu_mat_frame, ^ref, delivery} ->
         open_by(subscription, delivery, timeout, deadline)
@@ -33,8 +37,33 @@ defmodule GpuMat.Channel.Receiver do
         send(self(), down)
         ended(reason)
     after
-      timeout -> Call.error(:timeout, "no frame arrived within #{timeout} ms")
+      wait ->
+        if wait == timeout or Deadline.left(deadline) == 0 do
+          why = if timeout > 0, do: explain(subscription)
+          Call.error(:timeout, "no frame arrived within #{timeout} ms#{why && ": " <> why}")
+        else
+          warn_if_starving(subscription)
+          await_frame(subscription, timeout, deadline, Deadline.left(deadline))
+        end
     end
+  end
+
+  # Once for each subscription.
+  defp warn_if_starving(%{ref: ref} = subscription) do
+    with nil <- Process.get({__MODULE__, :warned, ref}),
+         why when is_binary(why) <- explain(subscription) do
+      Process.put({__MODULE__, :warned, ref}, true)
+      Logger.warning("a subscriber to a GpuMat.Channel is starving: #{why}")
+    end
+  end
+
+  # Who holds the frames, if that is why none comes and the channel says so in time.
+  defp explain(%{explains?: false}), do: nil
+
+  defp explain(%{channel: channel, ref: ref}) do
+    with {:ok, why} <- Client.call(channel, {:explain, ref}, Deadline.new(0)),
+         do: why,
+         else: (_silent -> nil)
   end
 
   defp open_by(subscription, delivery, :infinity, _deadline),
@@ -91,17 +120,19 @@ defmodule GpuMat.Channel.Receiver do
   def open({token, _, _, _} = delivery, opts), do: finish(Open.open_token(token, opts), delivery)
 
   defp finish({:ok, mat}, {_token, seq, skipped, meta}),
-    do: {:ok, %{mat | frame: %{seq: seq, skipped: skipped}}, meta}
+    do: {:ok, %{mat | frame: %{seq: seq, skipped: skipped}}, Meta.decode(meta)}
 
   defp finish({:error, error}, {token, _seq, _skipped, meta}) do
     # Revoke the frame's handle, or it would count against :max_held until the subscription ends.
     with {:ok, handle} <- Handle.from_binary(token), do: spawn(Share, :revoke, [handle])
-    {:error, %{error | meta: meta}}
+    {:error, %{error | meta: Meta.decode(meta)}}
   end
 
   @doc "Empties the mailbox of a subscription that has ended."
   @spec flush(reference(), Deadline.t()) :: :ok
   def flush(ref, deadline) do
+    Process.delete({__MODULE__, :warned, ref})
+
     with {pid, monitor} <- Process.delete({__MODULE__, ref}) do
       Process.exit(pid, :kill)
 

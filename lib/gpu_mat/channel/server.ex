@@ -1,31 +1,24 @@
 defmodule GpuMat.Channel.Server do
   @moduledoc false
-  # The process of a channel. It owns the ring's buffers and lends them to writers.
-  # `GpuMat.Channel.Ring` decides who gets which frame, and couriers send the frames.
-  #
-  # Subscribers send no message when they release a frame. Instead each loan and each delivery
-  # carries a *receipt*, a number that encodes the slot and its user. The NIF gives the receipt back
-  # when the last handle and lease under it have ended, however they end. The server collects
-  # returned receipts whenever it runs, and asks to be woken for them only while a borrower or a
-  # frame is waiting.
+  # The process of a channel. It allocates the ring, starts the NIF's *hub* on it, and keeps the list
+  # of subscribing processes. The hub lends the buffers and delivers the frames, so neither passes
+  # through this process.
   #
   # The server never signals another node itself, since a full link would suspend it.
   #
-  # Protocol: subscribers may run other versions, so the calls `:info`, `:probe`, `:subscribe`,
-  # `:subscriptions` and `:unsubscribe`, and their replies, must keep working.
+  # Protocol: subscribers may run other versions, so its calls and their replies must keep working.
 
   use GenServer
+  require Logger
   alias GpuMat.Native
   alias GpuMat.Args.{Layout, Options, Type}
-  alias GpuMat.Channel.{Borrowers, Courier, Probe, Ring}
+  alias GpuMat.Channel.{Courier, Probe}
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Sharing.{Distribution, Share}
+  alias GpuMat.Runtime.Config
+  alias GpuMat.Sharing.{Distribution, Share, Watcher}
 
   @max_capacity 4096
-  @loan Ring.loan_id()
-  # The id in a probe's receipt. The subscribers' ids follow.
-  @probe @loan + 1
   @finish_patience 1_000
 
   @spec start_link(keyword()) :: GenServer.on_start()
@@ -36,37 +29,31 @@ defmodule GpuMat.Channel.Server do
 
     {type, shape} = {Type.normalize!(opts[:type]), Layout.shape!(opts[:shape])}
     new = &Buffer.new(type, shape, &1)
-    # A loan that its borrower has dropped lasts while this process has a copy on its heap.
-    # Hibernating collects that copy.
-    GenServer.start_link(
-      __MODULE__,
-      {capacity, new, placement},
-      [hibernate_after: 1_000] ++ Keyword.take(opts, [:name])
-    )
+    name = Keyword.take(opts, [:name])
+    GenServer.start_link(__MODULE__, {opts[:name], capacity, new, placement}, name)
   end
 
   @impl true
-  def init({capacity, new, placement}) do
+  def init({name, capacity, new, placement}) do
     Process.flag(:trap_exit, true)
 
-    case allocate(capacity, new, placement) do
-      {:ok, [{slot, revoked} | _] = slots, placement} ->
-        {:ok,
-         %{
-           slots: slots |> Enum.map(&Call.unwrap!(Mat.to_native(elem(&1, 0)))) |> List.to_tuple(),
-           probe: {[device: slot.device] ++ Keyword.take(placement, [:memory]), revoked},
-           ring: Ring.new(capacity),
-           returns: Native.returns_new(),
-           borrowers: Borrowers.new(),
-           subscribers: %{},
-           # The id of each subscription's reference, and the subscriptions of each process.
-           ids: %{},
-           by_pid: %{},
-           next_id: @probe + 1
-         }}
-
-      {:error, error} ->
-        {:stop, error}
+    with {:ok, [{slot, revoked} | _] = slots, placement} <- allocate(capacity, new, placement),
+         ring = Enum.map(slots, &Call.unwrap!(Mat.to_native(elem(&1, 0)))),
+         {:ok, hub} <- Call.run(&Native.channel_start(&1, {ring, revoked.token})) do
+      {:ok,
+       %{
+         name: name || self(),
+         hub: hub,
+         ring: ring,
+         # A handle that opens nothing, but names the owner and proves the right to attach.
+         address: revoked,
+         placement: [device: slot.device] ++ Keyword.take(placement, [:memory]),
+         # Each subscription by its reference, and the subscriptions of each process.
+         subscribers: %{},
+         by_pid: %{}
+       }}
+    else
+      {:error, error} -> {:stop, error}
     end
   end
 
@@ -88,25 +75,15 @@ defmodule GpuMat.Channel.Server do
   end
 
   @impl true
-  def handle_call({:loan, timeout, deadline}, from, state) do
-    state = advance(state)
-
-    case Borrowers.empty?(state.borrowers) and Ring.loan(state.ring) do
-      {slot, ring} ->
-        {:reply, loan(state, slot, from), %{state | ring: ring}}
-
-      _must_wait ->
-        borrowers = Borrowers.add(state.borrowers, {from, timeout}, deadline)
-        {:noreply, advance(%{state | borrowers: borrowers})}
-    end
-  end
-
   def handle_call(:info, from, state) do
-    state = advance(state)
-    reply(from, {:ok, Ring.info(state.ring)}, state)
+    {:ok, {capacity, free, subscribers, seq}} = Native.channel_info(state.hub)
+    info = %{capacity: capacity, free: free, subscribers: subscribers, seq: seq}
+    reply(from, {:ok, info}, state)
   end
 
-  def handle_call(:probe, from, %{probe: {placement, _}} = state) do
+  def handle_call(:address, from, state), do: reply(from, {:ok, state.address.token}, state)
+
+  def handle_call(:probe, from, %{placement: placement} = state) do
     channel = self()
 
     spawn(fn ->
@@ -122,7 +99,7 @@ defmodule GpuMat.Channel.Server do
   # A released subscriber could not read the frames' handles if they have a later type. Any other
   # answers this refusal by asking again with its handle format.
   def handle_call({:subscribe, inlet, ref, mode, max_held}, {pid, _} = from, state) do
-    {_ref, {type, _, _, _}} = elem(state.slots, 0)
+    {_ref, {type, _, _, _}} = hd(state.ring)
 
     if Type.released?(type) do
       handle_call({:subscribe, inlet, ref, mode, max_held, 1}, from, state)
@@ -136,28 +113,23 @@ defmodule GpuMat.Channel.Server do
   end
 
   def handle_call({:subscribe, inlet, ref, mode, max_held, _format}, {pid, _} = from, state) do
-    id = state.next_id
+    {answer, state} = add(state, {pid, inlet, ref}, mode, max_held, :relay)
+    reply(from, with({:ok, _reserved} <- answer, do: :ok), state)
+  end
 
-    case Ring.subscribe(state.ring, id, mode, max_held) do
-      {:ok, ring} ->
-        subscriber = %{pid: pid, ref: ref, courier: Courier.start_link(id, pid, inlet)}
+  # A subscriber on this node brings its mailbox. One on another node attaches to the hub next.
+  def handle_call({:join, inlet, ref, mode, max_held, mailbox}, {pid, _} = from, state) do
+    {answer, state} = add(state, {pid, inlet, ref}, mode, max_held, mailbox)
+    reply(from, answer, state)
+  end
 
-        reply(from, :ok, %{
-          state
-          | ring: ring,
-            subscribers: Map.put(state.subscribers, id, subscriber),
-            ids: Map.put(state.ids, ref, id),
-            by_pid: Map.update(state.by_pid, pid, %{ref => inlet}, &Map.put(&1, ref, inlet)),
-            next_id: id + 1
-        })
+  def handle_call({:explain, ref}, from, state) do
+    case state.subscribers do
+      %{^ref => %{id: id}} ->
+        then_handle({:explained, from}, &Native.channel_explain(&1, state.hub, id), state)
 
-      {:error, needed} ->
-        message =
-          "the channel has a :capacity of #{state.ring.capacity} and this subscription would need " <>
-            "#{needed}: one for the writer, the largest :max_held of the :every subscribers, and " <>
-            "the :max_held of each :latest one"
-
-        reply(from, Call.error(:limit, message), state)
+      %{} ->
+        reply(from, {:ok, nil}, state)
     end
   end
 
@@ -165,13 +137,11 @@ defmodule GpuMat.Channel.Server do
   def handle_call({:subscriptions, pid}, from, state),
     do: reply(from, for({ref, inlet} <- Map.get(state.by_pid, pid, %{}), do: {inlet, ref}), state)
 
-  def handle_call({:unsubscribe, ref}, from, state) do
-    case state.ids do
-      # The courier replies, so that the reply follows its last frame.
-      %{^ref => id} -> {:noreply, forget(state, id, fn -> GenServer.reply(from, :ok) end)}
-      %{} -> reply(from, :ok, state)
-    end
-  end
+  # The courier replies, so that the reply follows its last frame.
+  def handle_call({:unsubscribe, ref}, from, state) when is_map_key(state.subscribers, ref),
+    do: forget(state, ref, fn -> GenServer.reply(from, :ok) end)
+
+  def handle_call({:unsubscribe, _ref}, from, state), do: reply(from, :ok, state)
 
   defp reply(from, answer, state) do
     Distribution.reply(from, answer)
@@ -179,126 +149,88 @@ defmodule GpuMat.Channel.Server do
   end
 
   @impl true
-  def handle_cast({:publish, sealed, layout, meta}, state) do
-    ring = Ring.publish(state.ring, Native.redeem(sealed), {layout, meta})
-    {:noreply, advance(%{state | ring: ring})}
+  def handle_info({:lost, ref}, state) when is_map_key(state.subscribers, ref),
+    do: forget(state, ref, fn -> :ok end)
+
+  def handle_info({{:forgotten, courier, done}, _result}, state) do
+    Courier.cancel(courier, done)
+    {:noreply, state}
   end
 
-  @impl true
-  def handle_info(:returned, state), do: {:noreply, advance(state)}
+  def handle_info({{:explained, from}, result}, state), do: reply(from, Call.wrap(result), state)
 
-  def handle_info({:lost, id}, state) when is_map_key(state.subscribers, id),
-    do: {:noreply, forget(state, id, fn -> :ok end)}
+  def handle_info({:starving, text}, state) do
+    Logger.warning("GpuMat.Channel #{inspect(state.name)}: #{text}")
+    {:noreply, state}
+  end
 
   def handle_info({:EXIT, _pid, reason}, state) when reason != :normal, do: {:stop, reason, state}
 
-  def handle_info({:borrower_down, ref, _, _, _}, state),
-    do: {:noreply, %{state | borrowers: elem(Borrowers.remove(state.borrowers, ref), 1)}}
-
-  def handle_info({:overdue, ref}, state) do
-    state = advance(state)
-    {borrower, borrowers} = Borrowers.remove(state.borrowers, ref)
-
-    with {from, timeout} <- borrower do
-      message =
-        "no frame was free within #{timeout} ms: subscribers or other loans hold all #{state.ring.capacity}"
-
-      GenServer.reply(from, Call.error(:timeout, message))
-    end
-
-    {:noreply, %{state | borrowers: borrowers}}
-  end
-
-  def handle_info({:probe_ring, from, error}, %{probe: {_, revoked}} = state) do
-    state = advance(state)
-
-    case Ring.take_readable(state.ring) do
-      {slot, ring} ->
-        token = Probe.share_slot(elem(state.slots, slot), receipt(state, @probe, slot))
-        reply(from, token, %{state | ring: ring})
-
-      nil ->
-        reply(from, {:error, %{error | handle: revoked}}, state)
+  def handle_info({:probe_ring, from, error}, state) do
+    case Probe.share_slot(state.hub) do
+      {:ok, nil} -> reply(from, {:error, %{error | handle: state.address}}, state)
+      answer -> reply(from, answer, state)
     end
   end
 
   def handle_info(_other, state), do: {:noreply, state}
 
   @impl true
-  def terminate(_reason, state) do
-    # Send every frame that still waits. Their handles keep the buffers after the channel has ended.
-    deliver(state, :all)
-    Courier.finish(for({_, it} <- state.subscribers, do: it.courier), @finish_patience)
-    for {ref, _} <- Tuple.to_list(state.slots), do: Call.run(&Native.release(&1, ref, nil))
+  def terminate(reason, state) do
+    stopped? = reason in [:normal, :shutdown] or match?({:shutdown, _}, reason)
+    # This sends every frame that still waits. Their handles keep the buffers from now on.
+    Call.run(&Native.channel_close(&1, state.hub, not stopped?))
+    subscribers = Map.values(state.subscribers)
+    Enum.each(subscribers, &Watcher.tagged(&1.watch))
+    Courier.finish(for(%{relays?: true} = it <- subscribers, do: it.courier), @finish_patience)
+    for {ref, _} <- state.ring, do: Call.run(&Native.release(&1, ref, nil))
   end
 
-  defp forget(state, id, done) do
-    {%{pid: pid, ref: ref, courier: courier}, subscribers} = Map.pop!(state.subscribers, id)
-    Courier.cancel(courier, done)
+  defp add(state, {pid, inlet, ref}, mode, max_held, mailbox) do
+    # The watch revokes the subscriber's unopened frames if it is lost after the channel has ended.
+    {_key, tag} = watch = Watcher.watch({pid, :down})
+    {courier, relay} = Courier.start_link(state.hub, watch, {inlet, ref}, mailbox == :relay)
+    wanted = {"#{inspect(pid)} on #{node(pid)}", mode == :latest, max_held, tag}
+    subscribe = &Native.channel_subscribe(&1, state.hub, wanted, relay || mailbox, Config.place())
+
+    case Call.run(subscribe) do
+      {:ok, id} ->
+        subscriber = %{id: id, pid: pid, courier: courier, watch: watch, relays?: relay != nil}
+
+        {{:ok, {state.address.token, id}},
+         %{
+           state
+           | subscribers: Map.put(state.subscribers, ref, subscriber),
+             by_pid: Map.update(state.by_pid, pid, %{ref => inlet}, &Map.put(&1, ref, inlet))
+         }}
+
+      {:error, _} = error ->
+        Courier.cancel(courier, fn -> :ok end)
+        {error, state}
+    end
+  end
+
+  defp forget(state, ref, done) do
+    {%{id: id, pid: pid, courier: courier}, subscribers} = Map.pop!(state.subscribers, ref)
     others = Map.delete(state.by_pid[pid], ref)
 
-    advance(%{
+    by_pid =
+      if others == %{}, do: Map.delete(state.by_pid, pid), else: %{state.by_pid | pid => others}
+
+    state = %{state | subscribers: subscribers, by_pid: by_pid}
+
+    then_handle(
+      {:forgotten, courier, done},
+      &Native.channel_unsubscribe(&1, state.hub, id),
       state
-      | ring: Ring.unsubscribe(state.ring, id),
-        subscribers: subscribers,
-        ids: Map.delete(state.ids, ref),
-        by_pid:
-          if(others == %{},
-            do: Map.delete(state.by_pid, pid),
-            else: %{state.by_pid | pid => others}
-          )
-    })
+    )
   end
 
-  # Takes back the returned receipts, sends the frames that are due, and lends the free slots. If a
-  # borrower or a frame is left waiting, the NIF sends `:returned` with the next receipt.
-  defp advance(state), do: advance(state, Native.take_returns(state.returns, false))
-
-  defp advance(state, returned) do
-    ring =
-      Enum.reduce(
-        returned,
-        state.ring,
-        &Ring.returned(&2, div(&1, @max_capacity), rem(&1, @max_capacity))
-      )
-
-    state = %{state | ring: ring} |> deliver(:due) |> lend()
-
-    with true <- not Borrowers.empty?(state.borrowers) or Ring.backlog?(state.ring),
-         [_ | _] = returned <- Native.take_returns(state.returns, true) do
-      advance(state, returned)
-    else
-      _ -> state
+  # Calls the NIF without waiting for it: `handle_info/2` gets `{tag, result}`.
+  defp then_handle(tag, nif, state) do
+    case nif.(tag) do
+      :pending -> {:noreply, state}
+      result -> handle_info({tag, result}, state)
     end
   end
-
-  defp lend(state) do
-    with false <- Borrowers.empty?(state.borrowers), {slot, ring} <- Ring.loan(state.ring) do
-      {{from, _timeout}, borrowers} = Borrowers.pop(state.borrowers)
-      GenServer.reply(from, loan(state, slot, from))
-      lend(%{state | ring: ring, borrowers: borrowers})
-    else
-      _nobody_waits_or_nothing_is_free -> state
-    end
-  end
-
-  defp loan(state, slot, {pid, _tag}) do
-    {_, layout} = mat = elem(state.slots, slot)
-    {:ok, made} = Native.loan(mat, receipt(state, @loan, slot), pid)
-    {:ok, %{Mat.from_native(made, layout) | origin: :allocated}}
-  end
-
-  defp deliver(state, which) do
-    {deliveries, ring} = Ring.deliveries(state.ring, which)
-
-    for {id, {seq, slot, {layout, meta}}, skipped} <- deliveries do
-      {ref, _whole} = elem(state.slots, slot)
-      frame = {{ref, layout}, seq, skipped, meta}
-      Courier.deliver(state.subscribers[id].courier, frame, receipt(state, id, slot))
-    end
-
-    %{state | ring: ring}
-  end
-
-  defp receipt(state, id, slot), do: {state.returns, id * @max_capacity + slot}
 end

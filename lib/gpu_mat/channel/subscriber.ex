@@ -2,10 +2,11 @@ defmodule GpuMat.Channel.Subscriber do
   @moduledoc false
   # Starts and ends subscriptions. This runs in the subscribing process, which may be on any node.
 
+  alias GpuMat.Native
   alias GpuMat.Args.Options
   alias GpuMat.Channel.{Client, Inlet, Probe, Receiver, Subscription}
   alias GpuMat.Native.Call
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Config, Deadline}
   alias GpuMat.Sharing.{Address, Distribution, Open}
 
   @handle_format 2
@@ -16,13 +17,53 @@ defmodule GpuMat.Channel.Subscriber do
     deadline = Address.deadline!(opts)
 
     with {:ok, pid} <- Address.whereis(channel, deadline, Address.silence(opts)),
-         :ok <- probe(pid, open[:copy], deadline) do
-      {inlet, ref} = Inlet.start(pid, channel)
+         :ok <- probe(pid, open[:copy], deadline),
+         {:ok, native?} <- Client.native?(pid, deadline) do
+      start = fn -> Inlet.start(pid, channel, open, native?) end
 
-      case request(pid, {:subscribe, inlet, ref, mode, max_held}, deadline) do
-        :ok -> {:ok, %Subscription{ref: ref, channel: pid, inlet: inlet, open: open}}
-        error -> tap(error, fn _ -> close(inlet, ref, deadline) end)
-      end
+      with :unattached <-
+             if(native?, do: join(start.(), mode, max_held, deadline), else: :unattached),
+           do: relay(start.(), mode, max_held, deadline)
+    end
+  end
+
+  defp join(%{channel: pid} = it, mode, max_held, deadline) do
+    mailbox = if node(pid) == node(), do: it.mailbox
+
+    with {:ok, reserved} <-
+           Client.call(pid, {:join, it.inlet, it.ref, mode, max_held, mailbox}, deadline),
+         :ok <- if(mailbox, do: :ok, else: attach(it, reserved, deadline)) do
+      Inlet.run(it, :direct)
+      {:ok, it}
+    else
+      failure -> tap(failure, fn _ -> close(it, deadline) end)
+    end
+  end
+
+  defp attach(it, reserved, deadline) do
+    timeout = Deadline.ms(Deadline.at_least(deadline))
+
+    case Call.run(&Native.mailbox_attach(&1, it.mailbox, reserved, timeout, Config.place())) do
+      {:ok, nil} ->
+        :ok
+
+      {:error, %{reason: :timeout}} = error ->
+        error
+
+      # The channel is on another machine, say. Its place must be free before the next request.
+      {:error, _} ->
+        with :ok <- Client.call(it.channel, {:unsubscribe, it.ref}, deadline), do: :unattached
+    end
+  end
+
+  defp relay(it, mode, max_held, deadline) do
+    case request(it.channel, {:subscribe, it.inlet, it.ref, mode, max_held}, deadline) do
+      :ok ->
+        Inlet.run(it, :relayed)
+        {:ok, it}
+
+      error ->
+        tap(error, fn _ -> close(it, deadline) end)
     end
   end
 
@@ -58,27 +99,27 @@ defmodule GpuMat.Channel.Subscriber do
     # Extended once for all the subscriptions, or each would add to the caller's wait.
     deadline = Deadline.at_least(deadline)
 
-    Enum.each(subscriptions, fn {pid, inlet, ref} ->
-      Distribution.call(pid, {:unsubscribe, ref}, deadline)
-      close(inlet, ref, deadline)
+    Enum.each(subscriptions, fn it ->
+      Distribution.call(it.channel, {:unsubscribe, it.ref}, deadline)
+      close(it, deadline)
     end)
   end
 
-  defp subscriptions(%Subscription{} = it, _deadline), do: [{it.channel, it.inlet, it.ref}]
+  defp subscriptions(%Subscription{} = it, _deadline), do: [it]
 
   defp subscriptions(channel, deadline) do
-    own = Inlet.started()
+    own = Map.values(Inlet.started())
 
     case Address.whereis(channel, deadline, :timeout) do
-      {:ok, pid} -> for {ref, {inlet, ^pid, _name}} <- own, do: {pid, inlet, ref}
-      {:error, _} -> for {ref, {inlet, pid, ^channel}} <- own, do: {pid, inlet, ref}
+      {:ok, pid} -> for {%{channel: ^pid} = it, _name} <- own, do: it
+      {:error, _} -> for {it, ^channel} <- own, do: it
     end
   end
 
   # If the channel never got the request to unsubscribe, it learns of it from the inlet's exit.
-  defp close(inlet, ref, deadline) do
-    Process.demonitor(ref)
-    Inlet.stop(inlet, ref, Deadline.at_least(deadline))
-    Receiver.flush(ref, deadline)
+  defp close(subscription, deadline) do
+    Process.demonitor(subscription.ref)
+    Inlet.stop(subscription, Deadline.at_least(deadline))
+    Receiver.flush(subscription.ref, deadline)
   end
 end

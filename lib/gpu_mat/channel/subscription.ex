@@ -7,8 +7,15 @@ defmodule GpuMat.Channel.Subscription do
   other fields are private.
   """
 
-  @type t :: %__MODULE__{ref: reference(), channel: pid(), inlet: pid(), open: keyword()}
+  @type t :: %__MODULE__{
+          ref: reference(),
+          channel: pid(),
+          inlet: pid(),
+          open: keyword(),
+          mailbox: reference(),
+          explains?: boolean()
+        }
 
-  @enforce_keys [:ref, :channel, :inlet, :open]
+  @enforce_keys [:ref, :channel, :inlet, :open, :mailbox, :explains?]
   defstruct @enforce_keys
 end

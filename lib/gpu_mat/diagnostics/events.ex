@@ -5,7 +5,7 @@ defmodule GpuMat.Diagnostics.Events do
   # them.
 
   use GenServer
-  import GpuMat.Native.Terms, only: [terms: 1]
+  import GpuMat.Native.Terms, only: [terms: 0, terms: 1]
   alias GpuMat.Native
   alias GpuMat.Args.Layout
   alias GpuMat.Diagnostics.Report
@@ -49,6 +49,15 @@ defmodule GpuMat.Diagnostics.Events do
       ttl: ttl || :infinity,
       move: move?
     })
+  end
+
+  @doc "Emits `:share` once for each subscriber of a published frame."
+  @spec published(Native.mat(), non_neg_integer()) :: :ok
+  def published(_frame, 0), do: :ok
+
+  def published(frame, subscribers) do
+    shared(frame, terms())
+    published(frame, subscribers - 1)
   end
 
   @doc """

@@ -22,7 +22,6 @@ defmodule GpuMat.Native do
            binary() | nil}
   @type place :: {String.t(), String.t() | nil}
   @type stream :: reference() | nil
-  @type receipt :: {returns :: reference(), non_neg_integer()}
   @typedoc "A short list, or a long one that `stage/2` has been given."
   @type items :: list() | reference()
   @typep tag :: reference()
@@ -237,29 +236,51 @@ defmodule GpuMat.Native do
   @spec stream_synchronize(tag(), reference()) :: answer(nil)
   def stream_synchronize(_tag, _stream), do: :erlang.nif_error(:not_loaded)
 
-  @spec returns_new() :: reference()
-  def returns_new, do: :erlang.nif_error(:not_loaded)
+  @spec channel_start(tag(), {[mat()], binary()}) :: answer(reference())
+  def channel_start(_tag, _ring_and_address), do: :erlang.nif_error(:not_loaded)
 
-  @spec take_returns(reference(), boolean()) :: [non_neg_integer()]
-  def take_returns(_returns, _wait), do: :erlang.nif_error(:not_loaded)
+  @spec channel_close(tag(), reference(), boolean()) :: answer(nil)
+  def channel_close(_tag, _hub, _crashed?), do: :erlang.nif_error(:not_loaded)
 
-  @spec hold_receipt(receipt()) :: :ok
-  def hold_receipt(_receipt), do: :erlang.nif_error(:not_loaded)
+  @spec channel_subscribe(tag(), reference(), tuple(), reference() | nil, place()) ::
+          answer(pos_integer())
+  def channel_subscribe(_tag, _hub, _wanted, _mailbox, _place), do: :erlang.nif_error(:not_loaded)
 
-  @spec drop_receipt(receipt()) :: :ok
-  def drop_receipt(_receipt), do: :erlang.nif_error(:not_loaded)
+  @spec channel_unsubscribe(term(), reference(), pos_integer()) :: answer(nil)
+  def channel_unsubscribe(_tag, _hub, _subscriber), do: :erlang.nif_error(:not_loaded)
 
-  @spec loan(mat(), receipt(), pid()) :: result(made())
-  def loan(_mat, _receipt, _borrower), do: :erlang.nif_error(:not_loaded)
+  @spec channel_info(reference()) :: result(tuple())
+  def channel_info(_hub), do: :erlang.nif_error(:not_loaded)
 
-  @spec end_loan(tag(), reference(), pid(), stream()) :: answer(reference())
-  def end_loan(_tag, _loan, _channel, _stream), do: :erlang.nif_error(:not_loaded)
+  @spec channel_explain(term(), reference(), pos_integer()) :: answer(String.t() | nil)
+  def channel_explain(_tag, _hub, _subscriber), do: :erlang.nif_error(:not_loaded)
+
+  @spec channel_probe(reference(), pos_integer()) :: result(binary() | nil)
+  def channel_probe(_hub, _ttl), do: :erlang.nif_error(:not_loaded)
+
+  @spec loan(tag(), pid(), ms()) :: answer({made(), layout()})
+  def loan(_tag, _channel, _timeout), do: :erlang.nif_error(:not_loaded)
+
+  @spec end_loan(tag(), mat(), pid(), stream()) :: answer({reference(), {boolean(), boolean()}})
+  def end_loan(_tag, _frame, _channel, _stream), do: :erlang.nif_error(:not_loaded)
+
+  @spec publish(tag(), reference(), {term(), binary() | nil, binary() | nil}) ::
+          answer(non_neg_integer() | nil)
+  def publish(_tag, _sealed, _meta), do: :erlang.nif_error(:not_loaded)
+
+  @spec mailbox_new(pid(), reference() | nil, pid()) :: reference()
+  def mailbox_new(_receiver, _ref, _keeper), do: :erlang.nif_error(:not_loaded)
+
+  @spec mailbox_attach(tag(), reference(), {binary(), pos_integer()}, ms(), place()) ::
+          answer(nil)
+  def mailbox_attach(_tag, _mailbox, _reserved, _timeout, _place),
+    do: :erlang.nif_error(:not_loaded)
+
+  @spec mailbox_close(tag(), reference()) :: answer(nil)
+  def mailbox_close(_tag, _mailbox), do: :erlang.nif_error(:not_loaded)
 
   @spec alive?(pid()) :: boolean()
   def alive?(_pid), do: :erlang.nif_error(:not_loaded)
-
-  @spec redeem(reference()) :: non_neg_integer()
-  def redeem(_sealed), do: :erlang.nif_error(:not_loaded)
 
   @spec jpeg_decode(tag(), [{binary(), mat() | nil}], tuple(), stream()) ::
           answer([result({{made(), layout()} | nil, String.t() | nil})])

@@ -15,7 +15,6 @@ defmodule GpuMat.Native.Terms do
     tags: [],
     copy: false,
     stream: nil,
-    receipt: nil,
     timeout: nil
   )
 
@@ -28,7 +27,6 @@ defmodule GpuMat.Native.Terms do
             tags: [integer()],
             copy: boolean(),
             stream: Native.stream(),
-            receipt: Native.receipt() | nil,
             timeout: non_neg_integer() | nil
           )
 end

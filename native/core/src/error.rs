@@ -30,6 +30,8 @@ macro_rules! reasons {
 reasons! {
     /// The caller's arguments are malformed.
     Argument = "argument",
+    /// The channel has stopped.
+    Closed = "closed",
     /// A kernel's source has errors.
     Compile = "compile",
     /// The driver failed.

@@ -13,10 +13,12 @@
 //! - `ipc`: the sockets and shared pages that join two processes
 //! - `owner`: lending buffers to other processes
 //! - `holder`: using the buffers of other processes
+//! - `channel`: frames from a ring of buffers
 //! - `node`: the operations
 
 mod array;
 mod buffer;
+mod channel;
 mod error;
 mod holder;
 mod ipc;
@@ -27,7 +29,12 @@ mod owner;
 mod wire;
 
 pub use array::{DType, Kind, Layout, MAX_RANK, Tuple, print_python_tuples};
-pub use buffer::{Mat, Note, Origin, OwnerWatch, Pin, Receipt, Reference, Returns, Stream};
+pub(crate) use buffer::Returns;
+pub use buffer::{Mat, Note, Origin, OwnerWatch, Pin, Receipt, Reference, Stream};
+pub use channel::{
+    Delivery, Forms, Hub, HubInfo, LoanRequest, Loaned, MAX_CAPACITY, Meta, Name, Notice,
+    Publisher, Received, Sink, Subscribe, Subscriber,
+};
 pub use error::{Error, Reason, Result, Wait};
 pub use holder::Collected;
 pub use ipc::{Event, Site};
@@ -46,7 +53,7 @@ pub use os::ids::unique_id;
 pub use os::promise::{LONG_LIST, Promise};
 pub use os::threads::{Pool, WORKERS};
 pub use owner::Limits;
-pub use wire::{Handle, Identity, Tag, Terms, fuzz};
+pub use wire::{Format, Handle, Identity, Mode, Role, Tag, Terms, fuzz};
 
 /// Property tests repeat exactly, unless `PROPTEST_RNG_SEED` asks for other cases.
 #[cfg(test)]

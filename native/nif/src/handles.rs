@@ -7,10 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use gpu_mat_core::{
     Device, Handle, Memory, OpenOptions, Promise, Result, ShareOptions, Site, Tag, Terms,
 };
-use rustler::{Atom, Binary, Encoder, Env, NifRecord, NifTuple, ResourceArc, Term};
+use rustler::{Atom, Binary, Encoder, Env, NifRecord, NifTuple, Term};
 
 use crate::call::{Orphan, charge, checked, deadline, eventually, later, now, promised};
-use crate::channel::ReturnsResource;
 use crate::runtime::node;
 use crate::terms::{self, IntoTerm};
 use crate::{resource, streams};
@@ -40,15 +39,12 @@ pub struct Offer<'a> {
     tags: Vec<Tag>,
     copy: bool,
     stream: Term<'a>,
-    /// `{returns, number}` or nil.
-    receipt: Option<(ResourceArc<ReturnsResource>, u64)>,
     timeout_ms: Option<u64>,
 }
 
 impl Offer<'_> {
     pub fn options(self, place: Place<'_>) -> Result<ShareOptions> {
-        let Offer { access, opens, ttl_ms, moved, tags, copy, stream, receipt, timeout_ms } = self;
-        let receipt = receipt.map(|(returns, number)| returns.0.receipt(number));
+        let Offer { access, opens, ttl_ms, moved, tags, copy, stream, timeout_ms } = self;
         let terms = Terms {
             access: terms::access(access),
             opens: opens.and_then(NonZeroU32::new),
@@ -61,7 +57,6 @@ impl Offer<'_> {
             copy: copy.then_some(Memory::Default),
             site: place.into(),
             stream: streams::decode(stream)?,
-            receipt,
             deadline: deadline(timeout_ms),
         })
     }
@@ -76,7 +71,7 @@ pub fn is_as_expected(handle: &Handle, expected: Term<'_>) -> bool {
 }
 
 /// A handle's bytes.
-struct Token(Handle);
+pub struct Token(pub Handle);
 
 impl IntoTerm for Token {
     fn into_term(self, env: Env<'_>) -> Term<'_> {

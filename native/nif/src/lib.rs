@@ -18,6 +18,7 @@ mod report;
 mod resource;
 mod runtime;
 mod streams;
+mod subscription;
 mod terms;
 mod watches;
 mod weights;

@@ -8,7 +8,8 @@ use rustler::{Atom, Decoder, Encoder, Env, NewBinary, OwnedBinary, Term, TermTyp
 pub mod atoms {
     rustler::atoms! {
         allocated, borrowed, collect, cuda, default, expired, gpu_mat_owner_down, gpu_mat_released,
-        holder_down, host, owner_down, pending, read, returned, shared, vmm, write,
+        holder_down, host, owner_down, pending, read, shared, vmm, write,
+        ended, external, gpu_mat_frame, message, starving, term,
     }
 }
 

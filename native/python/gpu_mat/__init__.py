@@ -17,14 +17,17 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, Literal, SupportsIndex
 
-from gpu_mat import _native, _options
+from gpu_mat import _native, _options, _settings
+from gpu_mat._channel import Channel, Subscription
 from gpu_mat._error import Error
 from gpu_mat._native import Mat
 
 # `open` is left out, so that `import *` does not hide the built-in one.
 __all__ = [
+    "Channel",
     "Error",
     "Mat",
+    "Subscription",
     "configure",
     "drain",
     "dumps",
@@ -35,8 +38,6 @@ __all__ = [
     "stats",
     "trim",
 ]
-
-_socket_dir: str | None = None
 
 atexit.register(_native.exiting)
 
@@ -54,7 +55,7 @@ def open(handle: bytes | bytearray | memoryview, *, timeout: int | None = 5_000)
     A failed open uses none of the handle's opens. The owner must be on this machine.
     """
     limit = _options.milliseconds(timeout, "timeout")
-    return _native.open(_options.data(handle, "a handle"), limit, _socket_dir)
+    return _native.open(_options.data(handle, "a handle"), limit, _settings.socket_dir)
 
 
 def empty(
@@ -104,7 +105,7 @@ def share(
     timeout: how long to wait for the owner of a mat that this process has opened.
     """
     offer = _options.offer(access, opens, ttl, move, memory, stream, timeout)
-    return _native.share(array, offer, _socket_dir)
+    return _native.share(array, offer, _settings.socket_dir)
 
 
 def dumps(
@@ -129,7 +130,7 @@ def dumps(
     {'size': (640, 480), 'scores': <gpu_mat.Mat float32[3] host read>}
     """
     offer = _options.offer(access, opens, ttl, move, memory, stream, timeout)
-    return _native.dumps(value, offer, _socket_dir)
+    return _native.dumps(value, offer, _settings.socket_dir)
 
 
 def loads(data: bytes | bytearray | memoryview, *, timeout: int | None = 5_000) -> Any:
@@ -139,13 +140,15 @@ def loads(data: bytes | bytearray | memoryview, *, timeout: int | None = 5_000) 
     past its limits, raise an `Error` whose reason is "invalid_message".
     """
     limit = _options.milliseconds(timeout, "timeout")
-    return _native.loads_with_mats(_options.data(data, "a message"), limit, _socket_dir)[0]
+    return _native.loads_with_mats(_options.data(data, "a message"), limit, _settings.socket_dir)[0]
 
 
 def revoke(handle: bytes | bytearray | memoryview, *, timeout: int | None = 5_000) -> None:
     """Ends the opens that a handle has left. Mats that it has opened go on."""
     _native.revoke(
-        _options.data(handle, "a handle"), _options.milliseconds(timeout, "timeout"), _socket_dir
+        _options.data(handle, "a handle"),
+        _options.milliseconds(timeout, "timeout"),
+        _settings.socket_dir,
     )
 
 
@@ -176,9 +179,8 @@ def configure(
     socket_dir: a directory that processes in other containers can see too.
     memory_limit: the most bytes that this process allocates. A forked child starts without one.
     """
-    global _socket_dir
     folder = None if socket_dir is None else os.fspath(socket_dir)
     if memory_limit is not None:
         memory_limit = _options.integer(memory_limit, "memory_limit", 0, _options.MAX_SIZE)
     _native.set_memory_limit(memory_limit)
-    _socket_dir = folder
+    _settings.socket_dir = folder

@@ -1,6 +1,7 @@
 //! The native side of `share`, `open` and `revoke`, which pass mats between processes as handles.
 
 use std::path::PathBuf;
+use std::time::Instant;
 
 use gpu_mat_core::{Handle, OpenOptions, Reason};
 use pyo3::prelude::*;
@@ -29,20 +30,28 @@ pub fn open(
     timeout_ms: Option<u64>,
     socket_dir: Option<PathBuf>,
 ) -> PyResult<Mat> {
-    let handle = Handle::parse(handle).or_raise()?;
+    open_handle(py, Handle::parse(handle).or_raise()?, deadline(timeout_ms), socket_dir)
+        .map(Mat::new)
+}
+
+pub fn open_handle(
+    py: Python<'_>,
+    handle: Handle,
+    deadline: Option<Instant>,
+    socket_dir: Option<PathBuf>,
+) -> PyResult<gpu_mat_core::Mat> {
     let node = node()?;
     let reference = match node.open_now(&handle, false) {
         Err(error) if error.reason == Reason::WouldBlock => {
             // The open counts only once it is confirmed, so Ctrl-C does not use up the handle.
-            let (deadline, site) = (deadline(timeout_ms), site(socket_dir));
-            let options = OpenOptions { deadline, provisional: true, site };
+            let options = OpenOptions { deadline, provisional: true, site: site(socket_dir) };
             let attempt = || resolve(py, node.open(handle.clone(), options.clone()));
             let opened = with_room_until(py, deadline, attempt)?;
             node.confirm(&opened).map(|()| opened).or_raise()?
         }
         opened => opened.or_raise()?,
     };
-    Ok(Mat::new(gpu_mat_core::Mat { reference, layout: handle.layout().clone() }))
+    Ok(gpu_mat_core::Mat { reference, layout: handle.layout().clone() })
 }
 
 #[pyfunction]

@@ -1,6 +1,6 @@
-//! Turns `mat[index]` into a layout, by the rules of NumPy's basic indexing.
+//! Turns `mat[index]` and `mat.reshape` into layouts, by the rules of NumPy's basic indexing.
 
-use gpu_mat_core::Layout;
+use gpu_mat_core::{Layout, Reason};
 use pyo3::exceptions::{PyIndexError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyEllipsis, PySlice, PyTuple};
@@ -48,6 +48,23 @@ pub fn select(layout: &Layout, index: &Bound<'_, PyAny>) -> PyResult<Layout> {
     let (shape, strides): (Vec<_>, Vec<_>) = kept.into_iter().chain(axes).unzip();
     let offset = layout.offset() + if shape.contains(&0) { 0 } else { skipped };
     Layout::new(layout.dtype(), shape, strides, offset).or_raise()
+}
+
+/// The same dense elements in another shape.
+pub fn reshape(layout: &Layout, sizes: &Bound<'_, PyTuple>) -> PyResult<Layout> {
+    let given = if sizes.len() == 1 { sizes.get_item(0)? } else { sizes.clone().into_any() };
+    let shape = sizes.py().import("gpu_mat._options")?.call_method1("shape", (given,))?;
+    let dense = Layout::dense(layout.dtype(), shape.extract()?).or_raise()?;
+    if dense.bytes() != layout.bytes() {
+        let (old, new) = (layout.shape(), dense.shape());
+        return Err(PyValueError::new_err(format!(
+            "cannot reshape {old:?} to {new:?}: their sizes differ"
+        )));
+    }
+    if !layout.is_contiguous() {
+        return Err(Reason::NotContiguous.because("only a dense mat can be reshaped")).or_raise();
+    }
+    dense.at(layout.offset()).or_raise()
 }
 
 /// A slice's start, length and step.

@@ -1,6 +1,7 @@
 //! The native half of the Python package. `gpu_mat/__init__.py` checks options and has the docs.
 
 mod anchor;
+mod channel;
 mod handles;
 mod index;
 mod mat;
@@ -19,6 +20,8 @@ mod _native {
         Ok(())
     }
 
+    #[pymodule_export]
+    use crate::channel::{Publisher, Subscriber, describe_channel};
     #[pymodule_export]
     use crate::handles::{open, revoke, share};
     #[pymodule_export]

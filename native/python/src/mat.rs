@@ -96,6 +96,12 @@ impl Mat {
         *self.slot() = Some(anchor);
     }
 
+    fn view(&self, layout: Layout) -> PyResult<Self> {
+        let view = gpu_mat_core::Mat { reference: self.anchor()?.0.reference.clone(), layout };
+        let reference = node()?.duplicate(&view).or_raise()?;
+        Ok(Self::new(gpu_mat_core::Mat { reference, ..view }))
+    }
+
     fn slot(&self) -> MutexGuard<'_, Option<Arc<Anchor>>> {
         self.anchor.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -175,6 +181,12 @@ impl Mat {
         runtime::resolve(py, released.or_raise()?)?.or_raise()
     }
 
+    /// A view of a dense mat with another shape, given as sizes or as one sequence of them.
+    #[pyo3(signature = (*shape))]
+    fn reshape(&self, shape: &Bound<'_, PyTuple>) -> PyResult<Self> {
+        self.view(index::reshape(&self.layout, shape)?)
+    }
+
     fn __len__(&self) -> PyResult<usize> {
         let first = self.layout.shape().first().map(|&size| size as usize);
         first.ok_or_else(|| PyTypeError::new_err("a Mat with no axes has no length"))
@@ -186,10 +198,7 @@ impl Mat {
     }
 
     fn __getitem__(&self, index: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let layout = index::select(&self.layout, index)?;
-        let view = gpu_mat_core::Mat { reference: self.anchor()?.0.reference.clone(), layout };
-        let reference = node()?.duplicate(&view).or_raise()?;
-        Ok(Self::new(gpu_mat_core::Mat { reference, ..view }))
+        self.view(index::select(&self.layout, index)?)
     }
 
     fn __iter__<'py>(this: Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {

@@ -99,6 +99,23 @@ pub fn resolve<T: Send + 'static>(py: Python<'_>, promise: Promise<T>) -> PyResu
     }
 }
 
+/// Waits for a value until the deadline, and gives `None` if it has not come. `attempt` waits until
+/// the time that it is given, without the GIL; its first call is given none, and keeps the GIL.
+pub fn wait_for<T: Send>(
+    py: Python<'_>,
+    deadline: Option<Instant>,
+    mut attempt: impl FnMut(Option<Instant>) -> Result<Option<T>> + Send,
+) -> PyResult<Option<T>> {
+    let mut value = attempt(None).or_raise()?;
+    while value.is_none() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+        py.check_signals()?;
+        let next_check = Instant::now() + SIGNAL_CHECK;
+        let until = deadline.map_or(next_check, |deadline| deadline.min(next_check));
+        value = py.detach(|| attempt(Some(until))).or_raise()?;
+    }
+    Ok(value)
+}
+
 /// Where peers find this process. The name has no `@`, so no BEAM takes it for a node's.
 pub fn site(socket_dir: Option<PathBuf>) -> Site {
     Site { name: "python".into(), socket_dir }

@@ -81,7 +81,6 @@ pub fn share_then<'py, T>(
         copy: Some(offer.memory),
         site: site(socket_dir),
         stream: held.stream.clone(),
-        receipt: None,
         deadline,
     };
     let attempt = || match soon(py, |wait| node.share_all(&mats, &options, wait)) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::heap::Buffer;
+use crate::wire::LeaseId;
 use crate::{Handle, Layout, Promise, Result, Tag, Terms, Wait};
 
 /// One opened handle. Dropping it tells the owner.
@@ -20,6 +21,16 @@ pub(crate) trait Lease: Send + Sync {
     /// The owner, unless that is this process.
     fn remote_owner(&self) -> Option<Arc<dyn RemoteOwner>> {
         None
+    }
+
+    /// The number by which the owner knows it, unless that is this process.
+    fn remote_id(&self) -> Option<LeaseId> {
+        None
+    }
+
+    /// Whether a write handle has ever been forwarded to a remote owner.
+    fn has_forwarded_writing(&self) -> bool {
+        false
     }
 
     /// Whether the mat has been forwarded for reading, and so must be resumed before a write.

@@ -65,6 +65,10 @@ impl std::fmt::Debug for Receipt {
 }
 
 impl Receipt {
+    pub(crate) fn is_from(&self, returns: &Arc<Returns>) -> bool {
+        Arc::ptr_eq(&self.0.returns, returns)
+    }
+
     /// The number that it was made with.
     pub fn number(&self) -> u64 {
         self.0.number

@@ -26,10 +26,16 @@ const MAX_REQUESTS: usize = 1 << 20;
 const MAX_MAPPING: usize = 16;
 
 /// An answer, and the descriptor that came with it.
-pub(super) type Reply = Result<(Answer, Option<Descriptor>)>;
+pub(crate) type Reply = Result<(Answer, Option<Descriptor>)>;
 type Callback<T> = Box<dyn FnOnce(T) + Send>;
 
-pub(super) struct Connection {
+/// A link to one of the owner's channels.
+pub(crate) trait Listener: Send + Sync {
+    /// The link's bell has rung, or the connection has ended with this error. Must not block.
+    fn bell(&self, disconnected: Option<Error>);
+}
+
+pub(crate) struct Connection {
     pub socket: Socket,
     pub owner_name: String,
     /// Opens and releases in shared memory, once the owner has sent its pages.
@@ -53,6 +59,7 @@ struct State {
     /// The tags under which we have forwarded handles that may still need revoking.
     tags: BTreeSet<Tag>,
     watches: BTreeMap<u64, Box<dyn FnOnce() + Send>>,
+    links: BTreeMap<RequestId, Arc<dyn Listener>>,
     /// Why the connection has ended, once it has.
     failure: Option<Error>,
 }
@@ -190,6 +197,26 @@ impl Connection {
         }
     }
 
+    /// Keeps `listener` until `forget`, or the end of the connection.
+    pub fn listen(&self, link: RequestId, listener: Arc<dyn Listener>) {
+        let mut state = self.state.lock();
+        match state.failure.clone() {
+            None => _ = state.links.insert(link, listener),
+            failure => MutexGuard::unlocked(&mut state, || listener.bell(failure)),
+        }
+    }
+
+    /// False if the link was not listed.
+    pub fn forget(&self, link: RequestId) -> bool {
+        let listener = self.state.lock().links.remove(&link);
+        listener.is_some()
+    }
+
+    pub fn ring(&self, link: RequestId) {
+        let listener = self.state.lock().links.get(&link).cloned();
+        listener.inspect(|listener| listener.bell(None));
+    }
+
     /// Fails the requests that are overdue, and says when the next will be.
     pub fn time_out(&self) -> Option<Instant> {
         loop {
@@ -224,6 +251,7 @@ impl Connection {
         let ended = State { failure: Some(failure.clone()), ..State::default() };
         let old = std::mem::replace(&mut *self.state.lock(), ended);
         old.pending.into_values().for_each(|(_, done)| done(Err(failure.clone())));
+        old.links.into_values().for_each(|link| link.bell(Some(failure.clone())));
         old.watches.into_values().for_each(|callback| callback());
     }
 }

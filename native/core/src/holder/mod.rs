@@ -10,6 +10,6 @@ mod registry;
 mod remote_lease;
 mod session;
 
-pub(crate) use connection::revoked;
+pub(crate) use connection::{Connection, Listener, revoked};
 pub(crate) use registry::Holder;
 pub use session::Collected;

@@ -20,12 +20,21 @@ pub(super) struct RemoteLease {
     read_forwards: AtomicU64,
     /// How many of those came before the last `Resume` that the owner granted.
     resumed: once_cell::race::OnceBox<Arc<AtomicU64>>,
+    has_forwarded_writing: AtomicBool,
 }
 
 impl RemoteLease {
     pub fn new(connection: Arc<Connection>, id: LeaseId, owner_awaits_confirm: bool) -> Self {
-        let (confirmed, read_forwards, resumed) = Default::default();
-        Self { id, connection, confirmed, owner_awaits_confirm, read_forwards, resumed }
+        let (confirmed, read_forwards, has_forwarded_writing, resumed) = Default::default();
+        Self {
+            id,
+            connection,
+            confirmed,
+            owner_awaits_confirm,
+            read_forwards,
+            has_forwarded_writing,
+            resumed,
+        }
     }
 }
 
@@ -55,6 +64,7 @@ impl Lease for RemoteLease {
             Access::Write if !terms.moved => buffer.order.contend(),
             Access::Write => {}
         }
+        self.has_forwarded_writing.fetch_or(terms.access == Access::Write, SeqCst);
         self.connection.note_tags(callers_tags);
         Ok(self.connection.ask(message, deadline).map(|answer| match answer? {
             Answer::Forwarded { handle } => Handle::parse(&handle),
@@ -64,6 +74,14 @@ impl Lease for RemoteLease {
 
     fn remote_owner(&self) -> Option<Arc<dyn RemoteOwner>> {
         Some(self.connection.clone())
+    }
+
+    fn remote_id(&self) -> Option<LeaseId> {
+        Some(self.id)
+    }
+
+    fn has_forwarded_writing(&self) -> bool {
+        self.has_forwarded_writing.load(SeqCst)
     }
 
     fn is_suspended(&self) -> bool {

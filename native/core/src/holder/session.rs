@@ -41,7 +41,7 @@ pub(super) trait Context: Sync {
 }
 
 pub(crate) struct Session {
-    pub(super) connection: Arc<Connection>,
+    pub connection: Arc<Connection>,
     context: &'static dyn Context,
     owner: OwnerId,
     /// `None` once the connection has ended.
@@ -266,6 +266,7 @@ impl Receiver for Session {
                 let log = words(claim_log::WORDS).map(claim_log::Writer::new);
                 connection.claimant.lock().log = log;
             }
+            ToHolder::Bell { link } => connection.ring(link),
             ToHolder::Collect { round } => {
                 self.context.collect(Collected { connection: connection.clone(), round });
             }

@@ -24,8 +24,8 @@ use crate::{Collected, Event, Limits, Result};
 /// owner.write(&mat, b"abc", None)?;
 ///
 /// let terms = Terms { access: Access::Read, opens: None, ttl_ms: None, moved: false, tags: vec![] };
-/// let (site, stream, receipt, deadline) = Default::default();
-/// let options = ShareOptions { terms, copy: None, site, stream, receipt, deadline };
+/// let (site, stream, deadline) = Default::default();
+/// let options = ShareOptions { terms, copy: None, site, stream, deadline };
 /// let bytes = owner.share(&mat, &options, Wait::Yes)?.wait()?.bytes().to_vec();
 ///
 /// let opened = holder.open(Handle::parse(&bytes)?, OpenOptions::default()).wait()?;

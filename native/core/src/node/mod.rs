@@ -1,11 +1,11 @@
 //! The operations, as methods of one [`Node`]. Each file adds those for one job.
 
 mod buffers;
+mod channels;
 mod data;
 mod facade;
 mod handles;
 mod loading;
-mod loans;
 mod pointers;
 mod report;
 mod sharing;

@@ -13,7 +13,7 @@ use crate::buffer::{Buffer, BufferId, Forward, Mat, Origin, Reference, Source, U
 use crate::os::threads::{COLLECTOR, WORKERS};
 use crate::owner::{Issue, LOCAL, listen};
 use crate::wire::reference_tag;
-use crate::{Handle, Layout, Memory, Promise, Reason, Receipt, Result, Site, Stream, Terms, Wait};
+use crate::{Handle, Layout, Memory, Promise, Reason, Result, Site, Stream, Terms, Wait};
 
 /// How to share.
 #[derive(Clone)]
@@ -27,8 +27,6 @@ pub struct ShareOptions {
     pub site: Site,
     /// Where any foreign work on the memory is.
     pub stream: Option<Stream>,
-    /// Comes back when the handle, and all that is opened or forwarded from it, has ended.
-    pub receipt: Option<Receipt>,
     /// When to stop waiting for the owner of a mat that is forwarded; `None` for never.
     pub deadline: Option<Instant>,
 }
@@ -217,7 +215,7 @@ impl Node {
                 .forward(Forward { buffer, layout, terms: &terms, callers_tags, deadline }, wait);
         }
         let (buffer, layout, receipt): (Arc<Buffer>, _, _) = match copy {
-            None => (using.buffer().clone(), layout, options.receipt.as_ref().or(using.receipt())),
+            None => (using.buffer().clone(), layout, using.receipt()),
             Some(copy) => {
                 let buffer = copy.reference.acquire()?.buffer().clone();
                 copy.reference.release(Wait::Yes)?;

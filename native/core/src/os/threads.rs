@@ -18,6 +18,9 @@ pub(crate) static WAITERS: Pool = Pool::new("gpu_mat_waiter", usize::MAX);
 pub(crate) static COLLECTOR: Pool = Pool::new("gpu_mat_collect", 1);
 /// Frees and unmaps memory, in order. The driver may make that wait for a kernel.
 pub(crate) static REAPER: Pool = Pool::new("gpu_mat_reaper", 1);
+/// Polls busy channels, and calls their subscribers and borrowers in order. Its jobs never block.
+pub(crate) static CHANNELS: Pool =
+    Pool::new("gpu_mat_channel", 1).lingering(Duration::from_micros(50));
 
 /// The driver's initialisation and its PTX compiler need a deep stack.
 const STACK_BYTES: usize = 8 << 20;

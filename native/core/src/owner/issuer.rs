@@ -1,5 +1,6 @@
 //! Makes, opens, revokes and expires the handles to this process's buffers.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,6 +14,7 @@ use super::ledger::{Group, LeaseKey, Limits, Offer, PeerId};
 use super::ledger_lock::{LedgerLock, Payload};
 use super::peers::{COLLECT_PATIENCE, Collection, Peers};
 use super::poller::Poller;
+use super::services::Service;
 use super::shared_ledger::{Secrets, SharedLedger};
 use crate::buffer::{Buffer, BufferId, Scope};
 use crate::ipc::{Event, Observer, Site, endpoint};
@@ -23,7 +25,7 @@ use crate::os::ids::{own_pid, random};
 use crate::os::locks::{Mutex, RwLock};
 use crate::os::threads::{Alarm, COLLECTOR};
 use crate::os::timers;
-use crate::wire::{Body, LeaseId, OwnerId, Ticket, is_reference_tag, version};
+use crate::wire::{Body, HandleId, LeaseId, OwnerId, Ticket, is_reference_tag, version};
 use crate::{
     Access, Device, Handle, Identity, Layout, Promise, Reason, Receipt, Result, Terms, Wait,
 };
@@ -46,6 +48,8 @@ pub(crate) struct Owner {
     pub(super) site: RwLock<Option<Site>>,
     /// The socket directories that we listen in; `None` stands for the abstract name.
     pub(super) listening: Mutex<Vec<Option<PathBuf>>>,
+    /// The running channels, by the id of the revoked handle that is each one's address.
+    channels: Mutex<BTreeMap<HandleId, Arc<dyn Service>>>,
     network: Option<u64>,
     secrets: Secrets,
     next_handle: AtomicU64,
@@ -83,6 +87,7 @@ impl Owner {
             open_table: OnceCell::new(),
             site: RwLock::default(),
             listening: Mutex::default(),
+            channels: Mutex::default(),
             network: endpoint::network(),
             secrets,
             next_handle: AtomicU64::new(1),
@@ -223,6 +228,22 @@ impl Owner {
 
     pub fn revoke(&self, ticket: Ticket) -> Result<()> {
         self.authenticate(ticket).map(|()| self.lock.shared(|shared| shared.revoke(ticket.id)))
+    }
+
+    pub fn open_channel(&self, id: HandleId, channel: Arc<dyn Service>) {
+        self.channels.lock().insert(id, channel);
+    }
+
+    pub fn close_channel(&self, id: HandleId) {
+        let channel = self.channels.lock().remove(&id);
+        drop(channel);
+    }
+
+    pub(super) fn channel(&self, ticket: Ticket) -> Result<Arc<dyn Service>> {
+        self.authenticate(ticket)?;
+        self.channels.lock().get(&ticket.id).cloned().ok_or_else(|| {
+            Reason::Closed.because("the channel has stopped: one that restarts has a new address")
+        })
     }
 
     pub fn revoke_all(&self, group: Group) {

@@ -14,6 +14,7 @@ mod local_lease;
 mod peer;
 mod peers;
 mod poller;
+mod services;
 mod shared_ledger;
 
 pub(crate) use issuer::{Issue, Owner};
@@ -21,3 +22,5 @@ pub use ledger::Limits;
 pub(crate) use ledger::{Group, LOCAL};
 pub(crate) use listener::listen;
 pub(crate) use local_lease::open_locally;
+pub(crate) use peers::Connected;
+pub(crate) use services::{Attached, Service};

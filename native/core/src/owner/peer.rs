@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::issuer::{Issue, Owner};
 use super::ledger::{Group, PeerId};
 use super::peers::{COLLECT_PATIENCE, Collection, Connected};
+use super::services::Attached;
 use crate::ipc::reactor::Source;
 use crate::ipc::socket::{ALL_SENT_SO_FAR, PACKETS_PER_TURN, Receiver, Socket};
 use crate::ipc::{Event, claim_log};
@@ -17,11 +18,16 @@ use crate::memory::host::shm::Words;
 use crate::os::fork::Descriptor;
 use crate::os::locks::Mutex;
 use crate::os::threads::WORKERS;
-use crate::wire::{Answer, LeaseId, RequestId, Ticket, ToHolder, ToOwner, version};
+use crate::wire::{
+    Answer, LeaseId, RequestId, Role, Ticket, ToHolder, ToOwner, shortened, version,
+};
 use crate::{Access, Identity, Layout, Reason, Result, Terms, Wait, unique_id};
 
 /// A peer that asks this much without reading the answers is not a GpuMat.
 const MAX_UNSENT: usize = 1 << 21;
+/// The most links to channels that one peer has.
+const MAX_LINKS: usize = 1 << 14;
+
 /// One holder, as its owner sees it.
 pub(super) struct Peer {
     owner: &'static Owner,
@@ -36,6 +42,7 @@ struct State {
     /// The blocks that the peer may have mapped. Holding them here keeps them from being freed.
     blocks: BTreeMap<BlockId, Arc<Block>>,
     has_log: bool,
+    links: BTreeMap<RequestId, Arc<dyn Attached>>,
     /// The requests to collect that have no answer yet, oldest first: each one's round, its time
     /// and who waits for it.
     collecting: VecDeque<(u64, Instant, Arc<Collection>)>,
@@ -48,6 +55,10 @@ impl Connected for Peer {
 
     fn identity(&self) -> Identity {
         self.state.lock().identity.clone().unwrap_or_default()
+    }
+
+    fn send(&self, message: &ToHolder) {
+        self.socket.send(message);
     }
 
     fn catch_up(self: Arc<Self>) {
@@ -165,6 +176,20 @@ impl Peer {
             .map(|()| Answer::Done)
     }
 
+    fn attach(self: &Arc<Self>, link: RequestId, ticket: Ticket, role: Role) -> Result<Descriptor> {
+        if self.link(link).is_some() || self.state.lock().links.len() >= MAX_LINKS {
+            let why = format!("a process has at most {MAX_LINKS} links to one node's channels");
+            return Err(Reason::Limit.because(why));
+        }
+        let (attached, file) = self.owner.channel(ticket)?.attach(self.clone(), link, role)?;
+        self.state.lock().links.insert(link, attached);
+        Ok(file)
+    }
+
+    fn link(&self, link: RequestId) -> Option<Arc<dyn Attached>> {
+        self.state.lock().links.get(&link).cloned()
+    }
+
     /// Answers at once if that needs no wait, and from a worker if it does.
     fn answer(
         self: &Arc<Self>,
@@ -221,6 +246,24 @@ impl Receiver for Peer {
             }
             ToOwner::Sync { request } => self.reply(request, Ok(Answer::Done), None),
             ToOwner::Wake => owner.poller.wake(peer),
+            ToOwner::Attach { link, ticket, role } => match self.attach(link, ticket, role) {
+                Ok(file) => self.reply(link, Ok(Answer::Done), Some(Arc::new(file))),
+                Err(refusal) => self.reply(link, Err(refusal), None),
+            },
+            ToOwner::Detach { link } => {
+                let attached = self.state.lock().links.remove(&link);
+                attached.inspect(|it| it.detach(false));
+            }
+            ToOwner::Bell { link } => _ = self.link(link).inspect(|it| it.bell()),
+            ToOwner::Ask { link } => _ = self.link(link).inspect(|it| it.ask()),
+            ToOwner::Explain { request, link } => {
+                let text = self.link(link).and_then(|it| it.explain()).map(shortened);
+                self.reply(
+                    request,
+                    Ok(text.map_or(Answer::Done, |text| Answer::Explained { text })),
+                    None,
+                );
+            }
             ToOwner::Unmapped { block } => drop(self.state.lock().blocks.remove(&block)),
             ToOwner::Collected { round } => {
                 let mut state = self.state.lock();
@@ -236,6 +279,8 @@ impl Receiver for Peer {
     fn end(self: &Arc<Self>) {
         let (owner, peer) = (self.owner, self.id());
         self.read_log();
+        let links = std::mem::take(&mut self.state.lock().links);
+        links.into_values().for_each(|link| link.detach(true));
         owner.lock.shared(|shared| shared.close_log(peer));
         let mut leases = 0;
         while let Some(key) = owner.lock.ledger(|ledger| ledger.leases_of(peer).next()) {

@@ -9,15 +9,18 @@ use crate::Identity;
 use crate::memory::cache::BlockId;
 use crate::os::locks::Mutex;
 use crate::os::promise::Resolver;
+use crate::wire::ToHolder;
 
 /// How long an owner that is short of memory waits for a holder to collect its garbage.
 pub(super) const COLLECT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// One connected holder.
-pub(super) trait Connected: Send + Sync {
+pub(crate) trait Connected: Send + Sync {
     fn id(&self) -> PeerId;
 
     fn identity(&self) -> Identity;
+
+    fn send(&self, message: &ToHolder);
 
     /// Acts on everything that the holder has sent or logged so far.
     fn catch_up(self: Arc<Self>);
@@ -56,7 +59,7 @@ impl Peers {
 }
 
 /// One request to several holders to collect their garbage. It finishes when the last drops it.
-pub(super) struct Collection(pub Mutex<Option<Resolver<()>>>);
+pub(crate) struct Collection(pub Mutex<Option<Resolver<()>>>);
 
 impl Collection {
     pub fn finish(&self) {

@@ -43,7 +43,7 @@ impl Poller {
     }
 
     /// Reads every entry that is in one holder's log now.
-    pub(super) fn read_log(&self, peer: PeerId) {
+    pub fn read_log(&self, peer: PeerId) {
         let read = || self.lock.shared_in_turn(|shared| shared.visit(peer, ENTRIES_PER_LOCK));
         (0..ENTRIES / ENTRIES_PER_LOCK).find(|_| read() < ENTRIES_PER_LOCK);
     }

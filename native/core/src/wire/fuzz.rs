@@ -1,5 +1,6 @@
 //! What must hold for any bytes at all. The fuzz targets and the property tests call these.
 
+use super::channel::{FromChannel, ToChannel};
 use super::codec::{decode, encode};
 use super::handle::{Handle, frame};
 use super::message::{ToHolder, ToOwner};
@@ -10,6 +11,12 @@ pub fn message(bytes: &[u8]) {
         assert_eq!(encode(&message), bytes);
     }
     if let Some(message) = decode::<ToHolder>(bytes) {
+        assert_eq!(encode(&message), bytes);
+    }
+    if let Some(message) = decode::<ToChannel>(bytes) {
+        assert_eq!(encode(&message), bytes);
+    }
+    if let Some(message) = decode::<FromChannel>(bytes) {
         assert_eq!(encode(&message), bytes);
     }
 }

@@ -125,6 +125,12 @@ impl Handle {
     }
 }
 
+impl From<Handle> for Vec<u8> {
+    fn from(handle: Handle) -> Self {
+        handle.bytes
+    }
+}
+
 fn unseen_gpu() -> Error {
     Reason::WrongDevice.because("the buffer is on a GPU that this process cannot see")
 }

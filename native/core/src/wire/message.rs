@@ -5,11 +5,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::codec::MAX_PACKET;
+use super::channel::Role;
 use super::ids::{LeaseId, RequestId, Tag, Ticket};
+use super::refusal::Refusal;
 use super::terms::Terms;
+use crate::Layout;
 use crate::memory::cache::BlockId;
-use crate::{Error, Layout, Reason};
 
 /// Who a process says it is. For people to read; nothing relies on it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +77,29 @@ pub(crate) enum ToOwner {
     },
     /// The claim log has new entries, and the owner had asked to be told.
     Wake,
+    /// Makes a link to the channel whose address has this ticket. It is answered under the link's
+    /// number, with the descriptor of its pipe.
+    Attach {
+        link: RequestId,
+        ticket: Ticket,
+        role: Role,
+    },
+    Detach {
+        link: RequestId,
+    },
+    /// The link's pipe has a record or room, and the owner had asked to be told.
+    Bell {
+        link: RequestId,
+    },
+    /// A subscriber that gets frames on request wants one.
+    Ask {
+        link: RequestId,
+    },
+    /// Asks why a subscriber gets no frame.
+    Explain {
+        request: RequestId,
+        link: RequestId,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +124,10 @@ pub(crate) enum ToHolder {
     OpenTable,
     /// The packet's descriptor is this holder's claim log.
     ClaimLog,
+    /// The link's pipe has a record or room, and the holder had asked to be told.
+    Bell {
+        link: RequestId,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,29 +141,9 @@ pub(crate) enum Answer {
     Forwarded {
         handle: Vec<u8>,
     },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Refusal {
-    reason: String,
-    message: String,
-}
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        let message = error.message[..error.message.floor_char_boundary(MAX_PACKET / 2)].into();
-        Self { reason: error.reason.name().into(), message }
-    }
-}
-
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        match Reason::from_name(&refusal.reason) {
-            Reason::WouldBlock => Reason::System,
-            reason => reason,
-        }
-        .because(refusal.message)
-    }
+    Explained {
+        text: String,
+    },
 }
 
 #[cfg(test)]

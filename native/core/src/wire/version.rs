@@ -12,7 +12,9 @@ use crate::{DType, Reason, Result};
 pub(crate) type Version = u16;
 
 /// The newest version that this build speaks. It speaks all the older ones too.
-pub(crate) const NEWEST: Version = 2;
+pub(crate) const NEWEST: Version = 3;
+/// The first version in which other processes can attach to a channel.
+pub(super) const CHANNELS: Version = 3;
 
 /// The version to speak with an owner whose newest is `theirs`.
 pub(crate) fn agree(theirs: Version) -> Version {
@@ -32,6 +34,11 @@ pub(crate) fn accept(version: Version) -> Result<()> {
 pub(crate) fn check(message: &ToOwner, agreed: Version, owner: &str) -> Result<()> {
     let (needed, feature) = match message {
         ToOwner::Forward { layout, .. } => (of_dtype(layout.dtype()), layout.dtype().python_name()),
+        ToOwner::Attach { .. }
+        | ToOwner::Detach { .. }
+        | ToOwner::Bell { .. }
+        | ToOwner::Ask { .. }
+        | ToOwner::Explain { .. } => (CHANNELS, "attaching to a channel"),
         ToOwner::Hello { .. }
         | ToOwner::Open { .. }
         | ToOwner::Confirm { .. }
@@ -48,9 +55,10 @@ pub(crate) fn check(message: &ToOwner, agreed: Version, owner: &str) -> Result<(
     if needed <= agreed {
         return Ok(());
     }
+    let other_remedy = if needed < CHANNELS { ", or share a clone of the mat" } else { "" };
     Err(Reason::Unsupported.because(format!(
         "the buffer's owner, {owner}, speaks peer protocol {agreed}, and {feature} needs {needed}: \
-         upgrade GpuMat there, or share a clone of the mat"
+         upgrade GpuMat there{other_remedy}"
     )))
 }
 

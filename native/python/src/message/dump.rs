@@ -23,6 +23,8 @@ const HEADER_BYTES: usize = 9;
 const HANDLE_BYTES: usize = 2048;
 const STEPS_IN_ERRORS: usize = 12;
 const CHARACTERS_OF_A_STEP: usize = 40;
+const NO_ARRAYS: &str = "a frame's meta goes to any number of subscribers, so it cannot hold an \
+    array: send its tolist(), or the bytes of a handle from gpu_mat.share";
 
 #[pyfunction]
 pub fn dumps<'py>(
@@ -31,7 +33,7 @@ pub fn dumps<'py>(
     socket_dir: Option<PathBuf>,
 ) -> PyResult<Bound<'py, PyBytes>> {
     let (py, mut draft) = (value.py(), Draft::default());
-    if let Err(error) = draft.value(value, Place { offer: &offer, depth: 0, is_key: false }) {
+    if let Err(error) = draft.value(value, Place { offer: Some(&offer), depth: 0, is_key: false }) {
         return Err(locate(py, error, &draft.failed_at));
     }
     share_then(py, &draft.sources, &offer, socket_dir, |handles| {
@@ -40,6 +42,16 @@ pub fn dumps<'py>(
             _ => PyBytes::new(py, draft.fill(handles).as_slice()),
         })
     })
+}
+
+/// The message for a value that has no arrays.
+pub fn dump_plain(value: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+    let mut draft = Draft::default();
+    match draft.value(value, Place { offer: None, depth: 0, is_key: false }) {
+        Ok(()) if draft.gaps.is_empty() => Ok(draft.bytes.into_vec()),
+        Ok(()) => Ok(draft.fill(&[]).into_vec()),
+        Err(error) => Err(locate(value.py(), error, &draft.failed_at)),
+    }
 }
 
 /// What cannot be written before the handles are known. A tuple's header has its size in bytes.
@@ -65,7 +77,8 @@ struct Draft<'py> {
 
 #[derive(Clone, Copy)]
 struct Place<'a> {
-    offer: &'a Offer,
+    /// `None` where arrays cannot be sent.
+    offer: Option<&'a Offer>,
     depth: usize,
     is_key: bool,
 }
@@ -171,7 +184,8 @@ impl<'py> Draft<'py> {
 
     fn array(&mut self, array: &Bound<'py, PyAny>, place: Place<'_>) -> PyResult<()> {
         self.count(HANDLE_BYTES)?;
-        self.sources.push(Source::of(array, place.offer)?);
+        self.sources
+            .push(Source::of(array, place.offer.ok_or_else(|| PyTypeError::new_err(NO_ARRAYS))?)?);
         self.gap(Gap::Handle);
         Ok(())
     }

@@ -6,5 +6,5 @@ mod format;
 mod load;
 mod reader;
 
-pub use dump::dumps;
+pub use dump::{dump_plain, dumps};
 pub use load::loads_with_mats;

@@ -1,0 +1,3 @@
+"""What `gpu_mat.configure` has set."""
+
+socket_dir: str | None = None
