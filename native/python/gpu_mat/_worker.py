@@ -34,7 +34,7 @@ from types import ModuleType
 from typing import Any
 
 import gpu_mat
-from gpu_mat import _native
+from gpu_mat import _native, _settings
 
 PROTOCOL = 1
 _LONGEST_TEXT = 16_000
@@ -249,7 +249,7 @@ def _answer(node: _Node, module: ModuleType, packet: bytes) -> None:
 
 
 def _invoke(module: ModuleType, name: str, message: bytes, mats: list[object]) -> Any:
-    arguments, mats[:] = _native.loads_with_mats(message, None, gpu_mat._socket_dir)
+    arguments, mats[:] = _native.loads_with_mats(message, None, _settings.socket_dir)
     return _run(_function(module, name), arguments)
 
 
