@@ -1,65 +1,104 @@
-# Frames a second through a channel of 1080p frames, beside a torch.multiprocessing queue.
+# Frames a second through a channel of 1080p frames, with Elixir or Python at either end, beside a
+# torch.multiprocessing queue.
 #
+#     pip install . torch
 #     mix run bench/channel.exs
 Code.require_file("support/bench.exs", __DIR__)
 alias GpuMat.Channel
 
 subscriber =
   defmodule Subscriber do
-    @doc "With `kernels?`, reads each frame on the GPU and checks what it read."
-    @spec run(pid(), pos_integer(), boolean()) :: {non_neg_integer(), [non_neg_integer()]}
-    def run(channel, max_held, kernels?) do
+    @doc """
+    The number of frames, and the bytes that were mapped at each checked one. With `:kernels`, it
+    reads each frame on the GPU and checks what it read.
+    """
+    @spec run(pid(), atom(), pos_integer()) :: [non_neg_integer()]
+    def run(channel, work, max_held) do
       sample = GpuMat.new!(:u8, {135, 240, 3})
+      frames = Channel.stream(channel, max_held: max_held)
 
-      Enum.reduce(Channel.stream(channel, max_held: max_held), {0, []}, fn {frame, meta},
-                                                                           {count, mapped} ->
+      Enum.reduce(frames, [0], fn {frame, meta}, [count | mapped] ->
+        %{"value" => value, "checked" => checked?} = meta
         %{seq: seq, skipped: 0} = frame.frame
         true = seq == count + 1
 
-        if kernels? or meta.checked? do
+        if work == :kernels or checked? do
           GpuMat.copy!(GpuMat.slice(frame, [0..-1//8, 0..-1//8]), sample)
-
-          true =
-            GpuMat.download!(GpuMat.slice(sample, [-1, -1])) == :binary.copy(<<meta.value>>, 3)
+          true = GpuMat.download!(GpuMat.slice(sample, [-1, -1])) == :binary.copy(<<value>>, 3)
         end
 
-        {seq, if(meta.checked?, do: [GpuMat.stats().mapped_bytes | mapped], else: mapped)}
+        [seq | if(checked?, do: [GpuMat.stats().mapped_bytes | mapped], else: mapped)]
       end)
     end
   end
 
-defmodule Publisher do
+defmodule Python do
+  @spec start() :: port()
+  def start do
+    options = [:binary, :exit_status, line: 1024, args: [Path.expand("channel_end.py", __DIR__)]]
+    Port.open({:spawn_executable, System.find_executable("python3")}, options)
+  end
+
+  @spec begin(port(), [term()]) :: port()
+  def begin(port, words), do: tap(port, &Port.command(&1, Enum.join(words, " ") <> "\n"))
+
+  @spec answer(port()) :: String.t()
+  def answer(port) do
+    receive do
+      {^port, {:data, {:eol, line}}} -> line
+      {^port, {:exit_status, _}} -> raise "channel_end.py failed: it needs the package gpu_mat"
+    end
+  end
+end
+
+defmodule Run do
   @capacity 16
 
   @spec capacity() :: pos_integer()
   def capacity, do: @capacity
 
-  @doc "The median of five runs, in frames a second."
-  @spec rate([node()], pos_integer(), boolean()) :: float()
-  def rate(nodes, frames, kernels?) do
+  @doc """
+  The median of five runs, in frames a second. The publisher is `:elixir` or a Python's port, and
+  each subscriber is a node or a Python's port.
+  """
+  @spec rate(:elixir | port(), [node() | port()], pos_integer(), atom()) :: float()
+  def rate(publisher, subscribers, frames, work) do
     {:ok, channel} = Channel.start_link(type: :u8, shape: {1080, 1920, 3}, capacity: @capacity)
-
-    requests =
-      for node <- nodes,
-          do: :erpc.send_request(node, Subscriber, :run, [channel, @capacity - 1, kernels?])
-
-    await(channel, &(&1.subscribers == length(nodes)))
-    burst(channel, 4 * @capacity, kernels?)
+    requests = Enum.map(subscribers, &subscribe(&1, channel, work))
+    await(channel, &(&1.subscribers == length(subscribers)))
+    burst(publisher, channel, 4 * @capacity, work)
     # Or an idle block could expire between the checkpoints.
     GpuMat.trim()
     before = checkpoint(channel)
-    times = Bench.samples(5, fn -> burst(channel, frames, kernels?) end)
+    times = Bench.samples(5, fn -> burst(publisher, channel, frames, work) end)
 
     # Nothing was allocated or mapped once warm, and every subscriber saw every frame in order.
     ^before = checkpoint(channel)
-    %{seq: total} = Channel.info!(channel)
+    total = 4 * @capacity + 5 * frames + 2
     GenServer.stop(channel)
-    for request <- requests, do: {^total, [mapped, mapped]} = :erpc.receive_response(request)
+    for request <- requests, do: [^total, mapped, mapped] = seen(request)
     frames / Bench.median(times) * 1.0e6
   end
 
-  defp burst(channel, frames, kernels?) do
-    Enum.each(1..frames, &publish(channel, rem(&1, 256), kernels?, false))
+  defp subscribe(port, channel, work) when is_port(port),
+    do: Python.begin(port, [:subscribe, Channel.address!(channel), work, @capacity - 1])
+
+  defp subscribe(node, channel, work),
+    do: :erpc.send_request(node, Subscriber, :run, [channel, work, @capacity - 1])
+
+  defp seen(port) when is_port(port),
+    do: port |> Python.answer() |> String.split() |> Enum.map(&String.to_integer/1)
+
+  defp seen(request), do: :erpc.receive_response(request)
+
+  defp burst(:elixir, channel, frames, work) do
+    Enum.each(1..frames, &publish(channel, rem(&1, 256), work == :kernels, false))
+    await(channel, &(&1.free == @capacity))
+  end
+
+  defp burst(port, channel, frames, work) do
+    job = [:publish, Channel.address!(channel), work, frames]
+    "published" = port |> Python.begin(job) |> Python.answer()
     await(channel, &(&1.free == @capacity))
   end
 
@@ -72,27 +111,51 @@ defmodule Publisher do
   defp publish(channel, value, write?, checked?) do
     frame = Channel.loan!(channel)
     if write?, do: GpuMat.fill!(frame, value)
-    Channel.publish!(channel, frame, %{value: value, checked?: checked?})
+    Channel.publish!(channel, frame, %{"value" => value, "checked" => checked?})
   end
 
-  defp await(channel, done?), do: done?.(Channel.info!(channel)) or await(channel, done?)
+  defp await(channel, done?, deadline \\ System.monotonic_time(:second) + 10) do
+    if System.monotonic_time(:second) > deadline, do: raise("a subscriber has failed")
+    done?.(Channel.info!(channel)) or await(channel, done?, deadline)
+  end
 end
 
-Bench.header("Channel of 1080p frames, ring of #{Publisher.capacity()}")
-torch = Bench.pytorch("torch_queue.py", [Publisher.capacity()])
+Bench.header("Channel of 1080p frames, ring of #{Run.capacity()}")
+[writer, reader] = pythons = for _ <- 1..2, do: Python.start()
 # Nine nodes share the machine, so each subscriber has few schedulers.
-nodes = for _ <- 1..8, do: Bench.peer([subscriber], args: ~w(+S 2)).node
-one = Publisher.rate(Enum.take(nodes, 1), 30_000, false)
-eight = Publisher.rate(nodes, 10_000, false)
-kernels = Publisher.rate(Enum.take(nodes, 1), 1_000, true)
+[node | _] = nodes = for _ <- 1..8, do: Bench.peer([subscriber], args: ~w(+S 2)).node
+for port <- pythons, do: "ready" = Python.answer(port)
+torch = Bench.pytorch("torch_queue.py", [Run.capacity()])
 [idle, busy] = for name <- ~w(idle kernels), do: torch && Bench.median(torch[name])
 
-Bench.table([
-  ["Frames a second", "GpuMat", "torch.multiprocessing queue"],
-  ["1 subscriber, no GPU work", one, idle],
-  ["8 subscribing nodes, no GPU work", eight, nil],
-  ["1 subscriber, both sides run kernels", kernels, busy]
-])
+[{_, one} | others] =
+  pairs = [
+    {"Elixir to Elixir", Run.rate(:elixir, [node], 20_000, :none)},
+    {"Elixir to Python", Run.rate(:elixir, [reader], 20_000, :none)},
+    {"Python to Elixir", Run.rate(writer, [node], 20_000, :none)},
+    {"Python to Python", Run.rate(writer, [reader], 20_000, :none)}
+  ]
 
-if torch, do: Bench.target("GpuMat / PyTorch", one / idle, :>=, 10)
-Bench.target("8 subscribers / 1", eight / one, :>=, 1 / 3)
+eight = Run.rate(:elixir, nodes, 10_000, :none)
+tensors = torch && Run.rate(writer, [reader], 3_000, :tensor)
+kernels = Run.rate(:elixir, [node], 500, :kernels)
+torch_kernels = torch && Run.rate(writer, [reader], 500, :kernels)
+
+Bench.table(
+  [
+    ["Frames a second", "GpuMat", "torch.multiprocessing queue"],
+    ["1 subscriber, no GPU work", one, idle]
+  ] ++
+    for({pair, rate} <- others, do: ["The same, #{pair}", rate, idle]) ++
+    [
+      ["The same, with a PyTorch tensor of each frame at both ends", tensors, idle],
+      ["8 subscribing nodes, no GPU work", eight, nil],
+      ["1 subscriber, both sides run kernels", kernels, busy],
+      ["The same, PyTorch to PyTorch", torch_kernels, busy]
+    ]
+)
+
+if torch,
+  do: for({pair, rate} <- pairs, do: Bench.target("#{pair} / PyTorch", rate / idle, :>=, 12))
+
+Bench.target("8 subscribers / 1", eight / one, :>=, 0.5)
