@@ -1,6 +1,9 @@
-"""What FFmpeg and OpenCV make of YUV frames."""
+"""What FFmpeg and OpenCV make of YUV frames, and generated videos."""
+
+import io
 
 import cv2
+from PIL import Image
 
 PIXEL_FORMATS = {"nv12": "nv12", "i420": "yuv420p", "yuyv": "yuyv422"}
 
@@ -35,3 +38,23 @@ def converted(image, format):
     import av
 
     return av.VideoFrame.from_image(image).reformat(format=PIXEL_FORMATS[format])
+
+
+def video(photo, sizes, count, codec="libx264", pixels="yuv420p", container="mpegts"):
+    """`count` frames of a photo at each (height, width) in turn. MPEG-TS files can be joined."""
+    import av
+
+    data = b""
+    for height, width in sizes:
+        picture = av.VideoFrame.from_image(Image.open(photo).resize((width, height)))
+        frame = picture.reformat(format=pixels, dst_colorspace="itu601")
+        file = io.BytesIO()
+        with av.open(file, "w", format=container) as output:
+            stream = output.add_stream(codec, 25, width=width, height=height, pix_fmt=pixels)
+            stream.codec_context.colorspace = frame.colorspace
+            for index in range(count):
+                frame.pts = index
+                output.mux(stream.encode(frame))
+            output.mux(stream.encode())
+        data += file.getvalue()
+    return data
