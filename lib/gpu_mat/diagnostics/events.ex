@@ -53,12 +53,7 @@ defmodule GpuMat.Diagnostics.Events do
 
   @doc "Emits `:share` once for each subscriber of a published frame."
   @spec published(Native.mat(), non_neg_integer()) :: :ok
-  def published(_frame, 0), do: :ok
-
-  def published(frame, subscribers) do
-    shared(frame, terms())
-    published(frame, subscribers - 1)
-  end
+  def published(frame, subscribers), do: Enum.each(1..subscribers//1, fn _ -> shared(frame, terms()) end)
 
   @doc """
   Emits `:open` if the open succeeded, and returns its result. `into?` is true if the bytes were

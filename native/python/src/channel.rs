@@ -48,6 +48,12 @@ impl Publisher {
 
     /// The slot and its mat.
     fn loan(&self, py: Python<'_>, timeout_ms: Option<u64>) -> PyResult<(u32, Mat)> {
+        let node = node()?;
+        if let Some((slot, mat)) =
+            self.link.take_spare(|it| node.open_now(it, false).ok()).or_raise()?
+        {
+            return Ok((slot, Mat::new(mat)));
+        }
         // The channel answers at the timeout, so this one is only for a channel that is stopped.
         let limit = deadline(timeout_ms.map(|ms| ms + LEAST_MS));
         let mut request = self.link.request(timeout_ms).or_raise()?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::wire::Format;
-use crate::{Error, Handle, Layout, Note};
+use crate::{Error, Handle, Note};
 
 /// What a publisher sends along with a frame. A `message` alone serves every subscriber.
 #[derive(Clone, Default)]
@@ -41,8 +41,8 @@ impl Meta {
 }
 
 pub(super) struct Frame {
-    /// Its offset counts from the buffer's start.
-    pub layout: Layout,
+    /// What the handle of each subscriber is made from.
+    pub draft: Handle,
     pub meta: Meta,
 }
 
@@ -56,12 +56,6 @@ pub struct Delivery {
     pub skipped: u64,
     /// At least one of its forms is set.
     pub meta: Meta,
-}
-
-impl Delivery {
-    pub(super) fn new(handle: &Handle, (seq, skipped): (u64, u64), meta: Meta) -> Self {
-        Self { handle: handle.bytes().to_vec(), seq, skipped, meta }
-    }
 }
 
 /// What a subscriber is told.

@@ -2,17 +2,22 @@
 //!
 //! Callers do the work of their own calls, so a frame goes from `publish` straight into its
 //! subscribers' pipes. The pump does the rest, when a receipt, a publisher's bell or a timer wakes it.
+//! It also takes over the sending while frames for many subscribers come back to back, so that the
+//! publisher can make the next frame meanwhile.
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{
+    AtomicBool, AtomicU64,
+    Ordering::{Relaxed, SeqCst},
+};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::borrowers::{Borrower, Name, Who};
 use super::frame::{Forms, Meta, Notice, Sink};
+use super::outlet::{self, Outlet, Way};
 use super::pump::{self, Pumped};
-use super::ring::{MAX_CAPACITY, PROBE, User};
-use super::state::{self, Outlet, State, Way, foreign_frame, slot_of};
+use super::ring::{MAX_CAPACITY, PROBE};
+use super::state::{self, BACK_TO_BACK, Gauges, State, Turn, foreign_frame, slot_of};
 use crate::os::locks::{Mutex, MutexGuard};
 use crate::os::threads::CHANNELS;
 use crate::os::timers;
@@ -31,12 +36,16 @@ const RETRY: Duration = Duration::from_millis(5);
 const STARVING: Duration = Duration::from_secs(2);
 /// The least time between two such reports.
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
+/// With this many subscribers, the pump sends the frames that come back to back.
+const WIDE: usize = 3;
 /// The most borrowers that are refused under one hold of the lock.
 const REFUSALS_PER_STEP: usize = 64;
 
 /// The ring, its borrowers and its subscribers. No method blocks unless it says so.
 pub struct Hub {
     state: Mutex<State>,
+    gauges: Arc<Gauges>,
+    owner: &'static Owner,
     id: HandleId,
     is_awake: AtomicBool,
     /// `State::work` when the pump last looked.
@@ -71,7 +80,7 @@ pub struct Subscribe {
     pub mode: Mode,
     /// How many it has at once; at least 1.
     pub max_held: u32,
-    /// A further tag for its handles.
+    /// A tag for its handles.
     pub tag: Tag,
     /// `None` reserves the place for another node, which attaches as `Role::Reserved`.
     pub sink: Option<Sink>,
@@ -100,14 +109,15 @@ impl Hub {
                 let hub = hub.clone();
                 CHANNELS.run(move || hub.upgrade().iter().for_each(pump::wake));
             });
-            let (state, (is_awake, work_seen, timing)) =
-                (Mutex::new(State::new(owner, returns, slots)), Default::default());
-            Self { state, id, is_awake, work_seen, timing, on_starving }
+            let state = State::new(owner, returns, slots);
+            let (gauges, state) = (state.gauges.clone(), Mutex::new(state));
+            let (is_awake, work_seen, timing) = Default::default();
+            Self { state, gauges, owner, id, is_awake, work_seen, timing, on_starving }
         }))
     }
 
-    /// Lends a buffer if one is free and nobody waits. Otherwise the callback that `done` makes is called with the loan, or
-    /// with the error at the timeout, on one of the library's threads.
+    /// Lends a buffer if one is free and nobody waits. Otherwise the callback that `done` makes gets
+    /// the loan, or the error at the timeout, on one of the library's threads.
     pub fn loan<D: FnOnce(Result<Reference>) + Send + 'static>(
         self: &Arc<Self>,
         name: Name,
@@ -116,7 +126,7 @@ impl Hub {
     ) -> Result<Loaned> {
         self.step(|state| {
             state.check_running()?;
-            if state.ring.free() == 0 {
+            if state.ring.free() == 0 && !(self.is_wide() && self.is_awake.load(SeqCst)) {
                 self.advance(state);
             }
             if state.borrowers.first().is_none()
@@ -138,7 +148,7 @@ impl Hub {
 
     /// The forms of `meta` that the subscribers read now.
     pub fn forms(&self) -> Forms {
-        self.lock().forms()
+        self.gauges.forms()
     }
 
     /// Publishes a view of the loan that had this receipt, and gives the number of subscribers. If
@@ -151,26 +161,30 @@ impl Hub {
     ) -> Result<Option<usize>> {
         self.step(|state| {
             state.check_running()?;
-            if !meta.covers(state.forms()) {
+            if !meta.covers(self.forms()) {
                 return Ok(None);
             }
             let receipt = loan.take().filter(|it| it.is_from(&state.returns));
             state.publish(slot_of(receipt.ok_or_else(foreign_frame)?.number()), layout, meta)?;
-            self.advance(state);
+            let previous =
+                self.is_wide().then(|| state.published.replace(Instant::now())).flatten();
+            match previous.is_some_and(|time| time.elapsed() < BACK_TO_BACK) {
+                true => pump::wake(self),
+                false => self.advance(state),
+            }
             Ok(Some(state.ring.subscribers()))
         })
     }
 
     /// Adds a subscriber, and gives its number. It blocks if `site` is new.
     pub fn subscribe(&self, wanted: Subscribe, site: &Site, wait: Wait) -> Result<u64> {
-        let owner = self.lock().owner;
-        listen(owner, site, wait)?;
+        listen(self.owner, site, wait)?;
         let Subscribe { name, mode, max_held, tag, sink } = wanted;
         let mut state = self.lock();
         state.check_running()?;
         let user = state.ring.subscribe(name, mode, max_held, false)?;
         let way = sink.map_or(Way::Port(None, Format::Erlang), Way::Local);
-        add_outlet(&mut state, user, way, vec![unique_id(), tag]);
+        state.add_outlet(user, Outlet::new(way, Some(tag)));
         Ok(user)
     }
 
@@ -178,7 +192,7 @@ impl Hub {
     /// opened are revoked.
     pub fn unsubscribe(self: &Arc<Self>, subscriber: u64) -> Promise<()> {
         self.step(|state| {
-            state.remove_outlet(subscriber).inspect(|&tag| state.revoke_later(tag));
+            state.remove_outlet(subscriber, true);
             self.advance(state);
         });
         after_queued_work()
@@ -187,6 +201,7 @@ impl Hub {
     /// The counters, with all the releases that can be seen now.
     pub fn info(self: &Arc<Self>) -> HubInfo {
         self.step(|state| {
+            state.take_spares_back();
             self.advance(state);
             let ring = &state.ring;
             let (capacity, free) = (ring.capacity(), ring.free());
@@ -209,7 +224,7 @@ impl Hub {
             self.advance(state);
             let Some(slot) = state.ring.take_readable() else { return Ok(None) };
             let receipt = state.receipt(PROBE, slot);
-            let terms = Terms { ttl_ms: Some(ttl_ms), ..state::terms(Access::Read, Vec::new()) };
+            let terms = Terms { ttl_ms: Some(ttl_ms), ..outlet::terms(Access::Read, None) };
             let empty = Layout::dense(DType::U8, vec![0])?;
             state::issue(state.owner, &state.slots[slot].1, empty, &terms, &receipt).map(Some)
         })
@@ -223,8 +238,9 @@ impl Hub {
         if state.ended.is_none() {
             state.owner.close_channel(self.id);
             state.publishers.clone().into_iter().for_each(|port| state.read_port(port));
+            state.revoke_loans(|_, _| true);
             state.ring.close();
-            while !state.deliver() {}
+            while !state.deliver(Turn::Ordinary) {}
             while let Some((id, _)) = state.borrowers.first() {
                 state.refuse(id, why.clone());
             }
@@ -250,7 +266,7 @@ impl Hub {
     pub(super) fn step<R>(self: &Arc<Self>, step: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.lock();
         let result = step(&mut state);
-        if state.awaits_returns() && !self.is_awake.load(SeqCst) && !state.advance(true) {
+        if state.awaits_returns() && !self.is_awake.load(SeqCst) && !state.advance(Turn::Last) {
             pump::wake(self);
         }
         self.set_timer(&state);
@@ -258,15 +274,28 @@ impl Hub {
     }
 
     pub(super) fn advance(self: &Arc<Self>, state: &mut State) {
-        if !state.advance(false) {
+        if !state.advance(Turn::Ordinary) {
             pump::wake(self);
         }
     }
 
+    /// Whether sending a frame to every subscriber takes about as long as making the next one.
+    fn is_wide(&self) -> bool {
+        self.gauges.subscribers() >= WIDE
+    }
+
     /// A step takes microseconds, and waking a sleeping thread takes dozens.
     fn lock(&self) -> MutexGuard<'_, State> {
-        let spin = |_| self.state.try_lock().or_else(|| (std::hint::spin_loop(), None).1);
-        (0..SPINS).find_map(spin).unwrap_or_else(|| self.state.lock())
+        let spin = |_| {
+            std::hint::spin_loop();
+            self.state.try_lock()
+        };
+        self.state.try_lock().unwrap_or_else(|| {
+            self.gauges.contenders.fetch_add(1, Relaxed);
+            let locked = (0..SPINS).find_map(spin).unwrap_or_else(|| self.state.lock());
+            self.gauges.contenders.fetch_sub(1, Relaxed);
+            locked
+        })
     }
 
     fn set_timer(self: &Arc<Self>, state: &State) {
@@ -320,12 +349,6 @@ fn report_time(state: &State, next_report: Option<Instant>) -> Option<Instant> {
     state.borrowers.first().and_then(|(_, first)| next_report.max(Some(first.since + STARVING)))
 }
 
-pub(super) fn add_outlet(state: &mut State, user: User, way: Way, tags: Vec<Tag>) {
-    state.readers[way.reader()] += 1;
-    let terms = state::terms(Access::Read, tags);
-    state.outlets.insert(user, Outlet { way, terms, unsent: VecDeque::new() });
-}
-
 fn after_queued_work() -> Promise<()> {
     let (resolver, promise) = Promise::pending();
     CHANNELS.run(|| resolver.resolve(Ok(())));
@@ -338,18 +361,26 @@ impl Pumped for Hub {
     }
 
     fn poll(self: &Arc<Self>) -> bool {
-        // Whoever has the lock is doing the same work.
-        let Some(mut state) = self.state.try_lock() else { return false };
-        if !state.awaits_returns() && !state.has_news() {
+        let turn = if self.is_wide() { Turn::Beside } else { Turn::Ordinary };
+        if turn == Turn::Beside {
+            self.owner.poller.read_busy_logs_in_turn();
+        }
+        // Callers go first. What they leave is found by the next poll, or by `sleep`.
+        let is_free = self.gauges.contenders.load(Relaxed) == 0;
+        let Some(mut state) = is_free.then(|| self.state.try_lock()).flatten() else {
+            return false;
+        };
+        if turn == Turn::Ordinary && !state.awaits_returns() && !state.has_news() {
             return false;
         }
-        let is_done = state.advance(false);
+        let is_done = state.advance(turn);
         self.set_timer(&state);
         self.work_seen.swap(state.work, SeqCst) != state.work || !is_done
     }
 
     fn sleep(self: &Arc<Self>) -> bool {
         self.step(|state| {
+            state.take_spares_back();
             let State { ports, publishers, ended, .. } = state;
             let sleeps = |id| ports.get_mut(id).is_none_or(|port| port.pipe.sleep());
             ended.is_some() || publishers.iter().all(sleeps)

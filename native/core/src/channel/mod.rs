@@ -8,11 +8,14 @@
 
 mod borrowers;
 mod frame;
+mod holders;
 mod hub;
 mod link;
+mod outlet;
 mod port;
 mod publisher;
 mod pump;
+mod requests;
 mod ring;
 mod service;
 mod state;

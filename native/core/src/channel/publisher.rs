@@ -1,6 +1,6 @@
 //! A publisher on a channel that another process owns.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,9 +19,11 @@ pub struct Publisher {
 #[derive(Default)]
 struct Loans {
     /// The requests that someone waits for, each with its answer once that has come.
-    requests: BTreeMap<RequestId, Option<Result<(u32, Vec<u8>)>>>,
+    requests: BTreeMap<RequestId, Option<Result<(u32, serde_bytes::ByteBuf)>>>,
     /// The lease of each slot's last loan, unless that has been published.
     leases: BTreeMap<u32, LeaseId>,
+    /// The slots and handles that the channel has sent ahead, oldest first.
+    spares: VecDeque<(u32, Vec<u8>)>,
 }
 
 /// One request for a loan. Dropping it before [`Self::keep`] withdraws it, even if it was granted.
@@ -39,6 +41,26 @@ impl Publisher {
         reach: (Site, Option<Instant>),
     ) -> Promise<Self> {
         Link::attach(holder, address, Role::Publisher, reach).map(|link| Ok(Self { link: link? }))
+    }
+
+    /// A loan that the channel has sent ahead, and its slot, if `open` can claim one. Never blocks.
+    pub fn take_spare(
+        &self,
+        open: impl Fn(&Handle) -> Option<Reference>,
+    ) -> Result<Option<(u32, Mat)>> {
+        let link = self.link.get()?;
+        loop {
+            let mut state = link.lock();
+            read(link, &mut state)?;
+            let Some((slot, bytes)) = state.own.spares.pop_front() else { return Ok(None) };
+            drop(state);
+            let handle = Handle::parse(&bytes)?;
+            if let Some(reference) = open(&handle) {
+                let lease = lease_of(&reference)?;
+                link.lock().own.leases.insert(slot, lease);
+                return Ok(Some((slot, Mat { reference, layout: handle.body.layout })));
+            }
+        }
     }
 
     /// Asks for a buffer. The channel enforces the timeout, so that its error can name the holders.
@@ -133,11 +155,15 @@ impl Drop for LoanRequest<'_> {
 /// Files the answers that have come. One that nobody waits for has been cancelled already.
 fn read(link: &Shared<Loans>, state: &mut State<Loans>) -> Result<()> {
     while let Some((message, _)) = link.receive(state)? {
-        if let FromChannel::Loaned { request, outcome } = message
-            && let Some(answer) = state.own.requests.get_mut(&request)
-        {
-            *answer = Some(outcome.map_err(Into::into));
-            link.notify();
+        match message {
+            FromChannel::Loaned { request, outcome } => {
+                if let Some(answer) = state.own.requests.get_mut(&request) {
+                    *answer = Some(outcome.map_err(Into::into));
+                    link.notify();
+                }
+            }
+            FromChannel::Spare { slot, handle } => state.own.spares.push_back((slot, handle)),
+            FromChannel::Frame { .. } | FromChannel::Ended { .. } => {}
         }
     }
     Ok(())

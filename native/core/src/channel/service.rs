@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::hub::{Hub, add_outlet};
+use super::hub::Hub;
+use super::outlet::{Outlet, Way};
 use super::port::{self, Port};
 use super::pump;
-use super::state::{Loan, State, Way};
+use super::state::{Loan, State};
 use crate::ipc::pipe::Pipe;
 use crate::os::fork::Descriptor;
 use crate::os::timers;
@@ -33,25 +34,27 @@ impl Service for Hub {
         let ((pipe, file), id, name) = (Pipe::create()?, unique_id(), port::name(&*peer));
         self.step(|state| {
             state.check_running()?;
-            let (subscriber, tag) = match role {
-                Role::Publisher => (None, Some(id)),
+            let subscriber = match role {
+                Role::Publisher => None,
                 Role::Subscriber { mode, max_held } => {
                     // A frame that waited in the pipe would no longer be the latest when it is read.
                     let on_request = mode == Mode::Latest;
                     let user = state.ring.subscribe(name, mode, max_held.get(), on_request)?;
-                    add_outlet(state, user, Way::Port(Some(id), Format::Message), vec![id]);
-                    (Some(user), Some(id))
+                    state.add_outlet(user, Outlet::new(Way::Port(Some(id), Format::Message), None));
+                    Some(user)
                 }
                 Role::Reserved(user) => match state.outlets.get_mut(&user).map(|it| &mut it.way) {
                     Some(Way::Port(port @ None, _)) => {
                         *port = Some(id);
-                        (Some(user), None)
+                        Some(user)
                     }
                     _ => return Err(Reason::Unreachable.because("the subscription has ended")),
                 },
             };
             let requests = BTreeMap::new();
-            state.ports.insert(id, Port { peer, link, pipe, tag, subscriber, requests });
+            state
+                .ports
+                .insert(id, Port { peer, link, pipe, subscriber, requests, published: None });
             subscriber.into_iter().for_each(|user| state.send_unsent(user));
             Ok(())
         })?;
@@ -114,11 +117,14 @@ impl Attached for Attachment {
                 self.quarantine(state);
             }
             let Some(port) = state.remove_port(self.port) else { return };
-            // A node's frames may wait in a mailbox after the channel's end, and so outlast the link.
-            // One that leaves before it has read them all has no use for any.
-            let keeps_frames = state.ended.is_some() && !died && port.pipe.is_all_read();
-            let outlet = port.subscriber.and_then(|user| state.remove_outlet(user));
-            port.tag.or(outlet.filter(|_| !keeps_frames)).inspect(|&tag| state.revoke_later(tag));
+            if let Some(user) = port.subscriber {
+                // A node's frames may wait in a mailbox after the channel's end, and so outlast the
+                // link. One that leaves before it has read them all has no use for any.
+                let way = state.outlets.get(&user).map(|outlet| &outlet.way);
+                let is_node = matches!(way, Some(Way::Port(_, Format::Erlang)));
+                let has_finished = state.ended.is_some() && !died && port.pipe.is_all_read();
+                state.remove_outlet(user, !(is_node && has_finished));
+            }
             self.hub.advance(state);
         });
     }

@@ -7,6 +7,7 @@
 //! counters and checks the other's, so damage to the page can only garble records.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -16,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 use crate::memory::host::shm::Words;
 use crate::os::fork::Descriptor;
-use crate::wire::codec::{decode, encode};
+use crate::wire::codec::{decode, encode_into};
 use crate::{Reason, Result};
 
 // What the writer and the reader change is on different cache lines.
@@ -50,6 +51,8 @@ pub(crate) struct Pipe {
     /// A record's first chunk, while its second is being read.
     message: Option<Vec<u8>>,
     must_ring: bool,
+    /// Where messages are encoded.
+    scratch: Vec<u8>,
 }
 
 impl Pipe {
@@ -80,13 +83,24 @@ impl Pipe {
             chunk: None,
             message: None,
             must_ring: false,
+            scratch: Vec::new(),
         }
     }
 
     pub fn send(&mut self, message: &impl Serialize, payload: Option<&Payload>) {
-        self.unsent.push_back(Arc::new(encode(message)));
-        self.unsent.push_back(payload.cloned().unwrap_or_default());
-        self.flush();
+        let (start, mut bytes) = (self.head, std::mem::take(&mut self.scratch));
+        bytes.clear();
+        encode_into(message, &mut bytes);
+        let body = payload.map_or(&[][..], |it| it);
+        if self.unsent.is_empty() && words_of(&bytes) + words_of(body) <= self.room() {
+            self.write_words(&bytes, 0..words_of(&bytes));
+            self.write_words(body, 0..words_of(body));
+            self.announce(start);
+        } else {
+            self.unsent.extend([Arc::new(bytes.clone()), payload.cloned().unwrap_or_default()]);
+            self.flush();
+        }
+        self.scratch = bytes;
     }
 
     /// The number of records that are not wholly in the ring yet.
@@ -108,32 +122,47 @@ impl Pipe {
             self.their_tail = self.words[self.outgoing + TAIL].load(SeqCst);
             self.write();
         }
+        self.announce(start);
+    }
+
+    /// Lets the other side read what has been written since the head was at `start`.
+    fn announce(&mut self, start: u64) {
         if self.head != start {
             self.words[self.outgoing + HEAD].store(self.head, SeqCst);
             self.must_ring |= self.take_flag(self.outgoing + READER_SLEEPS);
         }
     }
 
-    fn write(&mut self) {
-        let ring = &self.words[self.outgoing + FIRST..][..RING as usize];
+    /// The words that can be written now. The other side's counter is read only when they are few.
+    fn room(&mut self) -> usize {
         if self.head.wrapping_sub(self.their_tail) > RING / 2 {
             self.their_tail = self.words[self.outgoing + TAIL].load(SeqCst);
         }
-        while let Some(chunk) = self.unsent.front() {
-            let room = RING.saturating_sub(self.head.wrapping_sub(self.their_tail)) as usize;
-            let total = 1 + chunk.len().div_ceil(8);
-            let end = total.min(self.sent_words + room);
-            for index in self.sent_words..end {
-                let word = index.checked_sub(1).map_or(chunk.len() as u64, |at| word(chunk, at));
-                ring[(self.head % RING) as usize].store(word, Relaxed);
-                self.head += 1;
-            }
-            if end < total {
-                return self.sent_words = end;
+        RING.saturating_sub(self.head.wrapping_sub(self.their_tail)) as usize
+    }
+
+    fn write(&mut self) {
+        let mut room = self.room();
+        while let Some(chunk) = self.unsent.front().cloned() {
+            let part = self.sent_words..words_of(&chunk).min(self.sent_words + room);
+            (room, self.sent_words) = (room - part.len(), part.end);
+            self.write_words(&chunk, part);
+            if self.sent_words < words_of(&chunk) {
+                return;
             }
             self.sent_words = 0;
             self.unsent.pop_front();
         }
+    }
+
+    /// Writes some of a chunk's words, of which the first is its length.
+    fn write_words(&mut self, chunk: &[u8], part: Range<usize>) {
+        let ring = &self.words[self.outgoing + FIRST..][..RING as usize];
+        for (position, index) in (self.head..).zip(part.clone()) {
+            let word = index.checked_sub(1).map_or(chunk.len() as u64, |at| word(chunk, at));
+            ring[(position % RING) as usize].store(word, Relaxed);
+        }
+        self.head += part.len() as u64;
     }
 
     /// The next whole record. It reads at most one ring of words. After an error the pipe is useless.
@@ -196,6 +225,10 @@ impl Pipe {
     fn take_flag(&self, index: usize) -> bool {
         self.words[index].load(SeqCst) != 0 && self.words[index].swap(0, SeqCst) != 0
     }
+}
+
+fn words_of(chunk: &[u8]) -> usize {
+    1 + chunk.len().div_ceil(8)
 }
 
 /// The last word of a chunk is padded with zeroes.

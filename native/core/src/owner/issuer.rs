@@ -10,7 +10,7 @@ use once_cell::sync::OnceCell;
 use siphasher::sip128::SipHasher13;
 
 use super::endings::Ending;
-use super::ledger::{Group, LeaseKey, Limits, Offer, PeerId};
+use super::ledger::{Group, LOCAL, LeaseKey, Limits, Offer, PeerId};
 use super::ledger_lock::{LedgerLock, Payload};
 use super::peers::{COLLECT_PATIENCE, Collection, Peers};
 use super::poller::Poller;
@@ -100,10 +100,37 @@ impl Owner {
     /// A handle to a view of one of our buffers, once the writes made so far are done.
     pub fn issue(&self, buffer: &Arc<Buffer>, issue: Issue<'_>, wait: Wait) -> Result<Handle> {
         let Issue { layout, terms, by, receipt, has_moved_sibling } = issue;
-        let beside_sibling = has_moved_sibling.then(|| Terms { moved: false, ..terms.clone() });
         let handle = self.draft(buffer, layout, terms, wait)?;
-        let (id, digest, scope) =
-            (handle.body.id, handle.ticket().digest, Scope::before(terms.access));
+        self.enter(buffer, handle.ticket(), terms, (by, has_moved_sibling), receipt, wait)?;
+        Ok(handle)
+    }
+
+    /// Like `issue`, but quicker for many handles to one view: it gives the id and the bytes of one
+    /// that is like a `draft` with the same access. Never blocks.
+    pub fn issue_like(
+        &self,
+        draft: &Handle,
+        buffer: &Arc<Buffer>,
+        terms: &Terms,
+        receipt: &Receipt,
+    ) -> Result<(HandleId, Vec<u8>)> {
+        let id = self.next_handle.fetch_add(1, Relaxed);
+        let (bytes, ticket) = draft.sibling(id, self.secrets.of(id));
+        self.enter(buffer, ticket, terms, ((LOCAL, None), false), Some(receipt), Wait::No)?;
+        Ok((id, bytes))
+    }
+
+    fn enter(
+        &self,
+        buffer: &Arc<Buffer>,
+        Ticket { id, digest, .. }: Ticket,
+        terms: &Terms,
+        (by, has_moved_sibling): ((PeerId, Option<LeaseId>), bool),
+        receipt: Option<&Receipt>,
+        wait: Wait,
+    ) -> Result<()> {
+        let beside_sibling = has_moved_sibling.then(|| Terms { moved: false, ..terms.clone() });
+        let scope = Scope::before(terms.access);
         // Wait for the GPU first, so that this wait does not count against the handle's `ttl`.
         buffer.order.finish(scope, wait)?;
         let deadline = self.step_after_releases(buffer.id, wait, |shared| {
@@ -126,10 +153,17 @@ impl Owner {
             buffer.order.exclude_writers(wait).map(drop)
         };
         let finished = quiet.and_then(|()| buffer.order.finish(scope, wait));
-        finished.map(|()| handle).inspect_err(|_| self.lock.shared(|shared| shared.revoke(id)))
+        finished.inspect_err(|_| self.lock.shared(|shared| shared.revoke(id)))
     }
 
-    fn draft(&self, buffer: &Buffer, layout: Layout, terms: &Terms, wait: Wait) -> Result<Handle> {
+    /// A handle that opens nothing, since it is not in the ledger.
+    pub fn draft(
+        &self,
+        buffer: &Buffer,
+        layout: Layout,
+        terms: &Terms,
+        wait: Wait,
+    ) -> Result<Handle> {
         let block = buffer.block().expect("only our own buffers are lent");
         block.export(wait)?;
         if layout.extent().end > buffer.len {
@@ -244,6 +278,10 @@ impl Owner {
         self.channels.lock().get(&ticket.id).cloned().ok_or_else(|| {
             Reason::Closed.because("the channel has stopped: one that restarts has a new address")
         })
+    }
+
+    pub fn revoke_each(&self, ids: impl IntoIterator<Item = HandleId>) {
+        ids.into_iter().for_each(|id| self.lock.shared_in_turn(|shared| shared.revoke(id)));
     }
 
     pub fn revoke_all(&self, group: Group) {

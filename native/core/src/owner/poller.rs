@@ -42,6 +42,12 @@ impl Poller {
         (0..ENTRIES_PER_CALL / ENTRIES_PER_LOCK).find(|_| read() < ENTRIES_PER_LOCK);
     }
 
+    /// The same, for a thread that does this over and over, and so lets others have the ledger.
+    pub fn read_busy_logs_in_turn(&self) {
+        let read = || self.lock.shared_in_turn(|shared| shared.read_active(ENTRIES_PER_LOCK));
+        (0..ENTRIES_PER_CALL / ENTRIES_PER_LOCK).find(|_| read() < ENTRIES_PER_LOCK);
+    }
+
     /// Reads every entry that is in one holder's log now.
     pub fn read_log(&self, peer: PeerId) {
         let read = || self.lock.shared_in_turn(|shared| shared.visit(peer, ENTRIES_PER_LOCK));

@@ -6,6 +6,7 @@
 use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use super::ids::{LeaseId, RequestId};
 use super::refusal::Refusal;
@@ -62,18 +63,20 @@ pub(crate) enum ToChannel {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum FromChannel {
     Frame {
+        #[serde(with = "serde_bytes")]
         handle: Vec<u8>,
         seq: u64,
         skipped: u64,
         format: Format,
     },
     /// The slot, and a write handle to it.
-    Loaned {
-        request: RequestId,
-        outcome: Result<(u32, Vec<u8>), Refusal>,
-    },
-    /// Comes last.
-    Ended {
-        why: Refusal,
+    Loaned { request: RequestId, outcome: Result<(u32, ByteBuf), Refusal> },
+    /// No record follows it.
+    Ended { why: Refusal },
+    /// A loan that nobody has asked for yet. The channel may revoke its handle at any time.
+    Spare {
+        slot: u32,
+        #[serde(with = "serde_bytes")]
+        handle: Vec<u8>,
     },
 }

@@ -15,6 +15,8 @@ const MAGIC: &[u8; 4] = b"GMAT";
 /// The newest format. Format 2 has the same fields as format 1, and more element types.
 const FORMAT: u16 = 2;
 const HEADER: usize = 6;
+/// Where the id lies, which the secret follows.
+const ID_AT: usize = 32;
 const DIGEST: usize = 8;
 const MAX_BYTES: usize = 2048;
 
@@ -62,6 +64,17 @@ impl Handle {
         encode_into(&body, &mut bytes);
         bytes.extend(digest(&bytes).to_le_bytes());
         Self { body, bytes }
+    }
+
+    /// The bytes and the ticket of a handle that is like this one, but for its id and secret.
+    pub(crate) fn sibling(&self, id: HandleId, secret: u128) -> (Vec<u8>, Ticket) {
+        let mut bytes = self.bytes.clone();
+        bytes[ID_AT..][..8].copy_from_slice(&id.to_le_bytes());
+        bytes[ID_AT + 8..][..16].copy_from_slice(&secret.to_le_bytes());
+        let (signed, end) = bytes.split_at_mut(self.bytes.len() - DIGEST);
+        let digest = digest(signed);
+        end.copy_from_slice(&digest.to_le_bytes());
+        (bytes, Ticket { id, secret, digest })
     }
 
     /// Reads a handle, and refuses one that is damaged in any way.
@@ -122,12 +135,6 @@ impl Handle {
         let digest =
             u64::from_le_bytes(*self.bytes.last_chunk().expect("a handle ends in its digest"));
         Ticket { id: self.body.id, secret: self.body.secret, digest }
-    }
-}
-
-impl From<Handle> for Vec<u8> {
-    fn from(handle: Handle) -> Self {
-        handle.bytes
     }
 }
 
