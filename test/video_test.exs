@@ -73,7 +73,7 @@ defmodule GpuMat.VideoTest do
 
     output = first <> middle <> read(port, 1)
     assert output =~ ~r/bad.mp4: .*Invalid data/ and output =~ "Replaced 1 detector"
-    [_, previewed] = Regex.run(~r/Previewed (\d+) frames/, output)
+    [_, previewed] = Regex.run(~r/Previewed (\d+) frames/, output) || flunk(output)
     assert String.to_integer(previewed) in 1..(n + 1)
 
     frames =
