@@ -1,5 +1,6 @@
 # Four nodes exchange, forward, revoke and decode mats while they are killed, stopped and
 # disconnected. A stall check piles up calls on a stopped node, and checks that other calls go on.
+# Each node publishes on a channel, and subscribes to the others'.
 # The nodes also call a Python pool, whose workers are killed, stopped and reloaded.
 #
 #     bin/chaos [--seed 1] [--hand-offs 1000000] [--kills 200] [--seconds N]
@@ -24,6 +25,7 @@ Bench.table([
     "Seed",
     "Seconds",
     "Hand-offs",
+    "Frames",
     "Kills",
     "Stops",
     "Stall checks",
@@ -35,6 +37,7 @@ Bench.table([
     run.seed,
     run.seconds,
     run.hand_offs,
+    run.frames,
     run.kills,
     run.stops,
     run.stalls,

@@ -7,6 +7,7 @@ defmodule GpuMat.ChaosTest do
     result = GpuMat.Test.Chaos.run(seed: seed, hand_offs: 10_000, kills: 5, python: python?)
 
     assert result.hand_offs >= 10_000 and result.kills == 5 and result.stalls >= 1
+    assert result.frames > 0
     assert result.calls > 0 == python?
   end
 end

@@ -380,6 +380,62 @@ defmodule GpuMat.PythonChannelTest do
     assert ask(port, "publish(1); reply = take(frames)") == "(1, 1, 1, 0)"
   end
 
+  test "Ctrl-C in the middle of a stream leaves no frame held" do
+    channel = start()
+    {publisher, subscriber} = {python(channel), python(channel)}
+    begin(publisher, "while True: publish(1); time.sleep(0.002)")
+
+    assert ask(subscriber, """
+           signal.signal(signal.SIGALRM, signal.default_int_handler)
+           frames = channel.subscribe()
+           for round in range(50):
+               try:
+                   signal.setitimer(signal.ITIMER_REAL, 0.003 + round / 10_000)
+                   while True: frames.recv()
+               except KeyboardInterrupt:
+                   pass
+           held = frames.recv(), frames.recv()
+           """) == ""
+
+    kill(publisher)
+  end
+
+  test "what a busy publisher is lent ahead of time goes to whoever asks" do
+    channel = start()
+    port = python(channel)
+
+    for _ <- 1..5 do
+      assert ask(port, "for _ in range(2_000): channel.publish(channel.loan())") == ""
+      Peer.pause(process(port))
+      loans = for _ <- 1..4, do: Channel.loan!(channel)
+      Peer.resume(process(port))
+      assert ask(port, "channel.loan(0)") =~ "(timeout)"
+      GpuMat.release_all(loans)
+    end
+
+    assert Channel.info!(channel).seq == 10_000
+  end
+
+  @tag needs(:torch)
+  test "the manual's two functions" do
+    channel = start()
+    {camera, detector} = {python(channel), python(channel)}
+    [code] = GpuMat.Test.Manual.blocks("docs/channels.md", "python")
+    for port <- [camera, detector], do: assert(ask(port, code) == "")
+
+    begin(detector, """
+    seen = []
+    watch(channel.address, lambda pixels, pts: seen.append((int(pixels.sum()), pts)))
+    reply = all(total == 24 * pts for total, pts in seen), seen[-1]
+    """)
+
+    await(channel, %{subscribers: 1})
+    pictures = "(torch.full((4, 6), value) for value in range(100))"
+    assert ask(camera, "capture(channel.address, #{pictures})") == ""
+    stop_supervised!(Channel)
+    assert finish(detector) == "(True, (2376, 99))"
+  end
+
   test "threads share a channel, and a forked child has its own loans" do
     channel = start(device: :host)
     {port, here} = {python(channel), Channel.subscribe!(channel)}

@@ -233,6 +233,27 @@ defmodule GpuMat.ReleasedTest do
       assert {shape, Mat.download(subscriber)} == expected
     end
 
+    @tag needs([:released, :python])
+    test "Python publishes to a released node, whose own channels have no address", %{
+      sides: sides
+    } do
+      {current, released} = {sides[{:current, :node}], sides[{:released, :node}]}
+      channel = start_channel(current)
+      on(released, subscription = Channel.subscribe!(channel))
+
+      python(sides[{:current, :python}], """
+      with gpu_mat.Channel('#{GpuMat.Channel.address!(channel)}') as channel:
+          channel.publish(channel.loan()[:2], {'pts': 40})
+      """)
+
+      assert {%{shape: {2, 64}}, %{"pts" => 40}} = on(released, Channel.recv!(subscription))
+      old = start_channel(released)
+      assert reason(GpuMat.Channel.address(old)) == :unsupported
+      subscription = GpuMat.Channel.subscribe!(old)
+      assert reason(GpuMat.Channel.recv(subscription, 10)) == :timeout
+      assert GpuMat.Channel.info!(old).subscribers == 1
+    end
+
     both_ways "unsubscribing returns the unopened frames", publisher: :node, subscriber: :node do
       channel = start_channel(publisher)
       assert reason(on(subscriber, Channel.subscribe(channel, max_held: 4))) == :limit

@@ -1,5 +1,6 @@
 defmodule GpuMat.ChannelTest do
   use GpuMat.Test.Case, peer: true
+  import ExUnit.CaptureLog
   alias GpuMat.Channel
 
   @count 65_536
@@ -207,6 +208,83 @@ defmodule GpuMat.ChannelTest do
     end
 
     assert stat(:live_buffers) == 2
+  end
+
+  test "many subscribers, here and on another node, get a burst whole and in order", %{b: b} do
+    channel = start(type: :u32, shape: {1}, capacity: 8)
+    test = self()
+
+    read = fn opts ->
+      seen =
+        for {frame, value} <- Channel.stream(channel, opts), do: {GpuMat.to_list!(frame), value}
+
+      send(test, {opts[:mode], seen})
+    end
+
+    for opts <- [[mode: :every], [mode: :every, max_held: 5], [mode: :latest]] do
+      spawn_link(fn -> read.(opts) end)
+      run(b, fn -> spawn(fn -> read.(opts) end) end)
+    end
+
+    await_subscribers(channel, 6)
+    for value <- 1..2_000, do: :ok = publish(channel, value)
+    stop_supervised!(Channel)
+    all = for value <- 1..2_000, do: {[value], value}
+
+    for mode <- [:every, :every, :every, :every, :latest, :latest] do
+      assert_receive {^mode, seen}, 30_000
+      assert seen == if(mode == :every, do: all, else: all -- (all -- seen))
+      assert List.last(seen) == List.last(all)
+    end
+  end
+
+  test "a starving loan or recv names who holds the frames, in its error or in one line", %{b: b} do
+    channel = start(capacity: 3, name: Camera)
+    subscription = Channel.subscribe!(channel)
+    there = run(b, fn -> keep(:subscription, Channel.subscribe!(channel)) && inspect(self()) end)
+    assert {:error, %{message: "no frame arrived within 10 ms"}} = Channel.recv(subscription, 10)
+    for value <- 1..2, do: :ok = publish(channel, value)
+    {held, 1} = Channel.recv!(subscription)
+    loan = Channel.loan!(channel)
+    holding = "the subscriber #{inspect(self())} on #{node()} holds 1"
+
+    assert {:error, %{reason: :timeout, message: message}} = Channel.loan(channel, 10)
+    assert message =~ holding <> " and has 1 more waiting"
+    assert message =~ "on #{b.node} holds 1"
+    assert message =~ "the process #{inspect(self())} has 1 on loan"
+
+    assert {:error, %{reason: :timeout, message: message}} =
+             run(b, fn ->
+               keep(:held, Channel.recv!(kept(:subscription)))
+               Channel.recv(kept(:subscription), 10)
+             end)
+
+    assert message =~ String.replace_prefix(there, "#PID<0", "") <> " on #{b.node} holds 1"
+
+    log =
+      capture_log(fn ->
+        waiting = for _ <- 1..3, do: Task.async(fn -> reason(Channel.loan(channel, 2_500)) end)
+        assert reason(Channel.recv(subscription, 2_500)) == :timeout
+        Task.await_many(waiting)
+      end)
+
+    assert [_] = Regex.scan(~r/Camera: a loan has waited .*#{holding}/, log)
+    assert [_] = Regex.scan(~r/is starving: #{holding}, which is its max_held/, log)
+    GpuMat.release_all([held, loan])
+    run(b, fn -> Channel.unsubscribe(channel) end)
+  end
+
+  test "a subscription that ends without an answer from the channel gets no more frames" do
+    channel = start(capacity: 4)
+    subscription = Channel.subscribe!(channel)
+    :sys.suspend(channel)
+    Channel.unsubscribe(subscription, timeout: 0)
+    assert reason(Channel.subscribe(channel, timeout: 0)) == :timeout
+    :ok = publish(channel, 1)
+    :sys.resume(channel)
+    :ok = publish(channel, 2)
+    eventually(fn -> assert %{subscribers: 0, free: 4} = Channel.info!(channel) end)
+    refute_received _
   end
 
   test ":every holds the publisher back and keeps to max_held" do

@@ -59,9 +59,19 @@ def test_indexing_agrees_with_numpy():
     assert mat[:0] and mat[0, 0, 0]
 
 
+def test_reshape_agrees_with_numpy():
+    values = noise("int16", (5, 7, 4))
+    mat = on_device(values)
+    for sizes in [(28,), (2, 14), ((4, 1, 7),), ([14, 2],)]:
+        view, expected = mat[3].reshape(*sizes), values[3].reshape(*sizes)
+        assert (view.shape, view[-1].tobytes()) == (expected.shape, expected[-1].tobytes())
+
+
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [
+        (lambda mat: mat.reshape(3), ValueError, "sizes differ"),
+        (lambda mat: mat[:2, 0, 0].reshape(1, 2), gpu_mat.Error, "dense"),
         (lambda mat: mat[5], IndexError, "index 5 is outside an axis of size 5"),
         (lambda mat: mat[-6], IndexError, "index -6"),
         (lambda mat: mat[2**200], IndexError, "outside"),

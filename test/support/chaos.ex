@@ -3,13 +3,14 @@ defmodule GpuMat.Test.Chaos do
   # Four nodes exchange mats while they are killed, stopped, disconnected and restarted. This
   # node takes part too and is never killed, so whatever the others leak adds up here. During
   # some of the stops, `Stall` checks that a node goes on while its calls wait for the stopped one.
+  # `Frames` pass through a channel on each node meanwhile.
   # With `python: true` the nodes also call a `Pool` of Python workers, which suffer faults too.
   #
   # The seed fixes the faults and each worker's choices; the interleaving is the machine's.
 
   import ExUnit.Assertions
   alias GpuMat.Test.{Helpers, Peer}
-  alias GpuMat.Test.Chaos.{Pool, Stall, Worker}
+  alias GpuMat.Test.Chaos.{Frames, Pool, Stall, Worker}
 
   @hang 30_000
   @stops_per_stall 8
@@ -31,11 +32,12 @@ defmodule GpuMat.Test.Chaos do
       stalls: 0,
       disconnections: 0,
       calls: 0,
+      frames: 0,
       pool_faults: 0
     }
 
     state = Map.merge(counts, %{peers: %{}, nodes: nodes})
-    Worker.start_all(self(), nodes, opts[:seed])
+    for kind <- [Worker, Frames], do: kind.start_all(self(), nodes, opts[:seed])
     state = Enum.reduce(names, state, &start_peer/2) |> calm()
     baseline = measure(state)
 
@@ -59,7 +61,7 @@ defmodule GpuMat.Test.Chaos do
     state = calm(state)
     final = Helpers.eventually(fn -> tap(measure(state), &assert_back(&1, baseline)) end)
     Enum.each(Map.values(state.peers), &Peer.stop/1)
-    Enum.each(Worker.names(), &send(&1, :stop))
+    Enum.each(names(), &send(&1, :stop))
 
     Map.merge(result, %{
       seed: opts[:seed],
@@ -78,7 +80,8 @@ defmodule GpuMat.Test.Chaos do
     # The VM starts its resolver, and two pipes for it, whenever it first needs it.
     {:ok, _} = :peer.call(peer.control, :inet, :gethostbyname, [~c"localhost"])
     :peer.call(peer.control, Logger, :configure, [[level: :error]])
-    :peer.call(peer.control, Worker, :start_all, [self(), state.nodes, :rand.uniform(2 ** 32)])
+    args = [self(), state.nodes, :rand.uniform(2 ** 32)]
+    for kind <- [Worker, Frames], do: :peer.call(peer.control, kind, :start_all, args)
     put_in(state.peers[name], peer)
   end
 
@@ -147,6 +150,7 @@ defmodule GpuMat.Test.Chaos do
   defp listen_until(state, deadline) do
     receive do
       {:done, count} -> listen_until(%{state | hand_offs: state.hand_offs + count}, deadline)
+      {:frames, count} -> listen_until(%{state | frames: state.frames + count}, deadline)
       :called -> listen_until(%{state | calls: state.calls + 1}, deadline)
       {:fault, node, what} -> flunk("on #{node}: #{what}")
     after
@@ -244,10 +248,12 @@ defmodule GpuMat.Test.Chaos do
   defp everywhere(state, module, function),
     do: for(node <- state.nodes, do: :erpc.call(node, module, function, [], @hang))
 
+  defp names, do: Worker.names() ++ Frames.names()
+
   defp tell_all(state, message), do: tell(state.nodes, message)
 
   defp tell(nodes, message),
-    do: for(node <- nodes, name <- Worker.names(), do: send({name, node}, message))
+    do: for(node <- nodes, name <- names(), do: send({name, node}, message))
 
   defp ask_all(nodes, question, answer) do
     for _ <- tell(nodes, {question, self()}) do

@@ -13,12 +13,19 @@ defmodule GpuMat.Channel.Publisher do
   @spec loan(GenServer.server(), timeout()) :: Call.result(GpuMat.t())
   def loan(channel, timeout) do
     with {:ok, pid} <- Client.find_local(channel, timeout),
-         ms = if(timeout != :infinity, do: timeout),
-         {:ok, {made, layout}} <- Call.run(&Native.loan(&1, pid, ms)) do
+         {:ok, {made, layout}} <- borrow(pid, if(timeout != :infinity, do: timeout)) do
       {:ok, %{Mat.from_native(made, layout) | origin: :allocated}}
     else
       error -> failed(error, channel)
     end
+  end
+
+  # A channel has its name before it has allocated its ring, and answers calls once it has.
+  defp borrow(pid, ms) do
+    with {:error, %{reason: :closed}} <- Call.run(&Native.loan(&1, pid, ms)),
+         deadline = Deadline.new(ms || :infinity),
+         {:ok, _info} <- Client.call(pid, :info, deadline),
+         do: Call.run(&Native.loan(&1, pid, Deadline.ms(deadline)))
   end
 
   @spec publish(GenServer.server(), GpuMat.t(), term(), Native.stream()) :: GpuMat.status()

@@ -53,7 +53,8 @@ defmodule GpuMat.Diagnostics.Events do
 
   @doc "Emits `:share` once for each subscriber of a published frame."
   @spec published(Native.mat(), non_neg_integer()) :: :ok
-  def published(frame, subscribers), do: Enum.each(1..subscribers//1, fn _ -> shared(frame, terms()) end)
+  def published(frame, subscribers),
+    do: Enum.each(1..subscribers//1, fn _ -> shared(frame, terms()) end)
 
   @doc """
   Emits `:open` if the open succeeded, and returns its result. `into?` is true if the bytes were

@@ -36,7 +36,6 @@ fn share(owner: &'static Node, mat: &Mat) -> Result<Handle> {
                 copy: None,
                 site: Site::default(),
                 stream: None,
-                receipt: None,
                 deadline: None,
             },
             Wait::Yes,

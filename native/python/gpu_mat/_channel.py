@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import logging
-import os
 import time
 import weakref
 from typing import Any, Literal, Self
@@ -13,9 +12,7 @@ from gpu_mat._error import Error
 from gpu_mat._native import Mat
 
 _PREFIX = "gpumat:"
-# In milliseconds: the least that an exchange with the channel gets, and how long a subscriber waits
-# before it asks whether it is starving.
-_LEAST = 100
+# A wait of this many milliseconds makes a subscriber ask whether it is starving.
 _STARVING = 2_000
 # No message starts with this byte. The text after it says why a `meta` could not become one.
 _NO_MESSAGE = b"\xc1"
@@ -38,40 +35,29 @@ class Subscription:
         self._latest = latest
         self._timeout = timeout
         self._warnings: set[str] = set()
-        self._is_closed = False
-        # The frame that iteration has lent, and one that has arrived but is not open yet.
+        # The frame that iteration has lent.
         self._lent: Mat | None = None
-        self._unopened: tuple[bytes, int, int, bytes] | None = None
 
     def recv(self, timeout: int | None = 5_000) -> tuple[Mat, Any]:
         """The next frame, which the caller must release, and its `meta`.
 
         After the last frame the error's reason is "closed" if the channel was stopped, and
         "owner_down" if it crashed. A "timeout" names who holds the frames, if that is its cause. A
-        frame that has arrived but did not open in time is the result of the next call.
+        frame that has arrived but did not open in time is the result of the next call. A `meta`
+        that no message can carry arrives as the `Error` that says why.
         """
-        limit = _options.milliseconds(timeout, "timeout")
-        if self._unopened is None or self._is_closed:
-            self._unopened = self._link.receive(0)
-            if self._unopened is None:
-                self._unopened, limit = self._wait(limit)
-        handle, seq, skipped, message = self._unopened
-        limit = None if limit is None else max(limit, _LEAST)
+        return self._recv(_options.milliseconds(timeout, "timeout"))
+
+    def _recv(self, limit: int | None) -> tuple[Mat, Any]:
+        if not self._link.wait(0):
+            limit = self._wait(limit)
         try:
-            frame = _native.open(handle, limit, _settings.socket_dir)
+            frame, self.seq, self.skipped, message = self._link.open(limit)
         except Error as error:
             if error.reason != "timeout":
-                self._unopened = None
-                # Or the frame would count against `max_held` until the subscription ends.
-                with contextlib.suppress(Error):
-                    _native.revoke(handle, _LEAST, _settings.socket_dir)
+                self._link.give_up()
             raise
-        self._unopened, self.seq, self.skipped = None, seq, skipped
-        try:
-            return frame, self._meta(message, limit)
-        except BaseException:
-            frame.release()
-            raise
+        return frame, self._meta(message, limit)
 
     def _meta(self, message: bytes, limit: int | None) -> Any:
         try:
@@ -87,30 +73,25 @@ class Subscription:
             self._warnings.add(what)
             logging.getLogger("gpu_mat").warning("%s: %s", what, why)
 
-    def _wait(self, limit: int | None) -> tuple[tuple[bytes, int, int, bytes], int | None]:
-        """A delivery, and the time that is left."""
+    def _wait(self, limit: int | None) -> int | None:
+        """Waits for a frame, and gives the time that is left."""
         start = time.monotonic()
-
-        def left() -> int | None:
-            return limit and max(limit - int((time.monotonic() - start) * 1000), 0)
-
         if limit is None or limit > _STARVING:
-            if delivery := self._link.receive(_STARVING):
-                return delivery, left()
+            if self._link.wait(_STARVING):
+                return _left(limit, start)
             if why := self._link.explain():
                 self._warn_once("a subscriber is starving", why)
-        if delivery := self._link.receive(left()):
-            return delivery, left()
+        if self._link.wait(_left(limit, start)):
+            return _left(limit, start)
         # A caller that polls is not kept waiting for an explanation. A "latest" subscriber's frame
         # comes only on request, so that one waits for the channel's answer in any case.
         why = self._link.explain() if self._latest or limit != 0 else None
-        if delivery := self._link.receive(0):
-            return delivery, 0
+        if self._link.wait(0):
+            return 0
         raise Error("timeout", f"no frame arrived within {limit} ms" + (f": {why}" if why else ""))
 
     def close(self) -> None:
         """Ends the subscription. Frames from `recv`, and arrays made from any frame, stay valid."""
-        self._is_closed = True
         self._link.close()
         self._release_lent()
 
@@ -125,7 +106,7 @@ class Subscription:
     def __next__(self) -> tuple[Mat, Any]:
         self._release_lent()
         try:
-            received = self.recv(self._timeout)
+            received = self._recv(self._timeout)
         except Error as error:
             if error.reason == "closed":
                 raise StopIteration from None
@@ -158,7 +139,6 @@ class Channel:
 
     def _attach(self) -> None:
         self._link = _native.Publisher(self._address, self._timeout, _settings.socket_dir)
-        self._pid = os.getpid()
         # Each slot's last loan, which publishing any view of it releases.
         self._loans: dict[int, weakref.ref[Mat]] = {}
 
@@ -180,7 +160,12 @@ class Channel:
         latest = _options.is_second(mode, "mode", "every", "latest")
         wanted = (latest, _options.integer(max_held, "max_held", 1, _options.MAX_COUNT))
         limit = _options.milliseconds(timeout, "timeout")
-        link = _native.Subscriber(self._address, wanted, self._timeout, _settings.socket_dir)
+        try:
+            link = _native.Subscriber(self._address, wanted, self._timeout, _settings.socket_dir)
+        except Error as error:
+            if error.reason != "limit":
+                raise
+            raise Error("limit", f"{error.message}. This one has max_held={max_held}") from None
         return Subscription(link, latest, limit)
 
     def loan(self, timeout: int | None = 5_000) -> Mat:
@@ -189,9 +174,15 @@ class Channel:
         The loan ends with `publish`, or when the mat is released. A "timeout" names who holds the
         frames.
         """
-        if self._pid != os.getpid():
+        limit = _options.milliseconds(timeout, "timeout")
+        try:
+            slot, frame = self._link.loan(limit)
+        except Error as error:
+            if error.reason != "wrong_node":
+                raise
+            # This is a forked child, which needs a link of its own.
             self._attach()
-        slot, frame = self._link.loan(_options.milliseconds(timeout, "timeout"))
+            slot, frame = self._link.loan(limit)
         self._loans[slot] = weakref.ref(frame)
         return frame
 
@@ -229,6 +220,10 @@ class Channel:
 
     def __repr__(self) -> str:
         return f"<gpu_mat.Channel {self.dtype}{list(self.shape)}>"
+
+
+def _left(limit: int | None, start: float) -> int | None:
+    return limit and max(limit - int((time.monotonic() - start) * 1000), 0)
 
 
 def _parse(address: object) -> bytes:

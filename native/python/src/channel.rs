@@ -2,9 +2,10 @@
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use gpu_mat_core::{Handle, Mode, Reason, Role};
+use gpu_mat_core::{Delivery, Handle, Mode, Reason, Role};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
@@ -109,10 +110,20 @@ impl Publisher {
 #[pyclass(frozen, module = "gpu_mat._native")]
 pub struct Subscriber {
     link: gpu_mat_core::Subscriber,
+    socket_dir: Option<PathBuf>,
+    /// A frame that has come and is not open yet. It waits here, where Ctrl-C cannot lose it. Locked
+    /// only under the GIL, so never across a fork.
+    arrived: Mutex<Option<Arc<Delivery>>>,
 }
 
-/// A frame's handle, `seq`, `skipped`, and the message that is its `meta`.
-type Delivery<'py> = (Bound<'py, PyBytes>, u64, u64, Bound<'py, PyBytes>);
+impl Subscriber {
+    fn arrived(&self) -> MutexGuard<'_, Option<Arc<Delivery>>> {
+        self.arrived.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A frame, its `seq` and `skipped`, and the message that is its `meta`.
+type Opened<'py> = (Mat, u64, u64, Bound<'py, PyBytes>);
 
 #[pymethods]
 impl Subscriber {
@@ -128,21 +139,38 @@ impl Subscriber {
         let mode = if is_latest { Mode::Latest } else { Mode::Every };
         let (address, role) =
             (Handle::parse(address).or_raise()?, Role::Subscriber { mode, max_held });
-        let attached = node()?.subscriber(address, role, site(socket_dir), exchange(timeout_ms));
-        Ok(Self { link: resolve(py, attached)?.or_raise()? })
+        let attached =
+            node()?.subscriber(address, role, site(socket_dir.clone()), exchange(timeout_ms));
+        Ok(Self { link: resolve(py, attached)?.or_raise()?, socket_dir, arrived: Mutex::default() })
     }
 
-    /// None if no frame has come in time.
-    fn receive<'py>(
-        &self,
-        py: Python<'py>,
-        timeout_ms: Option<u64>,
-    ) -> PyResult<Option<Delivery<'py>>> {
+    /// Whether a frame has come in time.
+    fn wait(&self, py: Python<'_>, timeout_ms: Option<u64>) -> PyResult<bool> {
+        if self.arrived().is_some() {
+            return Ok(true);
+        }
         let frame = wait_for(py, deadline(timeout_ms), |until| self.link.receive(until))?;
-        Ok(frame.map(|it| {
-            let message = it.meta.message.unwrap_or_default();
-            (PyBytes::new(py, &it.handle), it.seq, it.skipped, PyBytes::new(py, &message))
-        }))
+        Ok(frame.map(|frame| *self.arrived() = Some(Arc::new(frame))).is_some())
+    }
+
+    /// Opens the frame that has come. After a failure it is still there.
+    fn open<'py>(&self, py: Python<'py>, timeout_ms: Option<u64>) -> PyResult<Opened<'py>> {
+        let gone = || Reason::Closed.because("this end of the channel has been closed");
+        let frame = self.arrived().clone().ok_or_else(gone).or_raise()?;
+        let handle = Handle::parse(&frame.handle).or_raise()?;
+        let mat = open_handle(py, handle, exchange(timeout_ms), self.socket_dir.clone())?;
+        *self.arrived() = None;
+        let message = frame.meta.message.as_ref().map_or(&[][..], |bytes| bytes);
+        Ok((Mat::new(mat), frame.seq, frame.skipped, PyBytes::new(py, message)))
+    }
+
+    /// Revokes the frame that has come, or it would count against `max_held` for good.
+    fn give_up(&self) -> PyResult<()> {
+        let (node, frame) = (node()?, self.arrived().take());
+        if let Some(handle) = frame.and_then(|frame| Handle::parse(&frame.handle).ok()) {
+            drop(node.revoke(handle, site(self.socket_dir.clone()), None));
+        }
+        Ok(())
     }
 
     /// Who holds the frames, if that is why none comes and the channel says so in time. Once it has
@@ -152,6 +180,7 @@ impl Subscriber {
     }
 
     fn close(&self) {
+        *self.arrived() = None;
         self.link.close();
     }
 }

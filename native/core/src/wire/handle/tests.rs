@@ -48,6 +48,13 @@ fn format_1_is_these_bytes() {
 }
 
 #[test]
+fn a_sibling_is_the_handle_with_another_id_and_secret() {
+    let expected = Handle::new(Body { id: u64::MAX - 1, secret: u128::MAX - 2, ..sample().body });
+    let sibling = sample().sibling(expected.body.id, expected.body.secret);
+    assert_eq!(sibling, (expected.bytes.clone(), expected.ticket()));
+}
+
+#[test]
 fn only_the_later_types_take_format_2() {
     for (index, dtype) in DType::ALL.into_iter().enumerate() {
         let layout = Layout::dense(dtype, vec![2]).unwrap();
