@@ -124,6 +124,10 @@ Bench.header("Channel of 1080p frames, ring of #{Run.capacity()}")
 [writer, reader] = pythons = for _ <- 1..2, do: Python.start()
 # Nine nodes share the machine, so each subscriber has few schedulers.
 [node | _] = nodes = for _ <- 1..8, do: Bench.peer([subscriber], args: ~w(+S 2)).node
+# CUDA starts in every process before anything is timed.
+for result <- :erpc.multicall(nodes, GpuMat, :new, [:u8, {1}]),
+    do: {:ok, {:ok, _}} = result
+
 for port <- pythons, do: "ready" = Python.answer(port)
 torch = Bench.pytorch("torch_queue.py", [Run.capacity()])
 [idle, busy] = for name <- ~w(idle kernels), do: torch && Bench.median(torch[name])

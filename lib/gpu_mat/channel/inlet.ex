@@ -88,41 +88,46 @@ defmodule GpuMat.Channel.Inlet do
     Enum.each([subscriber, channel], &Process.monitor/1)
 
     receive do
-      {:run, subscription, :direct} -> watch(subscription, subscriber)
-      {:run, subscription, :relayed} -> relay(subscription.ref, subscriber)
-      {:DOWN, _, _, ^subscriber, _} -> :ok
-      :stop -> :ok
+      {:run, subscription, :direct} ->
+        reason = await_end(subscriber)
+        close_mailbox(subscription)
+        exit(reason)
+
+      {:run, subscription, :relayed} ->
+        relay(subscription.ref, subscriber)
+
+      {:DOWN, _, _, ^subscriber, _} ->
+        :ok
+
+      :stop ->
+        :ok
     end
   end
 
-  defp watch(subscription, subscriber) do
+  # The hub's `:ended` follows its last frame, and may come before or after the channel's exit.
+  defp await_end(subscriber) do
     receive do
       :ended -> await_exit()
-      {:DOWN, _, _, ^subscriber, _} -> :ok
-      {:DOWN, _, _, _, :noconnection} -> close_mailbox(subscription) && exit(:noconnection)
-      {:DOWN, _, _, _, reason} -> await_last_frame(subscription, reason)
-      :stop -> :ok
+      {:DOWN, _, _, pid, reason} when pid == subscriber or reason == :noconnection -> reason
+      {:DOWN, _, _, _channel, reason} -> await_last_frame(reason)
+      :stop -> :normal
     end
   end
 
   defp await_exit do
     receive do
-      {:DOWN, _, _, _, reason} -> exit(reason)
-      :stop -> :ok
+      {:DOWN, _, _, _, reason} -> reason
+      :stop -> :normal
     after
-      @exit_patience -> exit(:noconnection)
+      @exit_patience -> :noconnection
     end
   end
 
-  # The subscription is used afterwards, since its mailbox would close if it were collected.
-  defp await_last_frame(subscription, reason) do
+  defp await_last_frame(reason) do
     receive do
-      message when message in [:ended, :stop] -> :ok
-      {:DOWN, _, _, _subscriber, _} -> :ok
+      message when message in [:ended, :stop] -> reason
+      {:DOWN, _, _, _subscriber, _} -> reason
     end
-
-    close_mailbox(subscription)
-    exit(reason)
   end
 
   defp close_mailbox(%{mailbox: mailbox}), do: Call.run(&Native.mailbox_close(&1, mailbox))

@@ -26,7 +26,7 @@ fn opens_are_refused_while_the_process_still_has_mappings_and_idle_ones_make_roo
     let wanted = Allocation::like(&Layout::dense(DType::U8, vec![4]).unwrap(), Device::Host);
     let terms =
         Terms { access: Access::Read, opens: None, ttl_ms: None, moved: false, tags: vec![] };
-    let (site, stream, deadline) = (Site::default(), None, None, None);
+    let (site, stream, deadline) = (Site::default(), None, None);
     let options = ShareOptions { terms, copy: None, site, stream, deadline };
     let share = |_| {
         let mat = owner.allocate(wanted.as_ref().unwrap(), None, Wait::Yes).unwrap();

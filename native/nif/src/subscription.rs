@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use gpu_mat_core::{Handle, Meta, Note, Notice, Reason, Role, Sink, Site, Subscriber, WORKERS};
+use gpu_mat_core::{
+    Handle, Meta, Note, Notice, Promise, Reason, Result, Role, Sink, Site, Subscriber, WORKERS,
+};
 use parking_lot::Mutex;
 use rustler::env::SavedTerm;
 use rustler::{Binary, Encoder, Env, LocalPid, Monitor, OwnedEnv, Resource, ResourceArc, Term};
@@ -138,7 +140,7 @@ fn mailbox_attach<'a>(
     checked(tag.get_env(), || {
         let (address, role) = (Handle::parse(&address)?, Role::Reserved(subscriber));
         let attached = node().subscriber(address, role, place.into(), deadline(timeout_ms));
-        let keep = move |subscriber: gpu_mat_core::Result<Subscriber>| {
+        let keep = move |subscriber: Result<Subscriber>| {
             let mut link = mailbox.0.link.lock();
             if !*mailbox.0.is_open.lock() {
                 return Err(Reason::Unreachable.because("the subscription has ended"));
@@ -153,6 +155,6 @@ fn mailbox_attach<'a>(
 #[rustler::nif]
 fn mailbox_close(tag: Term<'_>, mailbox: ResourceArc<Mailbox>) -> Term<'_> {
     eventually(tag, Orphan::Run, move |wait| {
-        wait.allowed().map(|()| gpu_mat_core::Promise::ready(mailbox.0.close()))
+        wait.allowed().map(|()| mailbox.0.close()).map(Promise::ready)
     })
 }
