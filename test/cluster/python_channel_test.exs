@@ -249,7 +249,7 @@ defmodule GpuMat.PythonChannelTest do
           {"channel.subscribe(max_held=0)", "ValueError"},
           {"channel.subscribe()", ":capacity of 2"},
           {"gpu_mat.Channel('camera')", "ValueError"},
-          {"gpu_mat.Channel(channel.address[:-9])", "(invalid_handle)"},
+          {"gpu_mat.Channel(channel.address[:-8])", "(invalid_handle)"},
           {"gpu_mat.Channel(None)", "TypeError"}
         ],
         do: assert(ask(port, code) =~ error)
@@ -333,8 +333,17 @@ defmodule GpuMat.PythonChannelTest do
 
     channel = start.()
     port = python(channel)
+    # The first frame arrives, but opening it takes an answer from the node.
     ask(port, "frames = channel.subscribe()")
+    run(c, fn -> publish(channel, 9) end)
     Peer.pause(c)
+
+    assert ask(port, """
+           signal.signal(signal.SIGALRM, signal.default_int_handler)
+           signal.setitimer(signal.ITIMER_REAL, 0.1)
+           try: frames.recv(None)
+           except KeyboardInterrupt: reply = "interrupted"
+           """) == "interrupted"
 
     for code <- [
           "channel.loan(10)",
@@ -344,8 +353,9 @@ defmodule GpuMat.PythonChannelTest do
         do: assert(ask(port, code) =~ "(timeout)")
 
     Peer.resume(c)
+    assert ask(port, "reply = take(frames)") == "(9, 9, 1, 0)"
     await(channel, %{free: 4})
-    assert ask(port, "publish(1); reply = take(frames)") == "(1, 1, 1, 0)"
+    assert ask(port, "publish(1); reply = take(frames)") == "(1, 1, 2, 0)"
     Process.exit(channel, :kill)
     for code <- ["next(frames)", "channel.loan()"], do: assert(ask(port, code) =~ "(owner_down)")
     assert ask(port, "gpu_mat.Channel(channel.address)") =~ "(closed)"

@@ -5,13 +5,15 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use gpu_mat_core::{Delivery, Handle, Mode, Reason, Role};
+use gpu_mat_core::{Delivery, Handle, Mode, OpenOptions, Promise, Reason, Reference, Result, Role};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
 use crate::handles::open_handle;
 use crate::mat::Mat;
-use crate::runtime::{self, OrRaise, deadline, node, resolve, site, soon, wait_for};
+use crate::runtime::{
+    self, OrRaise, deadline, node, resolve, site, soon, wait_for, with_room_until,
+};
 use crate::{message, protocols};
 
 /// The least time that an exchange with the channel's process gets, whatever the caller's timeout.
@@ -111,14 +113,48 @@ impl Publisher {
 pub struct Subscriber {
     link: gpu_mat_core::Subscriber,
     socket_dir: Option<PathBuf>,
-    /// A frame that has come and is not open yet. It waits here, where Ctrl-C cannot lose it. Locked
-    /// only under the GIL, so never across a fork.
-    arrived: Mutex<Option<Arc<Delivery>>>,
+    /// Locked only under the GIL, so never across a fork.
+    arrival: Mutex<Arrival>,
+}
+
+/// A frame that has come and is not open yet. It waits here, where neither Ctrl-C nor a timeout can
+/// lose it.
+#[derive(Default)]
+struct Arrival {
+    frame: Option<Arc<Delivery>>,
+    /// Set while the channel's node is being asked for it, and nobody waits for the answer.
+    opening: Option<Promise<Reference>>,
 }
 
 impl Subscriber {
-    fn arrived(&self) -> MutexGuard<'_, Option<Arc<Delivery>>> {
-        self.arrived.lock().unwrap_or_else(PoisonError::into_inner)
+    fn arrival(&self) -> MutexGuard<'_, Arrival> {
+        self.arrival.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Opens the frame's handle, or goes on with an open that an earlier call has begun.
+    fn resume_open(
+        &self,
+        py: Python<'_>,
+        handle: &Handle,
+        deadline: Option<Instant>,
+    ) -> PyResult<Result<Reference>> {
+        let (node, mut opening) = (node()?, self.arrival().opening.take());
+        if opening.is_none() {
+            match node.open_now(handle, false) {
+                Err(error) if error.reason == Reason::WouldBlock => {}
+                opened => return Ok(opened),
+            }
+            let options =
+                OpenOptions { site: site(self.socket_dir.clone()), ..OpenOptions::default() };
+            opening = Some(node.open(handle.clone(), options));
+        }
+        let opened = wait_for(py, deadline, |until| {
+            let outcome =
+                opening.take().map(|it| it.wait_until(until.or_else(|| Some(Instant::now()))));
+            Ok(outcome.and_then(|it| it.map_err(|unresolved| opening = Some(unresolved)).ok()))
+        });
+        self.arrival().opening = opening;
+        Ok(opened?.unwrap_or_else(|| Err(silent())))
     }
 }
 
@@ -141,32 +177,35 @@ impl Subscriber {
             (Handle::parse(address).or_raise()?, Role::Subscriber { mode, max_held });
         let attached =
             node()?.subscriber(address, role, site(socket_dir.clone()), exchange(timeout_ms));
-        Ok(Self { link: resolve(py, attached)?.or_raise()?, socket_dir, arrived: Mutex::default() })
+        Ok(Self { link: resolve(py, attached)?.or_raise()?, socket_dir, arrival: Mutex::default() })
     }
 
     /// Whether a frame has come in time.
     fn wait(&self, py: Python<'_>, timeout_ms: Option<u64>) -> PyResult<bool> {
-        if self.arrived().is_some() {
+        self.link.check().or_raise()?;
+        if self.arrival().frame.is_some() {
             return Ok(true);
         }
         let frame = wait_for(py, deadline(timeout_ms), |until| self.link.receive(until))?;
-        Ok(frame.map(|frame| *self.arrived() = Some(Arc::new(frame))).is_some())
+        Ok(frame.map(|frame| self.arrival().frame = Some(Arc::new(frame))).is_some())
     }
 
     /// Opens the frame that has come. After a failure it is still there.
     fn open<'py>(&self, py: Python<'py>, timeout_ms: Option<u64>) -> PyResult<Opened<'py>> {
         let gone = || Reason::Closed.because("this end of the channel has been closed");
-        let frame = self.arrived().clone().ok_or_else(gone).or_raise()?;
+        let frame = self.arrival().frame.clone().ok_or_else(gone).or_raise()?;
         let handle = Handle::parse(&frame.handle).or_raise()?;
-        let mat = open_handle(py, handle, exchange(timeout_ms), self.socket_dir.clone())?;
-        *self.arrived() = None;
+        let deadline = exchange(timeout_ms);
+        let reference = with_room_until(py, deadline, || self.resume_open(py, &handle, deadline))?;
+        let mat = gpu_mat_core::Mat { reference, layout: handle.layout().clone() };
+        self.arrival().frame = None;
         let message = frame.meta.message.as_ref().map_or(&[][..], |bytes| bytes);
         Ok((Mat::new(mat), frame.seq, frame.skipped, PyBytes::new(py, message)))
     }
 
     /// Revokes the frame that has come, or it would count against `max_held` for good.
     fn give_up(&self) -> PyResult<()> {
-        let (node, frame) = (node()?, self.arrived().take());
+        let (node, frame) = (node()?, self.arrival().frame.take());
         if let Some(handle) = frame.and_then(|frame| Handle::parse(&frame.handle).ok()) {
             drop(node.revoke(handle, site(self.socket_dir.clone()), None));
         }
@@ -180,7 +219,7 @@ impl Subscriber {
     }
 
     fn close(&self) {
-        *self.arrived() = None;
+        *self.arrival() = Arrival::default();
         self.link.close();
     }
 }

@@ -38,6 +38,11 @@ impl Subscriber {
             .map(move |link| Ok(Self { link: link?, on_request }))
     }
 
+    /// Fails in a forked child, which cannot use its parent's subscription.
+    pub fn check(&self) -> Result<()> {
+        self.link.get().map(drop)
+    }
+
     /// Waits for a frame until a time, or with `None` not at all. After the last frame it gives the
     /// error that says why the channel has ended.
     pub fn receive(&self, until: Option<Instant>) -> Received {
