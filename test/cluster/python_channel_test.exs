@@ -249,7 +249,7 @@ defmodule GpuMat.PythonChannelTest do
           {"channel.subscribe(max_held=0)", "ValueError"},
           {"channel.subscribe()", ":capacity of 2"},
           {"gpu_mat.Channel('camera')", "ValueError"},
-          {"gpu_mat.Channel(channel.address[:-9])", "(invalid_handle)"},
+          {"gpu_mat.Channel(channel.address[:-8])", "(invalid_handle)"},
           {"gpu_mat.Channel(None)", "TypeError"}
         ],
         do: assert(ask(port, code) =~ error)
@@ -333,8 +333,17 @@ defmodule GpuMat.PythonChannelTest do
 
     channel = start.()
     port = python(channel)
+    # The first frame arrives, but opening it takes an answer from the node.
     ask(port, "frames = channel.subscribe()")
+    run(c, fn -> publish(channel, 9) end)
     Peer.pause(c)
+
+    assert ask(port, """
+           signal.signal(signal.SIGALRM, signal.default_int_handler)
+           signal.setitimer(signal.ITIMER_REAL, 0.1)
+           try: frames.recv(None)
+           except KeyboardInterrupt: reply = "interrupted"
+           """) == "interrupted"
 
     for code <- [
           "channel.loan(10)",
@@ -344,8 +353,9 @@ defmodule GpuMat.PythonChannelTest do
         do: assert(ask(port, code) =~ "(timeout)")
 
     Peer.resume(c)
+    assert ask(port, "reply = take(frames)") == "(9, 9, 1, 0)"
     await(channel, %{free: 4})
-    assert ask(port, "publish(1); reply = take(frames)") == "(1, 1, 1, 0)"
+    assert ask(port, "publish(1); reply = take(frames)") == "(1, 1, 2, 0)"
     Process.exit(channel, :kill)
     for code <- ["next(frames)", "channel.loan()"], do: assert(ask(port, code) =~ "(owner_down)")
     assert ask(port, "gpu_mat.Channel(channel.address)") =~ "(closed)"
@@ -378,6 +388,62 @@ defmodule GpuMat.PythonChannelTest do
 
     await(channel, %{free: 3})
     assert ask(port, "publish(1); reply = take(frames)") == "(1, 1, 1, 0)"
+  end
+
+  test "Ctrl-C in the middle of a stream leaves no frame held" do
+    channel = start()
+    {publisher, subscriber} = {python(channel), python(channel)}
+    begin(publisher, "while True: publish(1); time.sleep(0.002)")
+
+    assert ask(subscriber, """
+           signal.signal(signal.SIGALRM, signal.default_int_handler)
+           frames = channel.subscribe()
+           for round in range(50):
+               try:
+                   signal.setitimer(signal.ITIMER_REAL, 0.003 + round / 10_000)
+                   while True: frames.recv()
+               except KeyboardInterrupt:
+                   pass
+           held = frames.recv(), frames.recv()
+           """) == ""
+
+    kill(publisher)
+  end
+
+  test "what a busy publisher is lent ahead of time goes to whoever asks" do
+    channel = start()
+    port = python(channel)
+
+    for _ <- 1..5 do
+      assert ask(port, "for _ in range(2_000): channel.publish(channel.loan())") == ""
+      Peer.pause(process(port))
+      loans = for _ <- 1..4, do: Channel.loan!(channel)
+      Peer.resume(process(port))
+      assert ask(port, "channel.loan(0)") =~ "(timeout)"
+      GpuMat.release_all(loans)
+    end
+
+    assert Channel.info!(channel).seq == 10_000
+  end
+
+  @tag needs(:torch)
+  test "the manual's two functions" do
+    channel = start()
+    {camera, detector} = {python(channel), python(channel)}
+    [code] = GpuMat.Test.Manual.blocks("docs/channels.md", "python")
+    for port <- [camera, detector], do: assert(ask(port, code) == "")
+
+    begin(detector, """
+    seen = []
+    watch(channel.address, lambda pixels, pts: seen.append((int(pixels.sum()), pts)))
+    reply = all(total == 24 * pts for total, pts in seen), seen[-1]
+    """)
+
+    await(channel, %{subscribers: 1})
+    pictures = "(torch.full((4, 6), value) for value in range(100))"
+    assert ask(camera, "capture(channel.address, #{pictures})") == ""
+    stop_supervised!(Channel)
+    assert finish(detector) == "(True, (2376, 99))"
   end
 
   test "threads share a channel, and a forked child has its own loans" do
