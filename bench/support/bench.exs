@@ -58,7 +58,10 @@ defmodule Bench do
   """
   @spec pytorch(String.t(), [term()]) :: %{String.t() => [float()]} | nil
   def pytorch(script, args) do
-    if match?({_, 0}, System.shell("python3 -c 'import torch'", stderr_to_stdout: true)) do
+    # Importing it would take seconds.
+    probe = "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"
+
+    if match?({_, 0}, System.cmd("python3", ["-c", probe])) do
       kind = with {:cuda, n} <- device(), do: "cuda:#{n}"
 
       args = [

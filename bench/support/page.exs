@@ -11,6 +11,8 @@ defmodule Bench.Page do
   # What, its unit, its section, and the row and column of our figure and of the peer's. A row is
   # the first that begins so.
   @headlines [
+    {"From a 500 x 375 JPEG to ResNet-18's scores", "a second", "serving", {"500 x 375", 1},
+     {"500 x 375", 2}},
     {"Hand-off of a 1080p frame, round trip", "µs", "handoff", {"GpuMat, 1080p", 1},
      {"torch.multiprocessing, 1080p", 1}},
     {"The same, to PyTorch in a Python process", "µs", "python_handoff", {"GpuMat: as a", 1},
