@@ -280,7 +280,7 @@ impl<'a> Walk<'a> {
                 return Err(malformed("a scan's header"));
             };
             // A sample takes a bit at least, so the file's length bounds the memory.
-            if 8 * data.len() < units || interval % width != 0 {
+            if 8 * data.len() < units || !interval.is_multiple_of(width) {
                 return Err(invalid("its data is truncated or damaged"));
             }
             let members = members.map(|(index, dc, _)| Ok((index, table(0, dc)?)));
