@@ -7,21 +7,32 @@ defmodule GpuMat.Test.Manual do
   end
 
   @doc "Evaluates blocks in order. Gives the value of each, and the variables at the end."
-  def evaluate(blocks, binding \\ []), do: Enum.map_reduce(blocks, binding, &evaluate_block/2)
+  def evaluate(blocks, binding \\ []) do
+    {values, {binding, _env}} =
+      Enum.map_reduce(blocks, {binding, Code.env_for_eval([])}, &evaluate_block/2)
 
-  defp evaluate_block(block, binding) do
+    {values, binding}
+  end
+
+  defp evaluate_block(block, scope) do
     block
     |> String.split(~r/^#=> /m)
     |> Enum.with_index()
-    |> Enum.reduce({nil, binding}, fn
-      {code, 0}, {_, binding} ->
-        Code.eval_string(code, binding)
+    |> Enum.reduce({nil, scope}, fn
+      {code, 0}, {_, scope} ->
+        run(code, scope)
 
-      {text, _}, {value, binding} ->
+      {text, _}, {value, scope} ->
         [pattern, code] = String.split(text, "\n", parts: 2)
         Code.eval_string("#{pattern} = value", value: value)
-        if code == "", do: {value, binding}, else: Code.eval_string(code, binding)
+        if code == "", do: {value, scope}, else: run(code, scope)
     end)
+  end
+
+  # Aliases last from one piece of code to the next, as variables do.
+  defp run(code, {binding, env}) do
+    {value, binding, env} = Code.eval_quoted_with_env(Code.string_to_quoted!(code), binding, env)
+    {value, {binding, env}}
   end
 
   @doc "The README's receiver and sender, for a receiver on `node`."
