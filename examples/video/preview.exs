@@ -6,9 +6,7 @@ defmodule Video.Preview do
   @doc "Saves the newest frame, again and again, until the channel stops. Returns how many it saved."
   @spec run(GenServer.server(), Path.t()) :: non_neg_integer()
   def run(channel, path) do
-    # The timeout covers opening a frame too, which a stop of this node can interrupt.
-    frames = Channel.stream(channel, mode: :latest, timeout: :timer.hours(24))
-    Enum.count(frames, &save(&1, path))
+    channel |> Channel.stream(mode: :latest) |> Enum.count(&save(&1, path))
   end
 
   defp save({frame, %{yuv: yuv, boxes: boxes}}, path) do

@@ -203,6 +203,35 @@ defmodule GpuMat.StoppedNodeTest do
              Channel.open(subscription, delivery, timeout: 20)
   end
 
+  test "a recv waits for a frame to open for longer than the default timeout", context do
+    %{stopped: stopped} = context
+    {test, channel} = {self(), channel_on(stopped)}
+
+    receivers =
+      for first_try <- [fn _ -> :timeout end, &reason(Channel.recv(&1, 20))] do
+        Task.async(fn ->
+          subscription = Channel.subscribe!(channel)
+          send(test, :subscribed)
+          assert_receive :paused
+          assert first_try.(subscription) == :timeout
+          {frame, meta} = Channel.recv!(subscription, :infinity)
+          {GpuMat.download!(frame), meta}
+        end)
+      end
+
+    for _ <- receivers, do: assert_receive(:subscribed)
+    run(stopped, fn -> publish(channel, 1) end)
+
+    for %{pid: pid} <- receivers,
+        do: eventually(fn -> Process.info(pid, :message_queue_len) == {:message_queue_len, 1} end)
+
+    Peer.pause(stopped)
+    for %{pid: pid} <- receivers, do: send(pid, :paused)
+    Process.sleep(Deadline.default_timeout() + 500)
+    Peer.resume(stopped)
+    assert Task.await_many(receivers, 10_000) == [{<<1, 1>>, 1}, {<<1, 1>>, 1}]
+  end
+
   test "the doctor says that it does not answer", %{stopped: stopped} do
     jam(stopped)
     assert [{:fail, "Node", text}] = GpuMat.Doctor.HandOff.with_node(stopped.node)

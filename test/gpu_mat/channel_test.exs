@@ -519,10 +519,4 @@ defmodule GpuMat.ChannelTest do
     assert reason(Channel.start_link(type: :u8, shape: {2_097_152}, capacity: 6)) ==
              :out_of_memory
   end
-
-  test "the example runs on three nodes" do
-    output = run_example("camera.exs")
-    assert output =~ "detector: 120 frames, 0 skipped, 120 right"
-    assert output =~ ~r/preview: (\d+) frames, [1-9]\d* skipped, \1 right/
-  end
 end

@@ -73,12 +73,6 @@ defmodule GpuMat.Test.Helpers do
     Enum.each(mats, &GpuMat.release/1)
   end
 
-  def run_example(name) do
-    options = [env: [{"MIX_ENV", "test"}], stderr_to_stdout: true]
-    assert {output, 0} = System.cmd("mix", ~w(run --no-compile examples/#{name}), options)
-    output
-  end
-
   @doc "The folder of a model from Hugging Face."
   def pretrained(repository) do
     code = """

@@ -67,12 +67,12 @@ defmodule GpuMat.Channel.Receiver do
   end
 
   defp open_by(subscription, delivery, :infinity, _deadline),
-    do: open(delivery, subscription.open)
+    do: open(delivery, [timeout: :infinity] ++ subscription.open)
 
   defp open_by(%{ref: ref, open: opts}, {token, _, _, _} = delivery, timeout, deadline) do
     case Open.open_token(token, [timeout: Deadline.left_at_least(deadline)] ++ opts) do
       {:error, %{reason: :timeout}} ->
-        Process.put({__MODULE__, ref}, start_opener(ref, delivery, opts))
+        Process.put({__MODULE__, ref}, start_opener(ref, delivery, [timeout: :infinity] ++ opts))
         unopened(timeout)
 
       result ->

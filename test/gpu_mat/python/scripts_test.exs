@@ -111,7 +111,11 @@ defmodule GpuMat.Python.ScriptsTest do
     wait_for_item_and_error = fn _ ->
       eventually(fn -> Process.info(self(), :message_queue_len) == {:message_queue_len, 1} end)
       signal(hd(os_pids(pool)), "KILL")
-      eventually(fn -> Process.info(self(), :message_queue_len) == {:message_queue_len, 2} end)
+
+      eventually(fn ->
+        {:messages, messages} = Process.info(self(), :messages)
+        assert {_, {:error, %{reason: :worker_down}}} = List.last(messages)
+      end)
     end
 
     pool |> Python.stream(:count, []) |> Stream.each(wait_for_item_and_error) |> Enum.take(1)
