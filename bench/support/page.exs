@@ -9,7 +9,7 @@ defmodule Bench.Page do
   @target ~r/^(met|MISSED) +(.*): (\S+) \(target (.*)\)$/
 
   # What, its unit, its section, and the row and column of our figure and of the peer's. A row is
-  # the first that begins so.
+  # the first that begins so. A section that has no table gives no headline.
   @headlines [
     {"From a 500 x 375 JPEG to ResNet-18's scores", "a second", "serving", {"500 x 375", 1},
      {"500 x 375", 2}},
@@ -21,6 +21,8 @@ defmodule Bench.Page do
      {"1 subscriber, no", 2}},
     {"The same, when both sides run kernels", "a second", "channel", {"1 subscriber, both", 1},
      {"1 subscriber, both", 2}},
+    {"Mixed JPEGs, in a batch of 64", "a second", "jpeg", {"Mixed, batch", 1},
+     {"Mixed, batch", 3}},
     {"1080p JPEGs, in a batch of 64", "a second", "jpeg", {"1920 x 1080, batch", 1},
      {"1920 x 1080, batch", 3}},
     {"The same, one at a time", "a second", "jpeg", {"1920 x 1080, one", 1},
@@ -70,7 +72,7 @@ defmodule Bench.Page do
     [_, gpu] = Regex.run(~r/, on ([^,]+),/, region(page, "handoff"))
 
     rows =
-      for {what, unit, section, ours, theirs} <- @headlines do
+      for {what, unit, section, ours, theirs} <- @headlines, region(page, section) =~ "| --- |" do
         [a, b] = for at <- [ours, theirs], do: cell(region(page, section), at)
 
         [x, y] =
