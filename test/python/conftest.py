@@ -13,6 +13,10 @@ import gpu_mat
 # JAX would take most of the GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+# A job that a script starts in the background inherits an ignored SIGINT, and Python then installs
+# no handler for it. The tests that press Ctrl-C would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture(scope="session")
 def device():
