@@ -170,7 +170,7 @@ class Pulse:
 
 
 def guard(worker: int, pipes: dict[int, str], dying: int) -> None:
-    """Returns when the worker and its children have ended."""
+    """Returns when the worker and its children have ended, and the node knows it."""
     output, kill_at, killed = Output(), float("inf"), False
     woken, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake)
@@ -208,6 +208,10 @@ def guard(worker: int, pipes: dict[int, str], dying: int) -> None:
         names = {it.value: it.name for it in signal.Signals}
         how = f"was killed by signal {-status} ({names.get(-status, 'unnamed')})"
     report("ended", how.encode() + b"\n" + output.finish())
+    # The node closes our input once it has read that. If we exited first, a late order would break
+    # its port, and the reports that it had not yet read would be lost.
+    while os.read(0, 1 << 16):
+        pass
 
 
 def main() -> None:

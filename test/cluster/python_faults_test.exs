@@ -70,14 +70,49 @@ defmodule GpuMat.PythonFaultsTest do
     refute Enum.any?(pids, &running?/1)
   end
 
-  test "kill -9 of a worker's launcher ends the worker and its children" do
-    pool = start_pool()
-    [worker] = os_pids(pool)
-    {_results, children} = Python.call!(pool, :family, [], timeout: 50_000)
-    [_, launcher] = Regex.run(~r/^PPid:\s+(\d+)/m, File.read!("/proc/#{worker}/status"))
-    signal(launcher, "KILL")
-    eventually(fn -> not Enum.any?([worker | children], &running?/1) end)
-    assert Python.call!(pool, :pid, [], timeout: 30_000) != worker
+  describe "kill -9 of a worker's launcher ends the worker and its children" do
+    test "and the worker is replaced" do
+      pool = start_pool()
+      [worker | _] = family = family(pool)
+      signal(launcher(worker), "KILL")
+      eventually(fn -> not Enum.any?(family, &running?/1) end)
+      assert Python.call!(pool, :pid, [], timeout: 30_000) != worker
+    end
+
+    test "when an order to the launcher is the first sign of it", %{tmp_dir: dir} do
+      {pool, relay} = start_relayed_pool(dir)
+      [worker | _] = family = family(pool)
+      signal(relay, "STOP")
+      signal(launcher(worker), "KILL")
+      eventually(fn -> not Enum.any?(family, &running?/1) end)
+    end
+
+    test "when the pool is killed with it" do
+      pool = start_pool()
+      [worker | _] = family = family(pool)
+      process = worker_process(pool)
+      :erlang.suspend_process(process)
+      Process.exit(pool, :kill)
+      signal(launcher(worker), "KILL")
+      eventually(fn -> not running?(worker) end)
+      :erlang.resume_process(process)
+      eventually(fn -> not Enum.any?(family, &running?/1) end)
+    end
+  end
+
+  test "a node that is late to read how a worker ended still tells the caller", %{tmp_dir: dir} do
+    {pool, relay} = start_relayed_pool(dir)
+    {[worker], process} = {os_pids(pool), worker_process(pool)}
+    signal(relay, "STOP")
+    :erlang.suspend_process(process)
+    task = Task.async(fn -> Python.call(pool, :fail, ["kill", nil], timeout: 30_000) end)
+    eventually(fn -> not File.exists?("/proc/#{worker}") end)
+    # Time for the launcher to exit, if it does so without waiting for the node.
+    Process.sleep(300)
+    :erlang.resume_process(process)
+    signal(relay, "CONT")
+    assert {:error, %{reason: :worker_down, message: message}} = Task.await(task, 60_000)
+    assert message =~ "signal 9 (SIGKILL). Its last output:\nabout to kill"
   end
 
   test "retries: tries another worker, and a spare takes over", %{tmp_dir: dir} do
@@ -224,5 +259,27 @@ defmodule GpuMat.PythonFaultsTest do
     assert Python.call({:distributed, Model}, :pid, []) == {:ok, far}
     assert Enum.to_list(Python.stream({:distributed, Model}, :echo, [1])) == [1]
     open.()
+  end
+
+  # The OS pids of the pool's only worker and of some children that it starts.
+  defp family(pool) do
+    {_results, children} = Python.call!(pool, :family, [], timeout: 50_000)
+    os_pids(pool) ++ children
+  end
+
+  defp launcher(worker) do
+    [_, parent] = Regex.run(~r/^PPid:\s+(\d+)/m, File.read!("/proc/#{worker}/status"))
+    parent
+  end
+
+  defp worker_process(pool), do: hd(Map.keys(:sys.get_state(pool).jobs.roster.members))
+
+  # The launcher's output goes through `cat`. Stopping that keeps the output from the node.
+  defp start_relayed_pool(dir) do
+    relayed = ~S[exec python3 "$0" > >(echo $BASHPID >relay; exec cat)]
+    pool = start_pool(python: ["bash", "-c", relayed], cd: dir)
+    relay = dir |> Path.join("relay") |> File.read!() |> String.trim()
+    on_exit(fn -> signal(relay, "CONT") end)
+    {pool, relay}
   end
 end

@@ -32,6 +32,8 @@ defmodule GpuMat.Python.Worker do
     high_msgq_watermark: @never_full
   ]
   @kept_output 4_096
+  # How many ms a worker has to exit by itself once its pool has been killed.
+  @orphan_grace 500
 
   @doc """
   Starts a worker for the calling pool, which is sent `{:started, pid, os_pid}`, then
@@ -63,9 +65,8 @@ defmodule GpuMat.Python.Worker do
           port: port,
           spec: spec,
           name: name,
-          # The worker's, from when the launcher has started it until it has ended.
+          # The worker's, once the launcher has started it.
           os_pid: nil,
-          guarded?: false,
           socket: nil,
           failure: nil,
           stray: ""
@@ -184,30 +185,25 @@ defmodule GpuMat.Python.Worker do
           )
         )
 
-      {:stop, _grace} when not state.guarded? ->
+      {:stop, _grace} when state.os_pid == nil ->
         kill_command(port)
-        exit({:shutdown, state.failure || ended("was stopped at its start", state.stray, state)})
+        finish("was stopped at its start", state.stray, state)
 
       {:stop, grace} ->
         send(port, {self(), {:command, "#{grace}\n"}})
         loop(state)
 
       {^port, {:exit_status, status}} ->
-        # A launcher that was killed takes the worker with it, but not the worker's children.
-        if state.os_pid, do: kill_group(state.os_pid)
+        launcher_gone("exited with status #{status}", state)
 
-        exit(
-          {:shutdown, state.failure || ended("exited with status #{status}", state.stray, state)}
-        )
-
+      # An order to a dead launcher closes the port with `:epipe`, and no status follows.
       {:EXIT, ^port, reason} ->
-        exit(
-          {:shutdown, state.failure || ended("was lost (#{inspect(reason)})", state.stray, state)}
-        )
+        launcher_gone("was lost (#{inspect(reason)})", state)
 
+      # This process stays until the worker has ended, in case the launcher has died too.
       {:EXIT, ^pool, _reason} ->
-        unless state.guarded?, do: kill_command(port)
-        exit(:shutdown)
+        stop(self(), @orphan_grace)
+        loop(state)
 
       _other ->
         loop(state)
@@ -215,6 +211,18 @@ defmodule GpuMat.Python.Worker do
       1_000 -> :erlang.hibernate(__MODULE__, :wake, [state])
     end
   end
+
+  # A launcher that was killed takes the worker with it, but not the worker's children.
+  @spec launcher_gone(String.t(), map()) :: no_return()
+  defp launcher_gone(how, state) do
+    if state.os_pid, do: kill_group(state.os_pid)
+    finish(how, state.stray, state)
+  end
+
+  # Exiting closes the port, which the launcher waits for.
+  @spec finish(String.t(), binary(), map()) :: no_return()
+  defp finish(how, output, state),
+    do: exit({:shutdown, state.failure || ended(how, output, state)})
 
   # Until the launcher reports, nothing reads our orders: the `:python` command may be stuck. The VM
   # gives each port's program a process group of its own.
@@ -234,8 +242,7 @@ defmodule GpuMat.Python.Worker do
 
     state = %{
       state
-      | guarded?: true,
-        os_pid: String.to_integer(os_pid),
+      | os_pid: String.to_integer(os_pid),
         name: "#{state.name} (OS pid #{os_pid})"
     }
 
@@ -263,7 +270,7 @@ defmodule GpuMat.Python.Worker do
 
   defp report("ended", text, state) do
     [how, output] = String.split(text, "\n", parts: 2)
-    %{state | os_pid: nil, failure: state.failure || ended(how, output, state)}
+    finish(how, output, state)
   end
 
   defp report("out", line, state), do: log(:info, line, state)
