@@ -82,8 +82,13 @@ defmodule GpuMat.PythonFaultsTest do
     test "when an order to the launcher is the first sign of it", %{tmp_dir: dir} do
       {pool, relay} = start_relayed_pool(dir)
       [worker | _] = family = family(pool)
+      {launcher, process} = {launcher(worker), worker_process(pool)}
       signal(relay, "STOP")
-      signal(launcher(worker), "KILL")
+      # The order must wait until the last of the launcher's threads has let go of its input.
+      :erlang.suspend_process(process)
+      signal(launcher, "KILL")
+      eventually(fn -> not File.exists?("/proc/#{launcher}") end)
+      :erlang.resume_process(process)
       eventually(fn -> not Enum.any?(family, &running?/1) end)
     end
 
