@@ -25,8 +25,15 @@ defmodule GpuMat.InstallTest do
       repo
     )
 
-    # Cargo then compiles only our own crates after the first time.
-    [root: root, repo: repo, cargo: [CARGO_TARGET_DIR: Path.join(root, "target")]]
+    # With one build folder, cargo compiles only our own crates after the first time. Optimising
+    # them would take minutes for each install, and the other tests run the optimised build.
+    cargo = [
+      CARGO_TARGET_DIR: Path.join(root, "target"),
+      CARGO_PROFILE_RELEASE_OPT_LEVEL: "0",
+      CARGO_PROFILE_RELEASE_LTO: "off"
+    ]
+
+    [root: root, repo: repo, cargo: cargo]
   end
 
   defp sh!(command, dir, env \\ []) do
