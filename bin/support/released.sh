@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds the released version from git history into .tools/released, for
-# test/cluster/released_test.exs. The folder holds its NIF, its Python package, and the source of
+# Builds the released version from git history into .tools/released, for the
+# tests in test/cluster/released. The folder holds its NIF, its Python package, and the source of
 # its Elixir modules, which the test compiles with whichever Elixir runs it. So the folder can be
 # copied to a machine without git or cargo, and named there in GPU_MAT_TEST_RELEASED.
 set -euo pipefail

@@ -1,5 +1,5 @@
 defmodule GpuMat.ProtocolTest do
-  # What released nodes call by name. released_test.exs checks that the calls still work.
+  # What released nodes call by name. The tests in released/ check that the calls still work.
   use ExUnit.Case, async: true
 
   @called [
