@@ -1,6 +1,5 @@
 defmodule GpuMat.PythonPoolTest do
   use GpuMat.Test.Case
-  import ExUnit.CaptureLog
   import GpuMat.Test.Pools
   alias GpuMat.Python
 
@@ -40,24 +39,6 @@ defmodule GpuMat.PythonPoolTest do
              Task.async_stream(1..2_000, call, max_concurrency: 200),
              &(&1 == {:ok, true})
            )
-  end
-
-  test "output and logging reach Logger with the worker's name, and a flood is cut short" do
-    pool = start_pool(name: Talker)
-    [os_pid] = os_pids(pool)
-    log = capture_log(fn -> Python.call!(Talker, :talk, []) || GenServer.stop(pool) end)
-
-    for {level, text} <- [info: "to stdout", warning: "from C ?", error: "model: two\nlines"],
-        do: assert(log =~ "[#{level}] Python worker of Talker (OS pid #{os_pid}): #{text}")
-
-    pool = start_pool()
-
-    log =
-      capture_log(fn ->
-        Python.call!(pool, :flood, [], timeout: 50_000) || GenServer.stop(pool)
-      end)
-
-    assert log =~ "lines were dropped" and byte_size(log) < 10_000_000
   end
 
   test "threads and child processes work, and end with the pool" do

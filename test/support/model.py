@@ -130,8 +130,8 @@ def talk():
     logging.getLogger("model").error("two\nlines")
 
 
-def flood():
-    for _ in range(2_000):
+def flood(lines):
+    for _ in range(lines // 5_000):
         os.write(1, b"0123456789\n" * 5_000)
 
 

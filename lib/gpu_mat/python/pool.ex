@@ -4,15 +4,16 @@ defmodule GpuMat.Python.Pool do
   # starts and reloads through. It never waits for a worker or a caller.
 
   use GenServer
-  require Logger
   alias GpuMat.Error
   alias GpuMat.Memory.Buffer
-  alias GpuMat.Python.{Directory, Jobs, Roster, Rows, Settings, Worker}
+  alias GpuMat.Python.{Directory, Jobs, Log, Roster, Rows, Settings, Worker}
   alias GpuMat.Sharing.Distribution
 
   # How long workers have to exit by themselves when the pool stops, and then to be seen dead.
   @stop_grace 500
-  @stop_timeout 4_000
+  @stop_timeout 3_500
+  # How long it then waits for their last output to be logged.
+  @flush_timeout 1_000
 
   @spec start_link(Settings.t()) :: GenServer.on_start()
   def start_link(%{name: name} = settings) do
@@ -148,7 +149,7 @@ defmodule GpuMat.Python.Pool do
   defp worker_ended(state, pid, error) do
     {member, roster} = Roster.remove(state.jobs.roster, pid)
     state = %{state | jobs: Jobs.worker_ended(%{state.jobs | roster: roster}, member.job, error)}
-    if not member.dismissed?, do: Logger.error(error.message)
+    if not member.dismissed?, do: Log.write(roster.log, :pool, :error, error.message)
 
     cond do
       member.state != :starting ->
@@ -207,7 +208,7 @@ defmodule GpuMat.Python.Pool do
     stop_workers(jobs.roster)
   end
 
-  defp stop_workers(%{members: members}) do
+  defp stop_workers(%{members: members, log: log}) do
     deadline = System.monotonic_time(:millisecond) + @stop_timeout
 
     for {pid, member} <- members do
@@ -219,5 +220,7 @@ defmodule GpuMat.Python.Pool do
       left = max(deadline - System.monotonic_time(:millisecond), 0)
       receive(do: ({:EXIT, ^pid, _} -> :ok), after: (left -> Process.exit(pid, :kill)))
     end
+
+    Log.flush(log, @flush_timeout)
   end
 end

@@ -7,7 +7,7 @@ defmodule GpuMat.Python.Roster do
   # roster towards its goal: the right numbers of workers and spares, all of the current generation.
   # So starting, replacing a dead worker, reloading and undoing a failed reload are one mechanism.
 
-  alias GpuMat.Python.{Settings, Worker}
+  alias GpuMat.Python.{Log, Settings, Worker}
 
   @type t :: %__MODULE__{}
   @typedoc "`job` is the pool's, and is nil unless the state is `:busy`."
@@ -16,6 +16,7 @@ defmodule GpuMat.Python.Roster do
   defstruct [
     :settings,
     :name,
+    :log,
     # `{id, launch}`
     :generation,
     members: %{},
@@ -37,8 +38,10 @@ defmodule GpuMat.Python.Roster do
   @usable [:spare | @serving]
 
   @spec new(Settings.t(), String.t(), {reference(), Settings.launch()}) :: t()
-  def new(settings, name, generation),
-    do: balance(%__MODULE__{settings: settings, name: name, generation: generation})
+  def new(settings, name, generation) do
+    log = Log.start(name)
+    balance(%__MODULE__{settings: settings, name: name, log: log, generation: generation})
+  end
 
   @spec started(t(), pid(), pos_integer()) :: t()
   def started(roster, pid, os_pid), do: put(roster, pid, os_pid: os_pid)
@@ -187,7 +190,8 @@ defmodule GpuMat.Python.Roster do
       launch: launch,
       device: device,
       functions: Map.keys(settings.batch),
-      name: roster.name
+      name: roster.name,
+      log: roster.log
     }
 
     member = %{

@@ -6,11 +6,10 @@ defmodule GpuMat.Python.Worker do
   # its output. Once the worker is set up, the pool gets its socket and talks to it directly. This
   # process exits with `{:shutdown, %GpuMat.Error{}}`, which says why, once the worker has ended.
 
-  require Logger
   alias GpuMat.{Error, Native}
   alias GpuMat.Message.Codec
   alias GpuMat.Native.Call
-  alias GpuMat.Python.Settings
+  alias GpuMat.Python.{Log, Settings}
   alias GpuMat.Runtime.Config
 
   @typedoc "`functions` are those that the script must have. `name` is for the log."
@@ -18,7 +17,8 @@ defmodule GpuMat.Python.Worker do
           launch: Settings.launch(),
           device: GpuMat.device(),
           functions: [String.t()],
-          name: String.t()
+          name: String.t(),
+          log: Log.t()
         }
 
   @mark "\x1egpu_mat "
@@ -65,6 +65,7 @@ defmodule GpuMat.Python.Worker do
           port: port,
           spec: spec,
           name: name,
+          log: spec.log,
           # The worker's, once the launcher has started it.
           os_pid: nil,
           socket: nil,
@@ -290,23 +291,17 @@ defmodule GpuMat.Python.Worker do
   defp level(_number), do: :critical
 
   defp log(level, text, state) do
-    Logger.log(level, fn -> "#{state.name}: #{printable(text)}" end)
+    Log.write(state.log, :output, level, "#{state.name}: #{text}")
     state
   end
 
   defp give_up(state, reason, message) do
     stop(self(), 0)
-    %{state | failure: state.failure || %Error{reason: reason, message: printable(message)}}
+    %{state | failure: state.failure || %Error{reason: reason, message: Log.printable(message)}}
   end
 
   defp ended(how, output, state) do
-    last = if output == "", do: "", else: ". Its last output:\n#{printable(output)}"
+    last = if output == "", do: "", else: ". Its last output:\n#{Log.printable(output)}"
     %Error{reason: :worker_down, message: "#{state.name} #{how}#{last}"}
-  end
-
-  defp printable(text) do
-    for chunk <- String.chunk(text, :valid),
-        into: "",
-        do: if(String.valid?(chunk), do: chunk, else: "?")
   end
 end
