@@ -25,10 +25,11 @@ defmodule GpuMat.InstallTest do
       repo
     )
 
-    # With one build folder, cargo compiles only our own crates after the first time. Optimising
-    # them would take minutes for each install, and the other tests run the optimised build.
+    # With one build folder that is kept, cargo compiles only our own crates after the first time.
+    # Optimising them would take minutes for each install, and the other tests run that build.
     cargo = [
-      CARGO_TARGET_DIR: Path.join(root, "target"),
+      CARGO_TARGET_DIR: Path.expand(".tools/install-target"),
+      CARGO_PROFILE_RELEASE_INCREMENTAL: "true",
       CARGO_PROFILE_RELEASE_OPT_LEVEL: "0",
       CARGO_PROFILE_RELEASE_LTO: "off"
     ]

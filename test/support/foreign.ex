@@ -14,7 +14,11 @@ defmodule GpuMat.Test.Foreign do
   end
 
   defp build(cargo) do
-    {_, 0} = System.cmd(cargo, ~w(build --release --locked --quiet --package gpu_mat_testkit))
+    # Beside the product's crates, it shares the third-party ones that they were built with.
+    args =
+      ~w(build --release --locked --quiet -p gpu_mat_nif -p gpu_mat_python -p gpu_mat_testkit)
+
+    {_, 0} = System.cmd(cargo, args, env: [{"PYO3_NO_PYTHON", "1"}])
     Path.join(System.get_env("CARGO_TARGET_DIR", "target"), "release")
   end
 
