@@ -110,8 +110,10 @@ defmodule GpuMat.Released.SharingTest do
 
   describe "distribution:" do
     both_ways "a copy of more chunks than the window", owner: :node, holder: :node do
-      bytes = noise(19 * 1024 * 1024 + 5)
-      Mat.new(owner, bytes)
+      # The owner repeats the block itself, since `on` is slow with megabytes.
+      block = noise(65_521)
+      bytes = :binary.copy(block, 305)
+      on(owner, mat = GpuMat.upload!(:binary.copy(block, 305), :u8, {305 * 65_521}))
       handle = Mat.share(owner)
       on(holder, mat = GpuMat.open!(Handle.from_binary!(handle), copy: :always, timeout: 30_000))
 

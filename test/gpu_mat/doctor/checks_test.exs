@@ -121,6 +121,9 @@ defmodule GpuMat.Doctor.ChecksTest do
   @tag :tmp_dir
   test "a native library that does not load fails, and nothing else is tried", %{tmp_dir: dir} do
     File.write!("#{dir}/broken.so", "no library")
+    # With a copy of this build, Mix need only replace the library.
+    File.mkdir_p!("#{dir}/build/lib")
+    File.cp_r!(Mix.Project.app_path(), "#{dir}/build/lib/gpu_mat")
 
     assert {output, 1} =
              task([], [{"GPU_MAT_NIF", "#{dir}/broken.so"}, {"MIX_BUILD_PATH", "#{dir}/build"}])
