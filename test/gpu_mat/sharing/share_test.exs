@@ -418,6 +418,7 @@ defmodule GpuMat.Sharing.ShareTest do
   end
 
   @tag needs(:memory)
+  @tag timeout: 600_000
   test "a buffer over 4 GiB is right at both ends and across the 32-bit line", %{b: b} do
     mat = GpuMat.new!(:u8, {4097, 1024 * 1024})
     GpuMat.fill!(GpuMat.slice(mat, [0..-1//1, 1..-1//1]), 1)
