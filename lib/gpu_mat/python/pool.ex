@@ -7,6 +7,7 @@ defmodule GpuMat.Python.Pool do
   alias GpuMat.Error
   alias GpuMat.Memory.Buffer
   alias GpuMat.Python.{Directory, Jobs, Log, Roster, Rows, Settings, Worker}
+  alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.Distribution
 
   # How long workers have to exit by themselves when the pool stops, and then to be seen dead.
@@ -209,7 +210,7 @@ defmodule GpuMat.Python.Pool do
   end
 
   defp stop_workers(%{members: members, log: log}) do
-    deadline = System.monotonic_time(:millisecond) + @stop_timeout
+    deadline = Deadline.new(@stop_timeout)
 
     for {pid, member} <- members do
       if member.socket, do: Roster.close(member.socket)
@@ -217,7 +218,7 @@ defmodule GpuMat.Python.Pool do
     end
 
     for {pid, _member} <- members do
-      left = max(deadline - System.monotonic_time(:millisecond), 0)
+      left = Deadline.left(deadline)
       receive(do: ({:EXIT, ^pid, _} -> :ok), after: (left -> Process.exit(pid, :kill)))
     end
 
