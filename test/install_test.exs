@@ -1,5 +1,6 @@
 defmodule GpuMat.InstallTest do
-  # Everything happens outside the checkout, on a snapshot of the working tree.
+  # Each install is outside the checkout, from a snapshot of the working tree. Only cargo's build
+  # folder stays in the checkout.
   use ExUnit.Case
   import GpuMat.Test.Helpers, only: [eventually: 2]
   import GpuMat.Test.Needs, only: [needs: 1]
@@ -26,7 +27,7 @@ defmodule GpuMat.InstallTest do
     )
 
     # With one build folder that is kept, cargo compiles only our own crates after the first time.
-    # Optimising them would take minutes for each install, and the other tests run that build.
+    # Optimising them would take minutes for each install; the other tests run the optimised build.
     cargo = [
       CARGO_TARGET_DIR: Path.expand(".tools/install-target"),
       CARGO_PROFILE_RELEASE_INCREMENTAL: "true",
