@@ -120,6 +120,42 @@ defmodule GpuMat.PythonFaultsTest do
     assert message =~ "signal 9 (SIGKILL). Its last output:\nabout to kill"
   end
 
+  describe "a node that is late to read a worker's last traceback still passes it on" do
+    test "from its setup", %{tmp_dir: dir} do
+      b = Peer.start()
+      pool = start_on(b, [])
+      [begun, gate] = for name <- ["begun", "gate"], do: Path.join(dir, name)
+      init = %{once: begun, gate: gate, fail: "raise_at_length"}
+      task = Task.async(fn -> Python.reload(pool, init: init) end)
+      eventually(fn -> File.exists?(begun) end)
+      open_while_paused(b, gate)
+      assert {:error, %{reason: :python, message: message}} = Task.await(task, 60_000)
+      assert message =~ "ValueError: bad input"
+    end
+
+    test "from a call whose error is one that breaks CUDA", %{tmp_dir: dir} do
+      b = Peer.start()
+      pool = start_on(b, [])
+      {[before], gate} = {os_pids(pool), Path.join(dir, "gate")}
+      args = [gate, "raise_sticky"]
+      task = Task.async(fn -> Python.call(pool, :fail_after, args, timeout: 50_000) end)
+      eventually(fn -> states(pool) == [:busy] end)
+      open_while_paused(b, gate)
+      assert {:error, %{reason: :python, message: message}} = Task.await(task, 60_000)
+      assert message =~ "bad input" and message =~ "is being replaced"
+      assert Python.call!(pool, :pid, [], timeout: 30_000) != before
+      eventually(fn -> not running?(before) end)
+    end
+  end
+
+  defp open_while_paused(peer, gate) do
+    Peer.pause(peer)
+    File.touch!(gate)
+    # Time for the worker to exit, if it does so without waiting for the node.
+    Process.sleep(500)
+    Peer.resume(peer)
+  end
+
   test "retries: tries another worker, and a spare takes over", %{tmp_dir: dir} do
     pool = start_pool(spares: 1)
     [_first, spare] = os_pids(pool)

@@ -27,6 +27,8 @@ def setup(init):
             raise RuntimeError("the weights are missing")
         if Path(init.get("stuck_if", "/nonexistent")).exists():
             time.sleep(600)
+        if "gate" in init:
+            gate(init["gate"])
         if "fail" in init:
             fail(init["fail"])
 
@@ -67,6 +69,10 @@ def fail(how, *_rows):
     print("about to", how)
     if how == "raise":
         raise ValueError("bad input")
+    if how == "raise_at_length":
+        raise ValueError("bad input\n" * 2_000)
+    if how == "raise_sticky":
+        raise gpu_mat.Error("cuda", "bad input\n" * 2_000, 700)
     if how == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     if how == "segfault":
@@ -103,6 +109,11 @@ def gate(path, *values):
     while not Path(path).exists():
         time.sleep(0.002)
     return np.ones(5), *values
+
+
+def fail_after(path, how):
+    gate(path)
+    fail(how)
 
 
 def rows(mat, names, scale):

@@ -258,6 +258,7 @@ defmodule GpuMat.Python.Jobs do
     do: state |> stop_running(job, :python) |> fail(key, job, raised(job, text)) |> dispatch()
 
   defp packet(state, key, job, "f" <> text) do
+    :gen_tcp.send(job.socket, "q")
     state = %{state | roster: Roster.lost(state.roster, job.worker, 1_000)}
     packet(state, key, job, "e#{text}\nCUDA is broken in that worker, so it is being replaced.")
   end

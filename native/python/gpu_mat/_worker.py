@@ -10,7 +10,8 @@ A packet is a 32-bit big-endian length, a letter, and a body. `message` is the r
     x, after a y       close it         d, or e
     q                  exit, once every reply has been opened
 
-`e` carries a traceback. `f` does too, and says that the worker exits since CUDA is broken in it.
+`e` carries a traceback. `f` does too, and says that CUDA is broken in the worker. After an `f`, or
+an `e` from the setup, the worker only waits to be killed or sent a `q`.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ import sys
 import traceback
 from collections.abc import AsyncIterable, Callable, Generator, Iterable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import gpu_mat
 from gpu_mat import _native, _settings
@@ -73,6 +74,15 @@ class _Node:
             self.socket.sendall(len(packet).to_bytes(4) + packet)
         except ConnectionError:
             sys.exit()
+
+    def send_last(self, packet: bytes) -> NoReturn:
+        """Waits until the node has read it, since the guard's report of an exit could overtake it."""
+        try:
+            self.send(packet)
+            while self.receive() != b"q":
+                pass
+        finally:
+            os._exit(1)
 
 
 class _LogPipe(logging.Handler):
@@ -135,7 +145,7 @@ def _answer_all(node: _Node) -> None:
     except SystemExit:
         raise
     except BaseException as error:  # noqa: BLE001
-        return node.send(b"e" + _describe(error))
+        node.send_last(b"e" + _describe(error))
     node.send(b"d")
     while (packet := node.receive()) != b"q":
         # An `n` or `x` can cross the end of its stream.
@@ -143,7 +153,6 @@ def _answer_all(node: _Node) -> None:
             _answer(node, module, packet)
     with contextlib.suppress(gpu_mat.Error):
         gpu_mat.drain(_DRAIN_MS)
-    return None
 
 
 def _set_up(packet: bytes) -> ModuleType:
@@ -243,9 +252,9 @@ def _answer(node: _Node, module: ModuleType, packet: bytes) -> None:
     except gpu_mat.Error as error:
         if reply[0] != ord("f"):
             reply = b"f" + _describe(error)
-    node.send(reply)
     if reply[0] == ord("f"):
-        os._exit(1)
+        node.send_last(reply)
+    node.send(reply)
 
 
 def _invoke(module: ModuleType, name: str, message: bytes, mats: list[object]) -> Any:
