@@ -29,7 +29,7 @@ defmodule GpuMat.Test.Needs do
     nvrtc: "a GPU and NVRTC",
     foreign: "the test kit: cargo, or libgpu_mat_testkit.so beside GPU_MAT_NIF",
     namespaces: "leave to make network and PID namespaces, and iproute2",
-    root: "root, to run a node as another user",
+    root: "root, and a checkout that other users can read, to run a node as one",
     descriptors: "ulimit -n of 8192 or more",
     memory: "12 GiB of free host memory"
   ]
@@ -126,8 +126,13 @@ defmodule GpuMat.Test.Needs do
   defp met?(:nx_pointers, device), do: met?(:nx, device) and nx_backend(device) != nil
   defp met?(:foreign, _device), do: Foreign.install()
 
-  defp met?(:root, _device),
-    do: succeeds?("setpriv --reuid 65534 test -x #{:code.root_dir()}/bin/erl -a -r mix.exs")
+  # Absolute paths, as the node uses: a relative one would not meet a private parent folder.
+  defp met?(:root, _device) do
+    succeeds?(~s(setpriv --reuid 65534 test -x "$ERL" -a -r "$APP"), [
+      {"ERL", Path.join(:code.root_dir(), "bin/erl")},
+      {"APP", Application.app_dir(:gpu_mat, "ebin/gpu_mat.app")}
+    ])
+  end
 
   defp met?(:descriptors, _device), do: succeeds?("[ $(ulimit -n) -ge 8192 ]")
   defp met?(:memory, _device), do: List.last(GpuMat.devices()).free_bytes > 12 * 1024 ** 3
@@ -135,5 +140,6 @@ defmodule GpuMat.Test.Needs do
   defp met?(:namespaces, _device),
     do: succeeds?("unshare --net --pid --fork --mount-proc ip link set lo up")
 
-  defp succeeds?(script), do: match?({_, 0}, System.shell(script, stderr_to_stdout: true))
+  defp succeeds?(script, env \\ []),
+    do: match?({_, 0}, System.shell(script, env: env, stderr_to_stdout: true))
 end
