@@ -40,8 +40,6 @@ defmodule GpuMat.JPEG do
 
   @decoding ~w(mode orient max_pixels backend into device pitch memory label stream)a
   @max_pixels 100_000_000
-  # The most pictures in one call of the NIF, which reads its arguments on a normal scheduler.
-  @chunk 512
   @colors Map.new([:gray, :ycbcr, :rgb, :cmyk, :ycck], &{"#{&1}", &1})
 
   @doc """
@@ -108,10 +106,7 @@ defmodule GpuMat.JPEG do
       for {jpeg, into} <- pairs,
           do: {Options.binary!(jpeg), if(into != nil, do: Files.target!(into))}
 
-    results =
-      for chunk <- Enum.chunk_every(pairs, @chunk),
-          {result, {_jpeg, into}} <- Enum.zip(Files.decode(chunk, nif), chunk),
-          do: finish(result, into)
+    results = Files.decode(pairs, nif, &finish/2)
 
     for {:ok, mat} when not into? <- results,
         do: Events.allocated(mat, Layout.bytes(mat.type, mat.shape), label)
@@ -125,7 +120,7 @@ defmodule GpuMat.JPEG do
            Buffer.using(dense, &Buffer.clone(&1, Keyword.take(opts, Placement.derived_options())))
   end
 
-  defp finish({:ok, {made, why}}, into) do
+  defp finish({made, why}, into) do
     log_fallback("decoding", why)
 
     with {made, {type, shape, _, _} = layout} <- made do
@@ -135,8 +130,6 @@ defmodule GpuMat.JPEG do
       nil -> {:ok, into}
     end
   end
-
-  defp finish(error, _into), do: error
 
   defp log_fallback(_doing, nil), do: :ok
 

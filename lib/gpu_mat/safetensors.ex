@@ -62,7 +62,7 @@ defmodule GpuMat.Safetensors do
   def load(path, opts \\ []) do
     Options.check!(opts, [:device, :only, :memory, :label])
     device = Device.option!(opts)
-    Placement.memory!(opts)
+    Placement.named_memory!(opts)
     Placement.label!(opts[:label])
     {path, only} = {path!(path), names!(opts[:only])}
 

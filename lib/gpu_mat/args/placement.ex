@@ -52,7 +52,10 @@ defmodule GpuMat.Args.Placement do
 
   @doc "The kind of memory that `opts` name, or else the configured one."
   @spec memory!(keyword()) :: :default | :vmm
-  def memory!(opts), do: Options.get!(opts, :memory, nil, {:in, @kinds}) || configured_memory!()
+  def memory!(opts), do: named_memory!(opts) || configured_memory!()
+
+  @spec named_memory!(keyword()) :: :default | :vmm | nil
+  def named_memory!(opts), do: Options.get!(opts, :memory, nil, {:in, @kinds})
 
   defp configured_memory! do
     case Application.get_env(:gpu_mat, :memory, :default) do

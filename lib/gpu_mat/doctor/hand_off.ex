@@ -71,13 +71,30 @@ defmodule GpuMat.Doctor.HandOff do
       :wrong ->
         {:fail, "Hand-off", "#{what}: #{@wrong}"}
 
-      {:error, %{reason: :wrong_device} = error} ->
-        {:note, "Hand-off", "#{what}: #{error.message}. Other nodes get copies over distribution"}
-
-      # A lack of :vmm memory is only a note, since whatever prefers it can do without.
       {:error, error} ->
-        lacks_vmm? = placement[:memory] == :vmm and error.reason == :not_exportable
-        {if(lacks_vmm?, do: :note, else: :fail), "Hand-off", "#{what}: #{Remedy.explain(error)}"}
+        {status, text} = judge(error, placement)
+        {status, "Hand-off", "#{what}: #{text}"}
+    end
+  end
+
+  # What a driver without :vmm memory causes is only a note, since GpuMat can do without.
+  defp judge(%{reason: reason} = error, placement) do
+    case reason in [:wrong_device, :not_exportable] and lacks_vmm?(placement[:device]) do
+      true when reason == :wrong_device ->
+        {:note, "#{error.message}. Other nodes get copies over distribution"}
+
+      true ->
+        {if(placement[:memory] == :vmm, do: :note, else: :fail), Remedy.explain(error)}
+
+      false ->
+        {:fail, Remedy.explain(error)}
+    end
+  end
+
+  defp lacks_vmm?(device) do
+    case Buffer.new(:u8, {1}, device: device, memory: :vmm) do
+      {:ok, mat} -> Buffer.using(mat, fn _ -> false end)
+      {:error, error} -> error.reason == :not_exportable
     end
   end
 

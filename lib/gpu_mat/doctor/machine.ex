@@ -62,7 +62,7 @@ defmodule GpuMat.Doctor.Machine do
 
   @spec nvjpeg() :: [Checks.finding()]
   def nvjpeg do
-    optional("nvJPEG", "JPEGs are decoded on the CPU", fn ->
+    optional("nvJPEG", {"nvjpeg", "nvjpeg"}, "JPEGs are decoded on the CPU", fn ->
       grey = :binary.copy(<<128>>, 64 * 64 * 3)
       jpeg = encode(grey)
 
@@ -96,7 +96,7 @@ defmodule GpuMat.Doctor.Machine do
 
   @spec nvrtc() :: [Checks.finding()]
   def nvrtc do
-    optional("NVRTC", "GpuMat.CudaKernel cannot be used", fn ->
+    optional("NVRTC", {"nvrtc", "cuda-nvrtc"}, "GpuMat.CudaKernel cannot be used", fn ->
       with {:ok, kernel} <- CudaKernel.compile("__global__ void f(char *at) { *at = 7; }", "f") do
         mat = Call.unwrap!(Buffer.new(:u8, {1}, []))
         CudaKernel.launch!(kernel, [mat], grid: 1, block: 1)
@@ -105,7 +105,8 @@ defmodule GpuMat.Doctor.Machine do
     end)
   end
 
-  defp optional(topic, without, try) do
+  # `library` is `{name, package}`: the parts that differ in NVIDIA's names for a file and its wheel.
+  defp optional(topic, library, without, try) do
     case Device.option!([]) == :host or try.() do
       true ->
         [{:ok, topic, "is not used on the host: #{without}"}]
@@ -114,7 +115,7 @@ defmodule GpuMat.Doctor.Machine do
         [verdict(right?, topic, text)]
 
       {:error, %{reason: :unavailable} = error} ->
-        [{:note, topic, "#{without}. #{error.message}. #{from_pip(topic)}"}]
+        [{:note, topic, "#{without}. #{error.message}. #{from_pip(library)}"}]
 
       {:error, error} ->
         raise error
@@ -122,10 +123,7 @@ defmodule GpuMat.Doctor.Machine do
   end
 
   # PyTorch's wheels bring some of NVIDIA's libraries, in folders that the loader does not search.
-  defp from_pip(topic) do
-    {name, package} =
-      if topic == "NVRTC", do: {"nvrtc", "cuda-nvrtc"}, else: {"nvjpeg", "nvjpeg"}
-
+  defp from_pip({name, package}) do
     found =
       with python when python != nil <- System.find_executable("python3"),
            {folders, 0} <- System.cmd(python, ["-c", @find_nvidia], stderr_to_stdout: true) do

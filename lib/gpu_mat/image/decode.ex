@@ -12,8 +12,6 @@ defmodule GpuMat.Image.Decode do
 
   @options ~w(mode orient max_pixels backend into device pitch memory label stream)a
   @max_pixels 100_000_000
-  # The most files in one call of the NIF, which reads its arguments on a normal scheduler.
-  @chunk 256
 
   @spec decode(term(), keyword()) :: Call.result(GpuMat.t())
   def decode(file, opts) do
@@ -69,10 +67,10 @@ defmodule GpuMat.Image.Decode do
 
     nif = &Native.picture_decode(&1, &2, how, stream)
 
-    for chunk <- Enum.chunk_every(pairs, @chunk),
-        {result, {_file, into}} <- Enum.zip(Files.decode(chunk, nif), chunk) do
-      with {:ok, made} <- result, do: if(into, do: {:ok, into}, else: adopt(made, label, opts))
-    end
+    Files.decode(pairs, nif, fn
+      made, nil -> adopt(made, label, opts)
+      _nothing, into -> {:ok, into}
+    end)
   end
 
   defp adopt({made, {type, shape, _, _} = layout}, label, opts) do

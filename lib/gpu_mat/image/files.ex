@@ -8,6 +8,9 @@ defmodule GpuMat.Image.Files do
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Runtime.Config
 
+  # The most files in one call of the NIF, which reads its arguments on a normal scheduler.
+  @chunk 512
+
   @typedoc "A file, and the mat to decode it into, if any."
   @type pair :: {binary(), GpuMat.t() | nil}
   @typep nif :: (reference(), list() -> Native.answer([Native.result(term())]))
@@ -19,9 +22,19 @@ defmodule GpuMat.Image.Files do
       else: Options.malformed!(":into to be of :u8", mat)
   end
 
-  @doc "A result for each pair. A file that finds memory short is tried again by itself."
-  @spec decode([pair()], nif()) :: [Call.result(term())]
-  def decode(pairs, nif) do
+  @doc """
+  Gives what `finish` makes of each picture and its target, or the picture's error. A file that finds
+  memory short is tried again by itself.
+  """
+  @spec decode([pair()], nif(), (term(), GpuMat.t() | nil -> Call.result(GpuMat.t()))) ::
+          [Call.result(GpuMat.t())]
+  def decode(pairs, nif, finish) do
+    for chunk <- Enum.chunk_every(pairs, @chunk),
+        {result, {_file, into}} <- Enum.zip(decode_chunk(chunk, nif), chunk),
+        do: with({:ok, picture} <- result, do: finish.(picture, into))
+  end
+
+  defp decode_chunk(pairs, nif) do
     inputs = Enum.map(pairs, &input/1)
     Pressure.collect_if_due()
     Config.apply_memory_limit()

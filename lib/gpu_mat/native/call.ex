@@ -12,15 +12,23 @@ defmodule GpuMat.Native.Call do
 
   @type result(value) :: {:ok, value} | {:error, Error.t()}
 
-  @doc "Calls a function that takes a tag, and waits for its result."
-  @spec await((reference() -> Native.answer(value))) :: Native.result(value) when value: var
-  def await(nif) do
+  @doc """
+  Calls a function that takes a tag, and waits for its result. It may poll for `busy_wait` µs, or
+  else for the configured time.
+  """
+  @spec await((reference() -> Native.answer(value)), non_neg_integer() | nil) ::
+          Native.result(value)
+        when value: var
+  def await(nif, busy_wait \\ nil) do
     Mark.mark_self()
     tag = make_ref()
 
     case nif.(tag) do
-      :pending -> poll(tag, :erlang.monotonic_time(:microsecond) + Config.busy_wait())
-      result -> result
+      :pending ->
+        poll(tag, :erlang.monotonic_time(:microsecond) + (busy_wait || Config.busy_wait()))
+
+      result ->
+        result
     end
   end
 
@@ -51,17 +59,6 @@ defmodule GpuMat.Native.Call do
 
   @spec run((reference() -> Native.answer(value))) :: result(value) when value: var
   def run(nif), do: nif |> await() |> wrap()
-
-  @doc """
-  Like `run/1`, but never polls. This is for a caller whose data arrives over distribution meanwhile:
-  a scheduler that polls does not look at its sockets.
-  """
-  @spec run_asleep((reference() -> Native.answer(value))) :: result(value) when value: var
-  def run_asleep(nif) do
-    Mark.mark_self()
-    tag = make_ref()
-    wrap(with(:pending <- nif.(tag), do: receive(do: ({^tag, result} -> result))))
-  end
 
   @spec wrap(Native.result(value)) :: result(value) when value: var
   def wrap({:ok, _} = ok), do: ok

@@ -157,7 +157,8 @@ defmodule GpuMat.Sharing.Remote do
       {:chunk, first, binary} ->
         {batch, ack} = Chunks.gather(first, binary)
 
-        with {:ok, nil} <- Call.run_asleep(&Native.initialize(&1, ref, first, batch)) do
+        # No polling: a scheduler that polls does not read the next chunks from its sockets.
+        with {:ok, nil} <- Call.wrap(Call.await(&Native.initialize(&1, ref, first, batch), 0)) do
           send(sender, ack)
           :erlang.garbage_collect()
           receive_chunks(ref, sender)

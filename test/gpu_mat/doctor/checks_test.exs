@@ -58,6 +58,12 @@ defmodule GpuMat.Doctor.ChecksTest do
     end
   end
 
+  test "a second process that cannot see the device is a failure", %{device: device} do
+    blind = fn _, _, _ -> {:error, %GpuMat.Error{reason: :wrong_device, message: "unseen"}} end
+    assert {:fail, _, text} = HandOff.in_place(blind, [device: device, memory: :default], 1)
+    assert text =~ "CUDA_VISIBLE_DEVICES"
+  end
+
   test "each failure and note says what to do" do
     for {opts, status, expected} <- [
           {[env: [GPU_MAT_DEVICE: "cuda:99"]], :error, ~r/^FAIL +Device .*CUDA_VISIBLE_DEVICES/m},

@@ -186,11 +186,11 @@ impl Cache {
                 backend.total_bytes()
             )));
         }
-        if !backend.can_export(memory)? && backend.can_export(Memory::Vmm)? {
+        let mut is_mappable = backend.can_export(memory)?;
+        if !is_mappable && backend.can_export(Memory::Vmm)? {
             self.state.lock().vmm_only.insert(device);
-            memory = Memory::Vmm;
+            (memory, is_mappable) = (Memory::Vmm, true);
         }
-        let is_mappable = backend.can_export(memory)?;
         let len = self.reserve(size, backend.granularity(size, memory)?)?;
         let region = backend.allocate(len, memory).map_err(|mut error| {
             self.state.lock().reserved_bytes -= len;
