@@ -41,12 +41,17 @@ defmodule Serving do
     rates =
       for {name, _, _} <- @sets, into: %{} do
         check!(elem(sets[name], 0), peer["#{name}_scores"])
-        {name, closed_loop(fn -> classify(pick(sets[name])) end)}
+        job = fn -> classify(pick(sets[name])) end
+        # This run makes nvJPEG's decoders for the set, as the peer's first rounds do.
+        closed_loop(job)
+        {name, closed_loop(job)}
       end
 
+    decoding = &closed_loop(fn -> {:ok, GpuMat.release!(JPEG.decode!(pick(sets[&1])))} end)
+
     Bench.table([
-      ["Pictures", "GpuMat", "All in Python"]
-      | for({name, title, _} <- @sets, do: [title, rates[name], hd(peer[name])])
+      ["Pictures", "GpuMat", "All in Python", "GpuMat's decoding alone"]
+      | for({name, title, _} <- @sets, do: [title, rates[name], hd(peer[name]), decoding.(name)])
     ])
 
     calm = open_loop(0.7 * rates["small"], fn -> classify(pick(sets["small"])) end)
@@ -63,8 +68,8 @@ defmodule Serving do
         "Answered a second",
         "Median ms",
         "p99 ms",
-        "MiB at 1 s",
-        "MiB at the end"
+        "Peak MiB, 1st second",
+        "3rd second"
       ],
       ["70%, 500 x 375" | row(calm)],
       ["Full, decoded pictures", capacity, capacity, nil, nil, nil, nil],
@@ -82,7 +87,7 @@ defmodule Serving do
     )
 
     Bench.target("overload: answered / full load", flood.answered / capacity, :>=, 0.9)
-    Bench.target("overload: memory at the end / at 1 s", flood.last / flood.first, :<=, 1.2)
+    Bench.target("overload: peak memory, 3rd second / 1st", flood.last / flood.first, :<=, 1.2)
   end
 
   defp row(load),
@@ -159,7 +164,7 @@ defmodule Serving do
       for _ <- 1..sources,
           do: Task.async(fn -> Enum.reduce_while(Stream.cycle([0]), 0, arrive) end)
 
-    [first, last] = for pause <- [1_000, 1_900], do: Process.sleep(pause) && memory()
+    [first, _, last] = for second <- 1..3, do: peak_memory(fn -> now.() < second * 1.0e6 end)
     sent = Enum.sum(Task.await_many(tasks, :infinity))
     times = for {at, ms} <- answers(), at > 1.0e6 and at < 3.0e6, do: ms
 
@@ -175,7 +180,13 @@ defmodule Serving do
   defp answers,
     do: receive(do: ({:answered, at, ms} -> [{at, ms} | answers()]), after: (500 -> []))
 
-  defp memory, do: (:erlang.memory(:total) + GpuMat.stats().live_bytes) / 1024 ** 2
+  # One sample would say little: memory rises and falls by a batch's size many times a second.
+  defp peak_memory(go_on?) do
+    Stream.interval(25)
+    |> Stream.take_while(fn _ -> go_on?.() end)
+    |> Stream.map(fn _ -> (:erlang.memory(:total) + GpuMat.stats().live_bytes) / 1024 ** 2 end)
+    |> Enum.max()
+  end
 end
 
 Serving.run(hd(System.argv()))
