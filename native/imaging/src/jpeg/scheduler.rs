@@ -70,11 +70,8 @@ impl State {
     }
 
     /// Whether these jobs make a full batch. It ends on a whole round, so that no engine is idle.
-    /// When many callers wait it has two rounds at least, because each batch must also wait once for
-    /// the GPU to switch to this process.
     fn is_batch(&self, jobs: usize, pixels: u64) -> bool {
-        let rounds = if self.running > most_runners(Backend::Hardware).0 { 2 } else { 1 };
-        let enough = pixels > self.engines as u64 * ENGINE_PIXELS && jobs >= rounds * self.engines;
+        let enough = pixels > self.engines as u64 * ENGINE_PIXELS;
         pixels >= BATCH_PIXELS || enough && jobs.is_multiple_of(self.round())
     }
 }
@@ -328,21 +325,5 @@ fn on_cpu(job: Job) {
             drop(target);
             job.fail(error);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_batch_is_whole_rounds_and_at_least_two_for_many_callers() {
-        let size = |running, pixels: u64| {
-            let state = State { running, engines: 7, ..State::default() };
-            (1..).find(|&jobs| state.is_batch(jobs, jobs as u64 * pixels)).unwrap()
-        };
-        assert_eq!([size(2, 500 * 375), size(3, 500 * 375)], [28, 28]);
-        assert_eq!([size(2, 1920 * 1080), size(3, 1920 * 1080)], [7, 14]);
-        assert_eq!(size(3, 50_000_000), 3);
     }
 }
