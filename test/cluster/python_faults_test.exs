@@ -79,6 +79,17 @@ defmodule GpuMat.PythonFaultsTest do
       assert Python.call!(pool, :pid, [], timeout: 30_000) != worker
     end
 
+    test "and the pool hears first, so that it gives the dead worker no call" do
+      pool = start_pool()
+      [worker | _] = family = family(pool)
+      :erlang.suspend_process(pool)
+      signal(launcher(worker), "KILL")
+      eventually(fn -> not Enum.any?(family, &running?/1) end)
+      {:messages, news} = Process.info(pool, :messages)
+      :erlang.resume_process(pool)
+      assert List.keymember?(news, :dying, 0)
+    end
+
     test "when an order to the launcher is the first sign of it", %{tmp_dir: dir} do
       {pool, relay} = start_relayed_pool(dir)
       [worker | _] = family = family(pool)

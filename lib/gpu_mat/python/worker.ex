@@ -216,6 +216,8 @@ defmodule GpuMat.Python.Worker do
   # A launcher that was killed takes the worker with it, but not the worker's children.
   @spec launcher_gone(String.t(), map()) :: no_return()
   defp launcher_gone(how, state) do
+    # Killing takes a while, in which the pool must not give this worker a call.
+    send(state.pool, {:dying, state.socket})
     if state.os_pid, do: kill_group(state.os_pid)
     finish(how, state.stray, state)
   end
