@@ -22,7 +22,7 @@ defmodule GpuMat.MixProject do
         links: %{},
         files: ~w(lib docs examples native/compiler.exs native/*/build.rs native/*/src
                   native/{core,imaging,nif,python,testkit,weights}/Cargo.toml
-                  native/python/launch.py native/python/gpu_mat/*.{py,pyi,typed}
+                  native/python/launch.py native/python/gpu_mat/**/*.{py,pyi,typed}
                   Cargo.toml Cargo.lock pyproject.toml mix.exs README.md CONTRIBUTING.md LICENSE)
       ]
     ]
@@ -32,7 +32,7 @@ defmodule GpuMat.MixProject do
   def cli, do: [preferred_envs: [docs: :docs]]
 
   def application do
-    [mod: {GpuMat.Runtime.Application, []}, extra_applications: [:logger]]
+    [mod: {GpuMat.Runtime.Application, []}, extra_applications: [:crypto, :logger]]
   end
 
   # Mix wants Hex as soon as a dependency is listed, whatever its `only:` says.

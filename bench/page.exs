@@ -27,6 +27,7 @@ sections = [
   kernels: {"bench/kernels.exs", [], "", []},
   frames: {"bench/frames.exs", [], "", []},
   serving: {"bench/serving.exs", [photos], " FOLDER", []},
+  pool: {"bench/pool.exs", [], "", []},
   calls: {"bench/calls.exs", [], "", []},
   weights: {"bench/weights.exs", [], "", []},
   memory: {"bench/memory.exs", [], "", []},

@@ -4,8 +4,6 @@ import os
 
 import gpu_mat
 
-own = gpu_mat.empty(1000, "float32")
-
 
 def nothing() -> None:
     pass
@@ -16,7 +14,7 @@ def echo(mat: gpu_mat.Mat) -> gpu_mat.Mat:
 
 
 def other(_mat: gpu_mat.Mat) -> gpu_mat.Mat:
-    return own
+    return gpu_mat.empty(1000, "float32")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ defmodule Mix.Tasks.Compile.GpuMatNif do
   @sources ~w(Cargo.{toml,lock} native/{core,imaging,nif,python,weights}/{Cargo.toml,build.rs}
               native/*/src/**/*.{rs,ptx})
   @oldest_glibc [2, 28]
-  @python_sources ~w(native/python/launch.py native/python/gpu_mat/*.py)
+  @python_sources ~w(native/python/launch.py native/python/gpu_mat/**/*.py)
 
   @impl true
   @spec run([String.t()]) :: {:ok | :noop, []}
@@ -161,7 +161,8 @@ defmodule Mix.Tasks.Compile.GpuMatNif do
     for extension <- extensions do
       site = Path.join(python(), "site/gpu_mat")
       replace(Path.join(site, "_native.abi3.so"), extension)
-      Enum.each(package, &replace(Path.join(site, Path.basename(&1)), &1))
+      folder = Path.join(@root, "native/python/gpu_mat")
+      Enum.each(package, &replace(Path.join(site, Path.relative_to(&1, folder)), &1))
     end
   end
 

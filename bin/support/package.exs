@@ -44,10 +44,6 @@ metadata =
       do: IO.chardata_to_string(:io_lib.format(~c"~tp.~n", [{"#{key}", value}]))
 
 contents = tar.(Path.join(built, "contents.tar.gz"), files, [:compressed])
-# From Elixir 1.15 on, Mix hides the applications that a project does not list.
-if function_exported?(Mix, :ensure_application!, 1),
-  do: apply(Mix, :ensure_application!, [:crypto])
-
 checksum = Base.encode16(:crypto.hash(:sha256, ["3", metadata, contents]))
 
 parts = [

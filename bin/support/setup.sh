@@ -121,8 +121,8 @@ need_python_package() {
     [ -f "$extension" ] || return 0
   fi
   rm -rf "$tools/site"
-  mkdir -p "$tools/site/gpu_mat"
-  cp native/python/gpu_mat/*.{py,pyi,typed} "$tools/site/gpu_mat"
+  mkdir -p "$tools/site"
+  cp -r native/python/gpu_mat "$tools/site"
   cp -- "$extension" "$tools/site/gpu_mat/_native.abi3.so"
   # A host without cargo may have no network either. Its tests skip what python3 lacks.
   if have cargo; then have_modules PIL cv2 msgpack numpy pytest || need_python_tools; fi

@@ -3,7 +3,8 @@ defmodule GpuMat.Error do
   A failure at run time. Malformed arguments raise `ArgumentError` instead.
 
   Match on `reason`; `message` says what to do. `cuda_code` is the driver's `CUresult` when it
-  was the driver that refused. `GpuMat.Cluster.recv/1` fills in `handle` and `meta`, and so does
+  was the driver that refused, and `exception` is the name of the class when Python has raised one.
+  `GpuMat.Cluster.recv/1` fills in `handle` and `meta`, and so does
   `GpuMat.Cluster.send/3` when a move has timed out.
 
   | Reason | Meaning |
@@ -12,7 +13,9 @@ defmodule GpuMat.Error do
   | `:compile` | A kernel's source has errors; the message has the log |
   | `:cuda` | The driver failed |
   | `:expired` | The handle was used up, revoked or has timed out |
+  | `:finish` | A batch's `finish` function failed |
   | `:foreign_frame` | The mat is not a loan from this channel |
+  | `:init` | A pool's `init` function failed |
   | `:invalid_file` | The file is not a whole safetensors file, or has a type that GpuMat lacks |
   | `:invalid_handle` | The handle is damaged or edited |
   | `:invalid_image` | The bytes are not a JPEG that can be decoded |
@@ -24,6 +27,7 @@ defmodule GpuMat.Error do
   | `:not_contiguous` | A bare pointer needs a dense mat |
   | `:not_exportable` | The memory cannot leave in the form asked for |
   | `:not_found` | There is no such file, shard, tensor or entry of a store |
+  | `:not_rows` | A keyword list is among the arguments of a batched function |
   | `:out_of_bounds` | The layout overflows or leaves the buffer |
   | `:out_of_memory` | The device or the `:memory_limit` is full, even after collecting |
   | `:overloaded` | A Python pool's queue is full |
@@ -50,9 +54,10 @@ defmodule GpuMat.Error do
           reason: atom(),
           message: String.t(),
           cuda_code: non_neg_integer() | nil,
+          exception: String.t() | nil,
           handle: term(),
           meta: term()
         }
 
-  defexception [:reason, :message, :cuda_code, :handle, :meta]
+  defexception [:reason, :message, :cuda_code, :exception, :handle, :meta]
 end

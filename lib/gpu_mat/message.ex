@@ -16,6 +16,7 @@ defmodule GpuMat.Message do
   | Elixir sends | Python gets |
   |---|---|
   | `nil`, a boolean, a float, an integer of up to 64 bits | the same |
+  | `:nan`, `:infinity`, `:neg_infinity` | `float` |
   | any other atom, a UTF-8 binary | `str` |
   | `{:bytes, binary}` | `bytes` |
   | a list, a tuple | `list`, `tuple` |

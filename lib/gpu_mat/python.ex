@@ -19,7 +19,8 @@ defmodule GpuMat.Python do
       :ok
 
   Arguments and results are those of a `GpuMat.Message`. What the script prints or logs goes to
-  `Logger`. [The guide](serving.md) covers batching, failures and clusters.
+  `Logger`. [The guide](serving.md) shows the whole job, and [the reference](pools.md) has the rules
+  for batches, failures and clusters.
 
   ## Options
 
@@ -32,84 +33,111 @@ defmodule GpuMat.Python do
     * `:spares` - how many more have run `setup`, and take over at once when one dies; 0 by default
     * `:devices` - the workers are dealt over these; the node's default device if not given. A
       worker finds its own in `GPU_MAT_DEVICE`, and its GPU is the first that it sees
-    * `:init` - the argument of `setup`. The pool keeps references of its own to the mats in it
-    * `:max_queue` - how many calls may wait: 1,024 by default. The next gets `:overloaded`
-    * `:start_timeout` - the ms that a worker has for its imports and `setup`: 300,000 by default
+    * `:init` - the argument of `setup`, or a function of no arguments that gives it. The function
+      runs when the pool starts or is reloaded. The pool keeps references of its own to the mats
+    * `:start` - with `:sync`, the default, `start_link/1` returns when the workers are ready. With
+      `:async` it returns at once, calls wait until their timeout, and a failed start is logged and
+      tried again
+    * `:start_timeout` - the ms that a worker has for its imports, `:init` and `setup`: 300,000 by
+      default
+    * `:shutdown` - the ms for which a stopping pool finishes the calls that it has: 5,000 by default
+    * `:max_queue`, `:max_queue_bytes` - how many calls may wait, and how much they may hold, mats
+      included: 1,024 and 4 GiB by default. A call that would pass either gets `:overloaded`
     * `:kill_after` - the ms that a worker may go on once all its callers have left, before it is
       killed and replaced: 5,000 by default
-    * `:batch` - for each function whose calls are joined, `[size: rows, wait: ms, prepare: fun]`.
-      `:size` is 32 by default. `:wait` is how long a call may wait for others while a worker is
-      idle; with the default of 0, a batch takes whatever queued while the workers were busy.
-      `:prepare` turns the list of joined arguments into the list that is sent
+    * `:batch` - the functions whose calls are joined, each with these options:
+      * `:size` - the most rows in a batch: 32 by default. A larger call is sent in parts
+      * `:wait` - the ms that a call may wait for others while a worker is idle. With the default of
+        0, a batch takes whatever queued while the workers were busy
+      * `:prepare` - turns the list of joined arguments into the list that is sent, or into
+        `{list, context}`
+      * `:finish` - gets the batch's result and that context, and gives what is cut into rows
   """
 
   alias GpuMat.Error
-  alias GpuMat.Args.Options
   alias GpuMat.Native.Call
-  alias GpuMat.Python.{Client, Pool, Settings}
+  alias GpuMat.Python.{Client, Pool, Request, Restart, Roster, Settings}
   alias GpuMat.Runtime.Deadline
 
   @typedoc """
   A pid or a name, as for a `GenServer`. `{:distributed, name}` is the nearest pool of that name, on
-  any connected node, that has room.
+  any connected node, that has a worker and room.
   """
   @type pool :: GenServer.server() | {:distributed, term()}
   @type function_name :: atom() | String.t()
 
   @typedoc "`state` is `:starting`, `:idle`, `:busy`, `:spare` or `:stopping`."
   @type worker :: %{os_pid: pos_integer() | nil, state: atom(), device: GpuMat.device()}
-  @type info :: %{workers: [worker()], queued: non_neg_integer(), restarts: non_neg_integer()}
+  @type info :: %{
+          workers: [worker()],
+          queued: non_neg_integer(),
+          queued_bytes: non_neg_integer(),
+          restarts: non_neg_integer()
+        }
 
   @doc """
   The child specification of a pool. Its id is the `:name`, so one supervisor can have several.
+
+  A pool that is restarted from it has the options of its last `reload/2`. The specification keeps the
+  mats of `:init` until a reload replaces them, so you can release yours.
 
       iex> GpuMat.Python.child_spec(name: Model, script: "priv/model.py").id
       Model
   """
   @spec child_spec(keyword()) :: Supervisor.child_spec()
-  def child_spec(opts),
-    do: %{id: Keyword.get(opts, :name, __MODULE__), start: {__MODULE__, :start_link, [opts]}}
+  def child_spec(opts) do
+    shutdown =
+      with ms when is_integer(ms) <- Settings.shutdown!(opts), do: ms + Roster.stop_time() + 500
+
+    start = {__MODULE__, :start_link, [Restart.add(opts)]}
+    %{id: Keyword.get(opts, :name, __MODULE__), start: start, shutdown: shutdown}
+  end
 
   @doc """
   Starts a pool, and returns when every worker has run `setup`.
 
-  If a worker cannot start, this returns an error with the traceback and leaves nothing running.
+  If a worker cannot start, this returns an error with the traceback and leaves nothing running. With
+  `start: :async` it returns at once instead.
 
       iex> {:error, error} = GpuMat.Python.start_link(module: "no_such_module")
       iex> {error.reason, error.message =~ "ModuleNotFoundError"}
       {:python, true}
   """
   @spec start_link(keyword()) :: GenServer.on_start()
-  def start_link(opts), do: Pool.start_link(Settings.new!(opts))
+  def start_link(opts) do
+    {restart, opts} = Restart.pop(opts)
+    Pool.start_link(Settings.new!(opts), restart)
+  end
 
   @doc """
   Calls a function of the script with a list of arguments.
 
-  The arguments stay yours. Python gets read-only mats, and you can write to yours again when this
+  The arguments stay yours, and the script cannot change them. You can write to them again when this
   returns `{:ok, _}`, unless the script has kept or returned them. The result's mats are read-only
-  and yours to release. They stay readable if the worker dies.
+  and yours to release. They stay usable after the worker has gone.
 
+    * `:kwargs` - keyword arguments. Calls are joined in a batch only if theirs are equal
     * `:timeout` - in ms from now, queueing included: 5,000 by default
-    * `:retries` - how often to try another worker after `:worker_down`; 0 by default
+    * `:retries` - how often to try again after the worker or the pool's node is lost; 0 by default
+    * `:metadata` - a map for the call's `GpuMat.Telemetry` events
 
   The errors are `:python` for an exception, `:worker_down`, `:overloaded`, `:timeout`, `:prepare`,
-  and `:unreachable` if there is no such pool.
+  `:finish`, `:not_rows`, and `:unreachable` if there is no such pool or it is stopping.
 
       iex> {:ok, pool} = GpuMat.Python.start_link(module: "builtins")
       iex> GpuMat.Python.call(pool, :bytes, [GpuMat.upload!("abc", :u8, {3}, device: :host)])
       {:ok, "abc"}
+      iex> GpuMat.Python.call(pool, :int, ["abc"], kwargs: [base: 16])
+      {:ok, 2748}
       iex> {:error, error} = GpuMat.Python.call(pool, :int, ["abc"])
-      iex> {error.reason, error.message =~ "ValueError"}
-      {:python, true}
+      iex> {error.reason, error.exception}
+      {:python, "ValueError"}
       iex> GenServer.stop(pool)
       :ok
   """
   @spec call(pool(), function_name(), list(), keyword()) :: {:ok, term()} | {:error, Error.t()}
-  def call(pool, function, args, opts \\ []) do
-    Options.check!(opts, [:timeout, :retries])
-    retries = Options.get!(opts, :retries, 0, {:or, :count, [0]})
-    Client.call(pool, request!(:call, function, args), Deadline.new(timeout!(opts)), retries)
-  end
+  def call(pool, function, args, opts \\ []),
+    do: Client.call(Request.new!(:call, pool, function, args, opts))
 
   @doc "Like `call/4`, but raises."
   @spec call!(pool(), function_name(), list(), keyword()) :: term()
@@ -119,7 +147,10 @@ defmodule GpuMat.Python do
   A lazy stream of what a Python generator yields. A failure raises a `GpuMat.Error`.
 
   The generator has a worker to itself, and runs at most one item ahead of you. Halting the stream,
-  or exiting, closes it. `:timeout` is the wait for each item, 5,000 ms by default.
+  or exiting, closes it. It takes `:kwargs` and `:metadata` as `call/4` does.
+
+  `:timeout` is the wait for each item, 5,000 ms by default. If you leave an item untaken for that long
+  while others wait for the worker, the stream is ended, and raises `:timeout` when you go on.
 
       iex> {:ok, pool} = GpuMat.Python.start_link(module: "itertools")
       iex> pool |> GpuMat.Python.stream(:count, [10]) |> Enum.take(3)
@@ -128,17 +159,17 @@ defmodule GpuMat.Python do
       :ok
   """
   @spec stream(pool(), function_name(), list(), keyword()) :: Enumerable.t()
-  def stream(pool, function, args, opts \\ []) do
-    Options.check!(opts, [:timeout])
-    Client.stream(pool, request!(:stream, function, args), timeout!(opts))
-  end
+  def stream(pool, function, args, opts \\ []),
+    do: Client.stream(Request.new!(:stream, pool, function, args, opts))
 
   @doc """
-  Replaces the workers one at a time, while calls go on. The script is read again.
+  Replaces the workers one at a time, while calls go on. The script is read again, and an `:init`
+  function runs again. Once this returns `:ok`, every new call runs on the new workers.
 
-  `opts` can change `:init`, `:script`, `:module`, `:python`, `:env`, `:cd` and `:start_timeout`.
-  Each old worker finishes its call, and ends only once its replacement has run `setup`. If a new
-  worker cannot start, this returns its error and the pool goes on with the old options.
+  `opts` can change `:init`, `:script`, `:module`, `:python`, `:env`, `:cd`, `:start_timeout`,
+  `:workers` and `:spares`. Each old worker finishes its call, and ends only once its replacement has
+  run `setup`. If a new worker cannot start, this returns its error, and the pool goes on with the old
+  options and the old script.
 
       iex> {:ok, pool} = GpuMat.Python.start_link(module: "math")
       iex> :ok = GpuMat.Python.reload(pool, module: "statistics")
@@ -156,7 +187,8 @@ defmodule GpuMat.Python do
   def reload!(pool, opts \\ []), do: Call.unwrap!(reload(pool, opts))
 
   @doc """
-  The pool's workers, the number of calls that wait, and how many workers have died.
+  The pool's workers, the calls that wait and the bytes that those hold, and how many workers have
+  died. It answers while the pool starts or stops too.
 
       iex> {:ok, pool} = GpuMat.Python.start_link(module: "math", spares: 1)
       iex> %{workers: workers, queued: 0, restarts: 0} = GpuMat.Python.info(pool)
@@ -172,10 +204,18 @@ defmodule GpuMat.Python do
   @spec info!(pool()) :: info()
   def info!(pool), do: with({:error, error} <- info(pool), do: raise(error))
 
-  defp timeout!(opts), do: Options.get!(opts, :timeout, Deadline.default_timeout(), :timeout)
+  @doc """
+  Whether a call can run: the pool has a worker that has run `setup`, and is not stopping.
 
-  defp request!(kind, function, args) when is_list(args) and length(args) >= 0,
-    do: {kind, Settings.function!(function), args}
+  It does not wait for the pool. Another node that does not answer in half a second is not ready.
 
-  defp request!(_kind, _function, args), do: Options.malformed!("a list of arguments", args)
+      iex> {:ok, pool} = GpuMat.Python.start_link(module: "math")
+      iex> GpuMat.Python.ready?(pool)
+      true
+      iex> GenServer.stop(pool)
+      iex> GpuMat.Python.ready?(pool)
+      false
+  """
+  @spec ready?(pool()) :: boolean()
+  def ready?(pool), do: Client.ready?(pool)
 end

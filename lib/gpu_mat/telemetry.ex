@@ -27,11 +27,23 @@ defmodule GpuMat.Telemetry do
 
   | Span | Covers | Metadata |
   |---|---|---|
-  | `[:gpu_mat, :python, :queue]` | One call's wait, until it is given to a worker or to a batch | `pool`, `function` |
-  | `[:gpu_mat, :python, :run]` | A worker's time on one call, stream or batch | `pool`, `function`, `batch_size`, `calls` |
+  | `[:gpu_mat, :python, :queue]` | One call's wait, until it is given to a worker or to a batch | `pool`, `function`, `metadata` |
+  | `[:gpu_mat, :python, :run]` | A worker's time on one call, stream or batch | `pool`, `function`, `batch_size`, `calls`, `metadata` |
 
+  `metadata` is the call's option of that name. For `:run` it is a list, with that of each call.
   `batch_size` counts rows, and is a measurement too. A `:stop` also has `result`: `:ok`, the reason of
-  an error, or `:abandoned` if the callers had left.
+  an error, `:refused`, or `:abandoned` if the callers had left.
+
+  These events have the measurement `count`, which is 1, and the metadata `pool`:
+
+  | Event | When | More metadata |
+  |---|---|---|
+  | `[:gpu_mat, :python, :refused]` | The pool has not taken a call | `function`, `metadata`, and `reason`: `:max_queue`, `:max_queue_bytes`, `:stopping`, or `:not_ready` if the call goes on to another pool |
+  | `[:gpu_mat, :python, :worker, :start]` | A worker is being started | `device` |
+  | `[:gpu_mat, :python, :worker, :ready]` | It has run `setup` | `device`, `os_pid` |
+  | `[:gpu_mat, :python, :worker, :down]` | It has ended, or failed to start | `device`, `os_pid`, `planned`, and `error` unless it was planned |
+
+  A worker's events also measure the `duration` since its start.
 
   Without `:telemetry` no event is built. With it, an event that has no handler costs one lookup.
   """
@@ -49,12 +61,15 @@ defmodule GpuMat.Telemetry do
   end
 
   @doc """
-  The names of the events of `GpuMat.Python`'s spans.
+  The names of the events of `GpuMat.Python`.
 
       iex> [:gpu_mat, :python, :run, :stop] in GpuMat.Telemetry.python_events()
       true
   """
   @spec python_events() :: [[atom()]]
-  def python_events,
-    do: for(span <- [:queue, :run], edge <- [:start, :stop], do: [:gpu_mat, :python, span, edge])
+  def python_events do
+    spans = for span <- [:queue, :run], edge <- [:start, :stop], do: [span, edge]
+    workers = for event <- [:start, :ready, :down], do: [:worker, event]
+    for name <- spans ++ [[:refused] | workers], do: [:gpu_mat, :python | name]
+  end
 end

@@ -5,8 +5,9 @@ stopped, stuck or flooding its output. It relays that output at a bounded rate, 
 worker ended, and kills the worker and its children when the node goes away.
 
 The node reads our standard output. A line that starts with MARK is a report: a kind, a space and a
-text in base64. Our standard input carries the node's orders: a number of milliseconds after which
-the worker must have ended. Requests and replies do not pass through here; see gpu_mat/_worker.py.
+text in base64. Our standard input carries the node's answer to the report "hello", and then its
+orders: a number of milliseconds after which the worker must have ended. Requests and replies do not
+pass through here; see gpu_mat/_worker.
 """
 
 from __future__ import annotations
@@ -28,8 +29,8 @@ import time
 import traceback
 from types import ModuleType
 
-# The version of the messages between the node and gpu_mat/_worker.py.
-PROTOCOL = 1
+# The version of the messages between the node and gpu_mat/_worker.
+PROTOCOL = 2
 MARK = b"\x1egpu_mat "
 # The copy of the package that was built with the NIF.
 BUNDLED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
@@ -43,6 +44,12 @@ BURST_BYTES = 2 * 1024 * 1024
 LEAST_COST = 256
 # How long a worker has to exit by itself once the node has gone.
 GRACE_SECONDS = 0.5
+# How long the node has to answer "hello", and the worker's descendants have to die.
+GREETING_SECONDS = 5
+KILLING_SECONDS = 1
+# The package explains a crash in a line that starts so.
+EXPLANATION = b"gpu_mat: this process "
+PR_SET_CHILD_SUBREAPER = 36
 PR_SET_PDEATHSIG = PTHREAD_PROCESS_SHARED = PTHREAD_MUTEX_ROBUST = 1
 LIBC = ctypes.CDLL(None)
 
@@ -54,11 +61,62 @@ def report(kind: str, text: bytes) -> None:
             line = line[os.write(1, line) :]
 
 
+def greet() -> None:
+    """Checks that the node hears us and we hear it. Its answer names the variables that must be
+    empty, which a port cannot set."""
+    report("hello", b"")
+    answer = b""
+    while not answer.endswith(b"\n"):
+        data = select.select([0], [], [], GREETING_SECONDS)[0] and os.read(0, 1 << 16)
+        if not data:
+            raise ImportError(
+                "the :python command does not pass standard input and output through while Python "
+                "runs: give `conda run` the option --no-capture-output, and `docker run` -i"
+            )
+        answer += data
+    for name in filter(None, base64.b64decode(answer).split(b"=")):
+        os.environb[name] = b""
+
+
+def outlast_sigterm() -> None:
+    """A service manager may signal every process at once. The node then finishes its calls, and ends
+    its workers itself. Child processes get the usual behaviour."""
+    signal.signal(signal.SIGTERM, ignore)
+    signal.siginterrupt(signal.SIGTERM, False)
+
+
+def ignore(*_: object) -> None:
+    """Unlike SIG_IGN, a handler is not passed on to the programs that the worker runs."""
+
+
+def spare_forks() -> None:
+    """Restores SIGTERM in a forked child. It is blocked meanwhile, so that an early one is not lost."""
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def in_child() -> None:
+        if signal.getsignal(signal.SIGTERM) is ignore:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),
+        after_in_parent=unblock,
+        after_in_child=in_child,
+    )
+
+
 def load_package() -> ModuleType:
     """Imports gpu_mat._worker, or raises an ImportError that says what to do."""
     python = f"{sys.executable} (Python {sys.version.split()[0]})"
     if sys.version_info < (3, 11):  # noqa: UP036
         raise ImportError(f"{python} is too old: give the pool Python 3.11 or later as `python:`")
+    if "t" in sys.abiflags:
+        raise ImportError(
+            f"{python} is a free-threaded build, which cannot load GpuMat's extension: give the pool "
+            "a build with the GIL as `python:`"
+        )
     installed = importlib.util.find_spec("gpu_mat")
     # A folder of that name without __init__.py, such as a checkout, is not the package.
     if installed is None or installed.origin is None:
@@ -94,6 +152,7 @@ class Output:
         self.allowance = float(BURST_BYTES)
         self.checked = self.confessed = time.monotonic()
         self.dropped = 0
+        self.explanation = b""
 
     def add(self, kind: str, data: bytes) -> None:
         """`kind` is the pipe that the data came from. Empty data is the end of that pipe."""
@@ -102,6 +161,9 @@ class Output:
         if rest and (not data or (len(rest) > LONGEST_LINE and kind != "log")):
             lines, rest = [*lines, rest], b""
         self.partial[kind] = rest
+        if kind == "err" and EXPLANATION in data:
+            explanations = (it.partition(EXPLANATION)[2] for it in lines)
+            self.explanation = next(filter(None, explanations), self.explanation)
         now = time.monotonic()
         self.allowance = min(self.allowance + (now - self.checked) * BYTES_PER_SECOND, BURST_BYTES)
         self.checked = now
@@ -169,15 +231,42 @@ class Pulse:
         return stopped
 
 
+def has_ended(worker: int) -> bool:
+    """Reaps the orphans that have come to us, but not the worker: its pid must go on naming its
+    process group."""
+    while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if child.si_pid == worker:
+            return True
+        os.waitpid(child.si_pid, 0)
+    return False
+
+
+def kill_orphans() -> None:
+    """Kills the worker's descendants that had left its process group. Each becomes our child when
+    its parent dies."""
+    deadline = time.monotonic() + KILLING_SECONDS
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            for pid in filter(str.isdigit, os.listdir("/proc")):
+                with (
+                    contextlib.suppress(OSError, IndexError),
+                    open(f"/proc/{pid}/stat", "rb") as it,
+                ):
+                    if int(it.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                        os.kill(int(pid), signal.SIGKILL)
+            time.sleep(0.002)
+
+
 def guard(worker: int, pipes: dict[int, str], dying: int) -> None:
     """Returns when the worker and its children have ended, and the node knows it."""
     output, kill_at, killed = Output(), float("inf"), False
     woken, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGCHLD, ignore)
     sources = [0, woken, dying, *pipes]
-    # The worker is reaped last, so that its pid still names its process group.
-    while not os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+    while not has_ended(worker):
         if kill_at <= time.monotonic():
             os.kill(worker, signal.SIGKILL)
             kill_at, killed = float("inf"), True
@@ -199,6 +288,7 @@ def guard(worker: int, pipes: dict[int, str], dying: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(worker, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    kill_orphans()
     for pipe in select.select(list(pipes), [], [], 0)[0]:
         output.add(pipes[pipe], os.read(pipe, 1 << 20))
     how = f"exited with status {status}"
@@ -207,6 +297,8 @@ def guard(worker: int, pipes: dict[int, str], dying: int) -> None:
     elif status < 0:
         names = {it.value: it.name for it in signal.Signals}
         how = f"was killed by signal {-status} ({names.get(-status, 'unnamed')})"
+        if status == -signal.SIGSEGV and output.explanation:
+            how += f", because it {output.explanation.decode(errors='replace')}"
     report("ended", how.encode() + b"\n" + output.finish())
     # The node closes our input once it has read that. If we exited first, a late order would break
     # its port, and the reports that it had not yet read would be lost.
@@ -219,7 +311,9 @@ def main() -> None:
     os.write(1, b"\n")
     # This folder holds nothing that a script should import.
     sys.path[:] = [it for it in sys.path if it != os.path.dirname(os.path.realpath(__file__))]
+    outlast_sigterm()
     try:
+        greet()
         package = load_package()
     except Exception as error:  # noqa: BLE001
         text = str(error) if isinstance(error, ImportError) else traceback.format_exc()
@@ -231,6 +325,7 @@ def main() -> None:
     listener.listen()
     pipes = {kind: os.pipe() for kind in ("out", "err", "log")}
     pulse = Pulse()
+    LIBC.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if worker := os.fork():
         listener.close()
         for _, end in pipes.values():
@@ -249,6 +344,7 @@ def main() -> None:
             os.dup2(source, number)
     for end in (*pipes["out"], *pipes["err"], pipes["log"][0]):
         os.close(end)
+    spare_forks()
     package.serve(listener, pipes["log"][1])
     return None
 

@@ -168,6 +168,13 @@ defmodule GpuMat.Memory.Buffer do
     end
   end
 
+  @doc "The same term, in which each mat has a reference of its own."
+  @spec retain_all(term()) :: Call.result(term())
+  def retain_all(term) do
+    with {:ok, mats} <- Tree.map_ok(Tree.leaves(term, :"Elixir.GpuMat"), &retain/1),
+         do: {:ok, Tree.replace(term, :"Elixir.GpuMat", mats)}
+  end
+
   @doc "Calls `fun` with a mat, and releases that however the call ends."
   @spec using(GpuMat.t(), (GpuMat.t() -> result)) :: result when result: var
   def using(mat, fun) do

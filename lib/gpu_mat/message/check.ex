@@ -131,7 +131,8 @@ defmodule GpuMat.Message.Check do
   end
 
   # Python takes `true`, 1 and 1.0 for one key, and Elixir does so with a string and its bytes.
-  defp received(key, _path) when is_binary(key) or is_integer(key) or key == nil, do: key
+  defp received(key, _path) when is_binary(key) or is_integer(key), do: key
+  defp received(key, _path) when key in [nil, :nan, :infinity, :neg_infinity], do: key
   defp received(key, _path) when is_boolean(key), do: if(key, do: 1, else: 0)
   defp received(key, _path) when is_atom(key), do: Atom.to_string(key)
 

@@ -15,6 +15,7 @@ defmodule GpuMat.Message.Reader do
   @max_values Format.limit(:values)
   @max_depth Format.limit(:depth)
   @max_tuple Format.limit(:tuple)
+  @most_kept 4_096
 
   @doc "The handles have only their `token`, which has not been checked."
   @spec read(binary()) :: Call.result(term())
@@ -69,7 +70,7 @@ defmodule GpuMat.Message.Reader do
            _,
            left
          ),
-         do: {s, rest, left}
+         do: {own(s), rest, left}
 
     defp value(
            <<unquote(0xD9 + step), n::size(unquote(bits)), s::binary-size(n), rest::binary>>,
@@ -108,7 +109,18 @@ defmodule GpuMat.Message.Reader do
   defp not_finite(_sign, _fraction), do: :nan
 
   defp text(text, rest, left),
-    do: if(Format.utf8?(text), do: {text, rest, left}, else: invalid!("a string is not UTF-8"))
+    do:
+      if(Format.utf8?(text), do: {own(text), rest, left}, else: invalid!("a string is not UTF-8"))
+
+  # A part of a binary keeps all of it alive, so a small part of a large message is copied. The VM can
+  # pause in this copy, unlike in that of `:binary.copy/1`.
+  defp own(part) do
+    whole = :binary.referenced_byte_size(part)
+
+    if whole > @most_kept and byte_size(part) < whole / 2,
+      do: IO.iodata_to_binary([part, ""]),
+      else: part
+  end
 
   defp extension(@handle, token, rest, _depth, left),
     do: {%Handle{type: nil, shape: nil, access: nil, token: token}, rest, left}

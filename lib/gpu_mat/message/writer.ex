@@ -50,6 +50,9 @@ defmodule GpuMat.Message.Writer do
   defp scalar(nil), do: 0xC0
   defp scalar(false), do: 0xC2
   defp scalar(true), do: 0xC3
+  defp scalar(:nan), do: <<0xCB, 0x7FF8::16, 0::48>>
+  defp scalar(:infinity), do: <<0xCB, 0x7FF0::16, 0::48>>
+  defp scalar(:neg_infinity), do: <<0xCB, 0xFFF0::16, 0::48>>
   defp scalar(atom) when is_atom(atom), do: scalar(Atom.to_string(atom))
   defp scalar(float) when is_float(float), do: <<0xCB, float::float>>
   defp scalar(text) when byte_size(text) < 32, do: [0xA0 + byte_size(text), text]

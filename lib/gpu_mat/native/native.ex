@@ -125,6 +125,24 @@ defmodule GpuMat.Native do
   @spec has_remote_owner(reference()) :: boolean()
   def has_remote_owner(_ref), do: :erlang.nif_error(:not_loaded)
 
+  @spec is_made_by_caller(reference()) :: boolean()
+  def is_made_by_caller(_ref), do: :erlang.nif_error(:not_loaded)
+
+  @spec keeps_much_more(mat()) :: boolean()
+  def keeps_much_more(_mat), do: :erlang.nif_error(:not_loaded)
+
+  @spec freeze_all(tag(), items(), tuple(), place()) :: answer([{made(), layout()}])
+  def freeze_all(_tag, _mats, _terms, _place), do: :erlang.nif_error(:not_loaded)
+
+  @spec cell_new(term()) :: reference()
+  def cell_new(_term), do: :erlang.nif_error(:not_loaded)
+
+  @spec cell_get(term()) :: term()
+  def cell_get(_cell), do: :erlang.nif_error(:not_loaded)
+
+  @spec cell_swap(reference(), term()) :: term()
+  def cell_swap(_cell, _term), do: :erlang.nif_error(:not_loaded)
+
   @spec describe_weights(tag(), binary()) :: answer({[tuple()], [{String.t(), String.t()}]})
   def describe_weights(_tag, _path), do: :erlang.nif_error(:not_loaded)
 

@@ -2,93 +2,228 @@ defmodule GpuMat.Python.Batch do
   @moduledoc false
   # The process that handles one batch, so that the pool's server never runs slow or foreign code.
   #
-  # It joins the calls' arguments, runs `prepare`, and sends the pool `{:prepared, pid, message}`.
-  # It is later sent `{:reply, message}`, and gives each caller its rows of that. It exits normally,
-  # or with `{:shutdown, {stage, error}}`, and then the pool answers the callers.
+  # It joins the calls' arguments, runs `prepare`, and sends the pool `{:prepared, pid, request}`. When
+  # the reply comes, it runs `finish` and gives each caller its rows. A call with more rows than the
+  # batch's size takes several such rounds. After a failure the process exits with
+  # `{:shutdown, {error, suspects}}`, and the scheduler finds out whose fault that was.
 
-  alias GpuMat.Error
+  alias GpuMat.{Error, Message, Native}
   alias GpuMat.Memory.Buffer
-  alias GpuMat.Message
   alias GpuMat.Message.Codec
-  alias GpuMat.Native.Call
-  alias GpuMat.Python.Rows
-  alias GpuMat.Sharing.Tree
+  alias GpuMat.Python.{Call, Contents, Errors, Job, Result, Rows, Scheduler, Settings, Wire}
+  alias GpuMat.Sharing.{Share, Tree}
 
   @mat :"Elixir.GpuMat"
+  # The handles end with this process.
+  @terms [ttl: :infinity, timeout: :infinity]
 
-  @doc "Each call is `{alias, rows, args}`. The mats in `args` are the pool's own references."
-  @spec start_link(String.t(), [{reference(), non_neg_integer(), list()}], fun() | nil) :: pid()
-  def start_link(function, calls, prepare) do
-    pool = self()
-    spawn_link(fn -> run(pool, function, calls, prepare) end)
+  @enforce_keys [:pool, :function, :options]
+  defstruct @enforce_keys ++ [calls: []]
+
+  # The process always ends with an exit, which Dialyzer takes for a fault.
+  @dialyzer {:nowarn_function, start_link: 2}
+  @spec start_link(Job.t(), Settings.batch()) :: pid()
+  def start_link(%Job{function: function, calls: calls}, options) do
+    batch = %__MODULE__{pool: self(), function: function, options: options}
+    spawn_link(fn -> run(batch, calls) end)
   end
 
-  defp run(pool, function, calls, prepare) do
-    {callers, args} =
-      calls |> Enum.map(fn {to, rows, args} -> {{to, rows}, args} end) |> Enum.unzip()
+  @doc """
+  Passes on a worker's reply, with the generation of that worker and the one that the pool aims for.
+  """
+  @spec deliver(pid(), binary(), non_neg_integer(), non_neg_integer()) :: term()
+  def deliver(batch, message, generation, goal),
+    do: send(batch, {__MODULE__, message, generation, goal})
 
-    send(pool, {:prepared, self(), or_exit(encode(args, prepare), :prepare)})
-    # The handles keep what the worker needs. The collection ends the mats that were made here.
-    Buffer.release_all(args, [])
-    :erlang.garbage_collect()
-    message = receive(do: ({:reply, message} -> message))
-    or_exit(deliver(message, callers, function), :reply)
+  @doc "What the exit of a batch's process means to the scheduler."
+  @spec event(Job.id(), term()) :: Scheduler.event()
+  def event(job, {:shutdown, :delivered}), do: {:delivered, job}
+  def event(job, {:shutdown, {%Error{} = error, suspects}}), do: {:failed, job, error, suspects}
+
+  def event(job, reason) do
+    message = "a batch's process exited in :prepare or :finish: #{Exception.format_exit(reason)}"
+    {:failed, job, %Error{reason: :prepare, message: message}, []}
   end
 
-  defp or_exit({:ok, value}, _stage), do: value
-  defp or_exit({:error, error}, stage), do: exit({:shutdown, {stage, error}})
+  @spec run(%__MODULE__{}, [Call.t()]) :: no_return()
+  defp run(batch, calls) do
+    # The pool is late to hear that a batched call's caller has exited.
+    batch = %{batch | calls: Enum.filter(calls, &Process.alive?(&1.caller))}
+    {answers, opened} = answer(batch)
+    # Before the answers, so that a caller can write to its mats at once.
+    release(opened ++ Enum.flat_map(calls, & &1.frozen))
+    Enum.zip_with(batch.calls, answers, &send(&1.id, {&1.id, &2}))
+    exit({:shutdown, :delivered})
+  end
 
-  defp encode(args, prepare) do
-    with {:ok, joined} <- Rows.join(Enum.map(args, &List.to_tuple/1)),
-         {:ok, sent} <- prepared(Tuple.to_list(joined), prepare),
-         {:ok, message, _handles} <- Codec.encode(sent, [ttl: :infinity, timeout: :infinity], []),
-         do: {:ok, message}
+  defp answer(%{calls: []}), do: {[], []}
+
+  defp answer(%{calls: calls} = batch) do
+    [{_, kwargs} | _] = unpacked = Enum.map(calls, &Contents.unpack(&1.args))
+    args = for {args, _kwargs} <- unpacked, do: List.to_tuple(args)
+    counts = Enum.map(calls, & &1.rows)
+
+    round =
+      if hd(counts) > batch.options.size,
+        do: in_parts(batch, hd(args), kwargs, hd(counts)),
+        else: round(batch, args, kwargs, Enum.sum(counts))
+
+    whole = Contents.of(round.result)
+    {Enum.map(Result.cut(round.result, counts), &share(&1, whole, round.failed?)), round.opened}
+  end
+
+  defp share(rows, %{mats: [], values: values}, false),
+    do: {:rows, Contents.pack(rows, values, [])}
+
+  defp share(rows, _whole, failed?) do
+    with [] <- if(failed?, do: Tree.leaves(rows, Error), else: []),
+         {:ok, rows} <- Buffer.retain_all(rows) do
+      %{mats: mats, values: values} = Contents.of(rows)
+      {:rows, Contents.pack(rows, values, mats)}
+    else
+      [error | _] -> {:error, error}
+      {:error, _} = error -> error
+    end
+  end
+
+  # One request, and its result once that has been finished and checked.
+  defp round(batch, args, kwargs, rows) do
+    context = send_request(batch, args, kwargs)
+    # The handles keep what the worker needs. This ends the references that were made on the way.
+    if batch.options.prepare, do: :erlang.garbage_collect()
+
+    receive do
+      {__MODULE__, message, generation, goal} ->
+        reply = ok!(Errors.of_reply(Message.decode(message, timeout: :infinity)))
+        {result, failures} = Result.read(reply, batch.function)
+        result = finish(batch, result, failures, context, rows)
+        opened = Tree.leaves(reply, @mat)
+        %{result: result, failed?: failures != [], opened: opened, by: generation, goal: goal}
+    end
+  end
+
+  defp send_request(batch, args, kwargs) do
+    {request, context} = prepare(batch, args, kwargs)
+    send(batch.pool, {:prepared, self(), request})
+    context
+  end
+
+  defp prepare(%{options: %{prepare: nil}}, [args], kwargs),
+    do: {{:lone_batch, encode(Tuple.to_list(args), kwargs)}, nil}
+
+  defp prepare(%{options: %{prepare: prepare}}, args, kwargs) do
+    joined = Tuple.to_list(ok!(Rows.join(args)))
+
+    guarded(:prepare, fn ->
+      case if(prepare, do: prepare.(joined), else: joined) do
+        {sent, context} when is_list(sent) -> {{:batch, encode(sent, kwargs)}, context}
+        sent when is_list(sent) -> {{:batch, encode(sent, kwargs)}, nil}
+        other -> raise "expected a list of arguments or {list, context}, got: #{brief(other)}"
+      end
+    end)
+  end
+
+  defp encode(args, kwargs) do
+    term = Wire.arguments(args, kwargs)
+    mats = Tree.leaves(term, @mat)
+    sent = Tree.replace(term, @mat, Enum.map(mats, &sendable/1))
+
+    case Codec.encode(sent, @terms, []) do
+      {:ok, message, _handles} -> message
+      {:error, error} -> fail(error)
+    end
+  end
+
+  defp sendable(mat) do
+    cond do
+      # What was joined or prepared here belongs to this batch alone, so the script may write to it.
+      Native.is_made_by_caller(mat.ref) and mat.access == :write ->
+        with {:ok, handle} <- Share.share(mat, [access: :write] ++ @terms),
+             do: handle,
+             else: (_has_readers -> mat)
+
+      # A worker would have to ask its owner, which may be stopped and hold up every call here.
+      Native.has_remote_owner(mat.ref) ->
+        ok!(Buffer.clone(mat, [], :read))
+
+      true ->
+        mat
+    end
+  end
+
+  defp finish(%{calls: [_]}, _result, [{_row, error} | _], _context, _rows), do: fail(error)
+
+  defp finish(%{options: %{finish: nil}} = batch, result, _failures, _context, rows),
+    do: checked(result, rows, batch.function)
+
+  defp finish(%{options: %{finish: finish}}, result, [], context, rows),
+    do: checked(guarded(:finish, fn -> finish.(result, context) end), rows, :finish)
+
+  # Only `finish` knows which caller a row belongs to. So unless it passes each error on, the calls
+  # that seem to have failed run again alone, and the others together.
+  defp finish(batch, result, [{_row, error} | _] = failures, context, rows) do
+    finished = finish(batch, result, [], context, rows)
+    if length(Tree.leaves(finished, Error)) == length(failures), do: finished, else: fail(error)
   catch
+    :exit, {:shutdown, {_error, []}} ->
+      exit({:shutdown, {error, suspects(batch.calls, failures)}})
+  end
+
+  defp suspects(calls, failures) do
+    ids = calls |> Enum.flat_map(fn %Call{} = it -> List.duplicate(it.id, it.rows) end)
+    for {id, row} <- Enum.with_index(ids), List.keymember?(failures, row, 0), do: id
+  end
+
+  defp checked(result, rows, maker),
+    do: with(:ok <- Result.check(result, rows, maker), do: result, else: (error -> ok!(error)))
+
+  defp in_parts(%{options: %{size: size}} = batch, args, kwargs, rows) do
+    counts = for first <- 0..(rows - 1)//size, do: min(size, rows - first)
+    parts = Enum.zip(Rows.cut(args, counts, & &1), counts)
+    run = fn {args, rows} -> round(batch, [args], kwargs, rows) end
+    rounds = Enum.map(parts, run)
+    rounds = of_one_model(rounds, List.last(rounds).goal, parts, run)
+    result = ok!(Result.join(Enum.map(rounds, & &1.result), batch.function))
+    %{result: result, failed?: false, opened: Enum.flat_map(rounds, & &1.opened)}
+  end
+
+  # After a reload in the middle of the call, the parts that the other model has answered run again.
+  defp of_one_model([%{by: first} | _] = rounds, goal, parts, run) do
+    again = fn
+      {%{by: goal} = round, _part}, goal -> {round, goal}
+      {_round, part}, _goal -> then(run.(part), &{&1, &1.goal})
+    end
+
+    if Enum.all?(rounds, &(&1.by == first)) do
+      rounds
+    else
+      {rounds, goal} = Enum.map_reduce(Enum.zip(rounds, parts), goal, again)
+      of_one_model(rounds, goal, parts, run)
+    end
+  end
+
+  defp guarded(reason, fun) do
+    fun.()
+  catch
+    :exit, {:shutdown, {%Error{}, _suspects}} = failure ->
+      exit(failure)
+
     :error, %Error{} = error ->
-      {:error, error}
+      fail(error)
 
-    kind, reason ->
-      Call.error(
-        :prepare,
-        "preparing a batch failed: " <> Exception.format(kind, reason, __STACKTRACE__)
-      )
+    kind, why ->
+      message = "#{inspect(reason)} failed: " <> Exception.format(kind, why, __STACKTRACE__)
+      fail(%Error{reason: reason, message: message})
   end
 
-  defp prepared(args, nil), do: {:ok, args}
+  defp ok!({:ok, value}), do: value
+  defp ok!({:error, error}), do: fail(error)
 
-  defp prepared(args, prepare) do
-    case prepare.(args) do
-      sent when is_list(sent) ->
-        {:ok, sent}
+  @spec fail(Error.t()) :: no_return()
+  defp fail(error), do: exit({:shutdown, {error, []}})
 
-      other ->
-        Call.error(
-          :prepare,
-          ":prepare must return a list of arguments, got: #{inspect(other, limit: 8)}"
-        )
-    end
-  end
+  defp release([]), do: :ok
+  defp release(mats), do: Buffer.release_all(mats, [])
 
-  defp deliver(message, callers, function) do
-    {aliases, counts} = Enum.unzip(callers)
-
-    with {:ok, result} <- Message.decode(message, timeout: :infinity) do
-      parts = with {:ok, views} <- split(result, counts, function), do: Rows.retain(views)
-      Buffer.release_all(Tree.leaves(result, @mat), [])
-
-      with {:ok, parts} <- parts,
-           do: {:ok, Enum.zip_with(aliases, parts, &send(&1, {&1, {:result, &2}}))}
-    end
-  end
-
-  defp split(result, counts, function) do
-    with {:wrong, path, rows} <- Rows.split(result, counts) do
-      Call.error(
-        :python,
-        "#{function} was given a batch of #{Enum.sum(counts)} row(s), but result" <>
-          "#{Enum.map_join(path, &"[#{inspect(&1)}]")} has #{rows}. Each mat and list in a batch's " <>
-          "result needs one row for each row given; return other sequences as tuples"
-      )
-    end
-  end
+  defp brief(term), do: inspect(term, limit: 8)
 end

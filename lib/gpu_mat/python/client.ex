@@ -2,54 +2,109 @@ defmodule GpuMat.Python.Client do
   @moduledoc false
   # Chooses the pool for a call or a stream, and tries again where that is allowed.
 
+  alias GpuMat.Error
   alias GpuMat.Native.Call
-  alias GpuMat.Python.{Directory, Remote, Session}
+  alias GpuMat.Python.{Directory, Errors, Remote, Request, Session}
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.Distribution
 
-  # After these errors the script has not seen the call, so another pool may.
-  @refusals [:overloaded, :unreachable]
+  # How many ms pass between two looks at pools of which none has a worker.
+  @pause 50
+  # How long another node has to say whether its pool is ready.
+  @probe 500
 
-  @spec call(term(), Session.request(), Deadline.t(), non_neg_integer()) :: Call.result(term())
-  def call(name, request, deadline, retries) do
-    request = put_elem(request, 0, if(retries > 0, do: :attempt, else: :call))
+  @spec call(Request.t()) :: Call.result(term())
+  def call(request), do: attempt(Request.start(request))
 
-    case first_with_room(name, deadline, &module(&1).call(&1, request, deadline)) do
-      {:error, %{reason: :worker_down}} when retries > 0 ->
-        call(name, request, deadline, retries - 1)
+  defp attempt(%{retries: retries} = request) do
+    {outcome, session} = open(request)
+    close(session, match?({:ok, _}, outcome))
 
-      result ->
-        result
-    end
+    if retries > 0 and
+         (match?({:lost, _}, outcome) or match?({:error, %{reason: :worker_down}}, outcome)),
+       do: attempt(%{request | retries: retries - 1, alone?: true}),
+       else: result(outcome)
   end
 
-  @spec stream(term(), Session.request(), timeout()) :: Enumerable.t()
-  def stream(name, request, timeout) do
-    start = fn ->
-      deadline = Deadline.new(timeout)
-      Call.unwrap!(first_with_room(name, deadline, &open(&1, request, deadline)))
-    end
-
+  @spec stream(Request.t()) :: Enumerable.t()
+  def stream(request) do
     next = fn
-      {session, :next} -> emit(session, module(session.pool).next(session, Deadline.new(timeout)))
-      {session, first} -> emit(session, first)
+      {:next, %module{} = session} -> emit(module.next(session, Request.start(request)), session)
+      {first, session} -> emit(first, session)
     end
 
-    Stream.resource(start, next, fn {session, _} -> module(session.pool).close(session, false) end)
+    Stream.resource(fn -> open(Request.start(request)) end, next, &close(elem(&1, 1), false))
   end
 
-  # A refusal comes in place of the first item.
-  defp open(pool, request, deadline) do
-    with {:ok, session} <- module(pool).open(pool, request, deadline) do
-      case module(pool).next(session, deadline) do
-        {:error, _} = error -> tap(error, fn _ -> module(pool).close(session, false) end)
-        first -> {:ok, {session, first}}
-      end
+  defp emit(:done, session), do: {:halt, {:done, session}}
+  defp emit(outcome, session), do: {[Call.unwrap!(result(outcome))], {:next, session}}
+
+  defp result({:refused, _why, error}), do: {:error, error}
+  defp result({:lost, error}), do: {:error, error}
+  defp result(result), do: result
+
+  defp close(nil, _complete?), do: :ok
+  defp close(%module{} = session, complete?), do: module.close(session, complete?)
+
+  defp open(request) do
+    case Directory.find(request.pool, request.deadline) do
+      {:ok, [pool]} -> module(pool).open(pool, request)
+      {:ok, pools} -> try_each(pools, request, [])
+      error -> {error, nil}
     end
   end
 
-  defp emit(session, :done), do: {:halt, {session, :done}}
-  defp emit(session, result), do: {[Call.unwrap!(result)], {session, :next}}
+  defp try_each([pool | others], request, refusals) do
+    case module(pool).open(pool, %{request | movable?: true}) do
+      {{:refused, _, _} = refusal, session} ->
+        close(session, false)
+        try_each(others, request, [refusal | refusals])
+
+      taken ->
+        taken
+    end
+  end
+
+  # If no pool is full and one is starting, the call waits for whichever is ready first.
+  defp try_each([], request, refusals) do
+    full = Enum.find(refusals, &(elem(&1, 2).reason == :overloaded))
+
+    cond do
+      full || not List.keymember?(refusals, :not_ready, 1) ->
+        {full || hd(refusals), nil}
+
+      Deadline.left(request.deadline) == 0 ->
+        {Request.timed_out(request, "no pool of that name had a worker that was ready"), nil}
+
+      true ->
+        Process.sleep(min(@pause, Deadline.left(request.deadline)))
+        open(request)
+    end
+  end
+
+  defp module(pool) when node(pool) == node(), do: Session
+  defp module(_pool), do: Remote
+
+  @spec ready?(term()) :: boolean()
+  def ready?(name) do
+    deadline = Deadline.new(@probe)
+    pools = with {:ok, pools} <- Directory.find(name, deadline), do: pools, else: (_ -> [])
+    {near, far} = Enum.split_with(pools, &(node(&1) == node()))
+
+    Enum.any?(near, &Directory.ready?/1) or
+      far
+      |> Task.async_stream(&ready_elsewhere?(&1, deadline),
+        ordered: false,
+        max_concurrency: 1_024
+      )
+      |> Enum.member?({:ok, true})
+  end
+
+  defp ready_elsewhere?(pool, deadline) do
+    Distribution.rpc(node(pool), {Directory, :ready?, [pool]}, deadline) == {:ok, true}
+  catch
+    :error, {:exception, :undef, _older_version} -> false
+  end
 
   @doc "Sends a pool's server a request."
   @spec ask(term(), term(), Deadline.t()) :: term()
@@ -57,24 +112,12 @@ defmodule GpuMat.Python.Client do
     with {:ok, [pool | _]} <- Directory.find(name, deadline) do
       case Distribution.call(pool, request, deadline) do
         {:ok, reply} -> reply
-        :timeout -> Session.timed_out(pool)
-        :unreachable -> Call.error(:unreachable, "the pool #{inspect(name)} has stopped")
+        :timeout -> failed(:timeout, name, "did not answer in time")
+        :unreachable -> failed(:unreachable, name, "has stopped")
       end
     end
   end
 
-  defp first_with_room(name, deadline, fun),
-    do: with({:ok, pools} <- Directory.find(name, deadline), do: try_each(pools, fun))
-
-  defp try_each([pool], fun), do: fun.(pool)
-
-  defp try_each([pool | others], fun) do
-    case fun.(pool) do
-      {:error, %{reason: reason}} when reason in @refusals -> try_each(others, fun)
-      result -> result
-    end
-  end
-
-  defp module(pool) when node(pool) == node(), do: Session
-  defp module(_pool), do: Remote
+  defp failed(reason, name, how),
+    do: {:error, %Error{reason: reason, message: "the pool #{Errors.label(name)} #{how}"}}
 end

@@ -4,19 +4,24 @@ defmodule GpuMat.Python.Directory do
   # the `:pg` groups behind `{:distributed, name}`.
 
   alias GpuMat.Native.Call
+  alias GpuMat.Python.{Errors, Scheduler, Settings}
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.Address
 
   @typedoc """
-  `batch` has each batched function's size, and whether it has a `prepare`. `queued` is the length of
-  the queue. `failure` says why no worker could start lately.
+  `batch` has each batched function's size and wait, and whether it has a `prepare`. `gauge` holds the
+  bits below, which the pool keeps up to date, so that a call that it would refuse costs it nothing.
   """
   @type entry :: %{
-          batch: %{String.t() => {pos_integer(), boolean()}},
-          queued: :atomics.atomics_ref(),
-          max_queue: non_neg_integer(),
-          failure: String.t() | nil
+          name: term(),
+          batch: %{String.t() => {pos_integer(), non_neg_integer(), boolean()}},
+          refusals: %{Scheduler.refusal() => GpuMat.Error.t()},
+          gauge: :atomics.atomics_ref()
         }
+
+  @ready 1
+  @full 2
+  @stopping 4
 
   # Protocol: nodes find each other's pools by this name.
   @scope GpuMat.Python.Pools
@@ -29,21 +34,56 @@ defmodule GpuMat.Python.Directory do
     ]
 
   @doc "Lists the calling pool, until it exits."
-  @spec register(term(), entry()) :: :ok
-  def register(name, entry) do
-    {:ok, _} = Registry.register(__MODULE__, self(), entry)
+  @spec register(Settings.t()) :: entry()
+  def register(%{name: name} = settings) do
+    entry = %{
+      name: name || self(),
+      batch:
+        Map.new(settings.batch, fn {f, it} -> {f, {it.size, it.wait, it.prepare != nil}} end),
+      refusals: Errors.refusals(Errors.label(name || self()), settings),
+      gauge: :atomics.new(1, [])
+    }
 
-    case name do
-      nil -> :ok
-      {:distributed, name} -> :pg.join(@scope, name, self())
-      name -> :pg.join(@scope, name, self())
+    {:ok, _} = Registry.register(__MODULE__, self(), entry)
+    if name, do: :pg.join(@scope, group(name), self())
+    entry
+  end
+
+  @doc "Takes the calling pool out of `{:distributed, name}`."
+  @spec withdraw(term()) :: term()
+  def withdraw(name), do: Process.whereis(@scope) && :pg.leave(@scope, group(name), self())
+
+  defp group({:distributed, name}), do: name
+  defp group(name), do: name
+
+  @spec publish(entry(), Scheduler.t()) :: :ok
+  def publish(%{gauge: gauge}, %Scheduler{} = it) do
+    # With a limit of 0, an idle worker still takes a call.
+    full? = map_size(it.queue.calls) >= max(it.max_queue, 1)
+    bits = bit(it.slots.total > 0, @ready) + bit(full?, @full) + bit(it.closed?, @stopping)
+    # Every caller reads the gauge, and each write would take it out of their caches.
+    if :atomics.get(gauge, 1) == bits, do: :ok, else: :atomics.put(gauge, 1, bits)
+  end
+
+  defp bit(set?, bit), do: if(set?, do: bit, else: 0)
+
+  @doc "Why the pool would refuse a call now, if that is known without asking it."
+  @spec refusal(entry(), boolean()) :: Scheduler.refusal() | nil
+  def refusal(%{gauge: gauge}, movable?) do
+    case :atomics.get(gauge, 1) do
+      bits when bits >= @stopping -> :stopping
+      bits when movable? and Bitwise.band(bits, @ready) == 0 -> :not_ready
+      bits when bits >= @full -> :max_queue
+      _ -> nil
     end
   end
 
-  @spec note_failure(String.t() | nil) :: :ok
-  def note_failure(message) do
-    Registry.update_value(__MODULE__, self(), &%{&1 | failure: message})
-    :ok
+  @doc "Whether a pool on this node has a worker, and takes calls. Protocol: other nodes call this."
+  @spec ready?(pid()) :: boolean()
+  def ready?(pool) do
+    with {:ok, entry} <- lookup(pool),
+         do: refusal(entry, true) in [nil, :max_queue] and Process.alive?(pool),
+         else: (_ -> false)
   end
 
   @doc "The entry of a pool on this node."
@@ -52,7 +92,7 @@ defmodule GpuMat.Python.Directory do
     # `Registry.lookup/2` asks whether the pool is alive, which costs a busy pool a signal.
     case Registry.values(__MODULE__, pool, pool) do
       [entry] -> {:ok, entry}
-      [] -> Call.error(:unreachable, "#{inspect(pool)} is no pool, or is still starting")
+      [] -> Call.error(:unreachable, "#{inspect(pool)} is no pool, or has stopped")
     end
   end
 

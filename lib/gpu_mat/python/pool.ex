@@ -1,49 +1,74 @@
 defmodule GpuMat.Python.Pool do
   @moduledoc false
-  # The server behind `GpuMat.Python`. It passes each message to `Jobs` or to `Roster`, and sees
-  # starts and reloads through. It never waits for a worker or a caller.
+  # The server behind `GpuMat.Python`. It turns each message into an event for the `Scheduler` or a
+  # change of the `Roster`, and sees starts, reloads and the stop through. It never waits for a worker
+  # or a caller.
 
   use GenServer
   alias GpuMat.Error
   alias GpuMat.Memory.Buffer
-  alias GpuMat.Python.{Directory, Jobs, Log, Roster, Rows, Settings, Worker}
+  alias GpuMat.Python.{Actions, Batch, Directory, Errors, Events, Generation, Queue, Restart}
+  alias GpuMat.Python.{Roster, Scheduler, Settings, Slots, Wire}
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.Distribution
 
-  # How long workers have to exit by themselves when the pool stops, and then to be seen dead.
-  @stop_grace 500
-  @stop_timeout 3_500
-  # How long it then waits for their last output to be logged.
-  @flush_timeout 1_000
+  # `change` is what somebody waits for: `{:start, pid, alias}`, or `{:reload, from, the generation
+  # before it, the options that it changes}`. `reloads` wait behind that.
+  @enforce_keys [:scheduler, :roster, :entry, :restart]
+  defstruct @enforce_keys ++ [actions: %Actions{}, change: nil, reloads: [], generations: 1]
 
-  @spec start_link(Settings.t()) :: GenServer.on_start()
-  def start_link(%{name: name} = settings) do
+  # How many ms a worker that has lost its socket or its GPU has to exit by itself.
+  @last_words 1_000
+
+  @spec start_link(Settings.t(), Restart.t() | nil) :: GenServer.on_start()
+  def start_link(%{name: name} = settings, restart) do
     opts = if name == nil or match?({:distributed, _}, name), do: [], else: [name: name]
-    # An idle pool must not keep mats through its garbage.
-    opts = [hibernate_after: 1_000] ++ opts
 
-    with {:error, {:shutdown, %Error{} = error}} <-
-           GenServer.start_link(__MODULE__, {self(), settings}, opts),
-         do: {:error, error}
+    # An idle pool must not keep memory through its garbage. Under overload, the workers must not wait
+    # for this process behind the callers that it refuses.
+    opts =
+      [hibernate_after: 1_000, spawn_opt: [priority: :high, message_queue_data: :off_heap]] ++
+        opts
+
+    ref = make_ref()
+
+    case GenServer.start_link(__MODULE__, {settings, restart, {:start, self(), ref}}, opts) do
+      {:ok, pool} when settings.start == :sync -> await_start(pool, ref)
+      {:error, {:shutdown, %Error{} = error}} -> {:error, error}
+      other -> other
+    end
+  end
+
+  defp await_start(pool, ref) do
+    monitor = Process.monitor(pool)
+
+    receive do
+      {^ref, :ok} ->
+        tap({:ok, pool}, fn _ -> Process.demonitor(monitor, [:flush]) end)
+
+      {:DOWN, ^monitor, _, _, reason} ->
+        receive(do: ({^ref, error} -> error), after: (0 -> {:error, reason}))
+    end
   end
 
   @impl true
-  def init({parent, settings}) do
+  def init({settings, restart, {:start, parent, _} = start}) do
     Process.flag(:trap_exit, true)
-
-    # Under overload, the workers must not wait for this process behind the callers that it refuses.
-    Process.flag(:priority, :high)
-    queued = :atomics.new(1, [])
-    batch = Map.new(settings.batch, fn {name, it} -> {name, {it.size, it.prepare != nil}} end)
-    entry = %{batch: batch, queued: queued, max_queue: settings.max_queue, failure: nil}
-    name = "Python worker of #{inspect(settings.name || self())}"
     {launch, settings} = Map.pop!(settings, :launch)
 
-    with {:ok, generation} <- generation(launch),
-         {:ok, roster} <- await_workers(Roster.new(settings, name, generation), parent) do
-      Directory.register(settings.name, entry)
-      {:ok, %{jobs: Jobs.new(settings, roster, queued), reload: nil, later_reloads: []}}
-    else
+    case Restart.generation(restart, launch) do
+      {:ok, generation} ->
+        state = %__MODULE__{
+          scheduler:
+            struct!(Scheduler, Map.take(settings, [:max_queue, :max_queue_bytes, :kill_after])),
+          roster: Roster.new(settings, generation),
+          entry: Directory.register(settings),
+          restart: restart,
+          change: if(settings.start == :sync, do: start)
+        }
+
+        {:ok, roster(state, & &1)}
+
       {:error, error} ->
         # The caller gets the error as a result, and not as an exit signal too.
         Process.unlink(parent)
@@ -51,140 +76,231 @@ defmodule GpuMat.Python.Pool do
     end
   end
 
-  defp generation(launch) do
-    with {:ok, init} <- Rows.retain(launch.init), do: {:ok, {make_ref(), %{launch | init: init}}}
-  end
-
-  defp await_workers(%{members: members} = roster, parent) do
-    if Roster.settled?(roster) do
-      {:ok, roster}
-    else
-      receive do
-        {:started, pid, os_pid} ->
-          await_workers(Roster.started(roster, pid, os_pid), parent)
-
-        {:ready, pid, socket} ->
-          await_workers(Roster.ready(roster, pid, socket), parent)
-
-        {:EXIT, pid, reason} when is_map_key(members, pid) ->
-          stop_workers(%{roster | members: Map.delete(members, pid)})
-          {:error, error(reason)}
-
-        {:EXIT, ^parent, reason} ->
-          stop_workers(roster)
-          exit(reason)
-      end
-    end
-  end
-
-  defp error({:shutdown, %Error{} = error}), do: error
-
-  defp error(reason),
-    do: %Error{
-      reason: :worker_down,
-      message: "a worker was lost: #{Exception.format_exit(reason)}"
-    }
-
   @impl true
-  def handle_call(:info, from, %{jobs: %{roster: roster} = jobs} = state) do
-    info = %{workers: Roster.info(roster), queued: jobs.queue.count, restarts: roster.restarts}
-    Distribution.reply(from, info)
+  def handle_call(:info, from, %{scheduler: %{queue: queue}, roster: roster} = state) do
+    Distribution.reply(from, %{
+      workers: Roster.info(roster, busy(state)),
+      queued: Queue.count(queue),
+      queued_bytes: queue.bytes,
+      restarts: roster.restarts
+    })
+
     {:noreply, state}
   end
 
   def handle_call({:reload, changes}, from, state),
-    do:
-      {:noreply, next_reload(%{state | later_reloads: state.later_reloads ++ [{from, changes}]})}
+    do: {:noreply, next_reload(%{state | reloads: state.reloads ++ [{from, changes}]})}
 
   @impl true
-  def handle_info({:submit, id, caller, request}, state),
-    do: {:noreply, %{state | jobs: Jobs.submit(state.jobs, id, caller, request)}}
-
-  def handle_info({:tcp, socket, packet}, %{jobs: %{roster: %{sockets: sockets}}} = state)
-      when is_map_key(sockets, socket),
-      do: {:noreply, %{state | jobs: Jobs.packet(state.jobs, sockets[socket], packet)}}
-
-  def handle_info({:leave, id, complete?}, state),
-    do:
-      {:noreply,
-       %{state | jobs: Jobs.leave(state.jobs, id, if(complete?, do: :ok, else: :abandoned))}}
-
-  def handle_info({{:caller, id}, _monitor, :process, _pid, _reason}, state),
-    do: {:noreply, %{state | jobs: Jobs.leave(state.jobs, id, :abandoned)}}
-
-  def handle_info({:next, id}, state), do: {:noreply, %{state | jobs: Jobs.next(state.jobs, id)}}
-  def handle_info(:due, state), do: {:noreply, %{state | jobs: Jobs.due(state.jobs)}}
-
-  def handle_info({:overdue, key}, state),
-    do: {:noreply, %{state | jobs: Jobs.overdue(state.jobs, key)}}
-
-  def handle_info({:prepared, batch, message}, state),
-    do: {:noreply, %{state | jobs: Jobs.prepared(state.jobs, batch, message)}}
-
-  def handle_info({:started, pid, os_pid}, state),
-    do: {:noreply, roster(state, &Roster.started(&1, pid, os_pid))}
-
-  def handle_info({:ready, pid, socket}, state) do
-    Directory.note_failure(nil)
-    {:noreply, roster(state, &Roster.ready(&1, pid, socket))}
+  def handle_info({:EXIT, pid, reason}, %{change: {:start, parent, ref}, roster: roster} = state)
+      when :erlang.map_get(:state, :erlang.map_get(pid, roster.members)) == :starting do
+    error = Errors.worker_ended(reason)
+    Process.unlink(parent)
+    send(parent, {ref, {:error, error}})
+    {:stop, {:shutdown, error}, %{state | roster: elem(Roster.ended(roster, pid, error), 1)}}
   end
 
-  def handle_info(:resume, state), do: {:noreply, roster(state, &Roster.resume/1)}
+  def handle_info(message, state), do: {:noreply, route(message, state)}
+
+  ## Callers
+
+  defp route({:submit, call}, %{entry: entry} = state) do
+    span =
+      if Events.enabled?(),
+        do:
+          Events.start(:queue, %{
+            pool: entry.name,
+            function: call.function,
+            metadata: call.metadata
+          })
+
+    step(%{state | actions: Actions.watch(state.actions, call)}, {:submit, %{call | span: span}})
+  end
+
+  defp route({kind, _id, _} = event, state) when kind in [:next, :leave], do: step(state, event)
+
+  defp route({:give_up, id, to}, state) do
+    send(to, {to, {:progress, progress(state, id)}})
+    state
+  end
+
+  defp route({{:caller, id}, _monitor, :process, _pid, _reason}, state),
+    do: step(state, {:leave, id, :abandoned})
+
+  defp route(:age, state), do: %{state | actions: Actions.age(state.actions, state.scheduler)}
+  defp route(:tick, state), do: step(state, :tick)
+
+  ## Workers
+
+  defp route({:tcp, socket, packet}, %{roster: %{sockets: sockets}} = state)
+       when is_map_key(sockets, socket) do
+    case Wire.reply(packet) do
+      {job, {:error, error}, :broken} ->
+        :gen_tcp.send(socket, Wire.quit())
+        state = roster(state, &Roster.lost(&1, sockets[socket], @last_words))
+        raised(state, job, Errors.broken(error))
+
+      {job, {:error, error}, :sound} ->
+        raised(%{state | roster: Roster.succeeded(state.roster)}, job, error)
+
+      {job, reply, :sound} ->
+        step(%{state | roster: Roster.succeeded(state.roster)}, {:reply, job, reply})
+    end
+  end
+
+  defp route({:started, pid, os_pid}, state), do: roster(state, &Roster.started(&1, pid, os_pid))
+
+  defp route({:ready, pid, socket, sources}, state) do
+    state = roster(state, &Roster.ready(&1, pid, socket, sources))
+    if state.change == nil, do: Restart.save(state.restart, state.roster.goal, [])
+    state
+  end
 
   # Both come before the exit can be reported, so a spare takes over sooner.
-  def handle_info({sign, socket}, %{jobs: %{roster: %{sockets: sockets}}} = state)
-      when sign in [:dying, :tcp_closed] and is_map_key(sockets, socket) do
-    Jobs.warn_callers(state.jobs, sockets[socket])
-    {:noreply, roster(state, &Roster.lost(&1, sockets[socket], 1_000))}
+  defp route({sign, socket}, %{roster: %{sockets: sockets}} = state)
+       when sign in [:dying, :tcp_closed] and is_map_key(sockets, socket) do
+    worker = sockets[socket]
+    state |> step({:dying, worker}) |> roster(&Roster.lost(&1, worker, @last_words))
   end
 
-  def handle_info({:EXIT, pid, reason}, %{jobs: %{roster: %{members: members}}} = state)
-      when is_map_key(members, pid),
-      do: {:noreply, worker_ended(state, pid, error(reason))}
+  defp route({:EXIT, pid, reason}, %{roster: %{members: members}} = state)
+       when is_map_key(members, pid) do
+    error = Errors.worker_ended(reason)
+    {failed_to_start?, roster} = Roster.ended(state.roster, pid, error)
+    state = step(%{state | roster: roster}, {:ended, pid, error})
 
-  def handle_info({:EXIT, pid, reason}, state),
-    do: {:noreply, %{state | jobs: Jobs.batch_exited(state.jobs, pid, reason)}}
+    case state.change do
+      {:reload, from, previous, _changed} when failed_to_start? ->
+        reverted = Roster.revert(state.roster, previous, busy(state))
+        end_reload(%{state | roster: reverted}, from, {:error, error}, roster.goal, [])
 
-  def handle_info(_other, state), do: {:noreply, state}
-
-  defp worker_ended(state, pid, error) do
-    {member, roster} = Roster.remove(state.jobs.roster, pid)
-    state = %{state | jobs: Jobs.worker_ended(%{state.jobs | roster: roster}, member.job, error)}
-    if not member.dismissed?, do: Log.write(roster.log, :pool, :error, error.message)
-
-    cond do
-      member.state != :starting ->
-        roster(state, &Roster.balance/1)
-
-      state.reload != nil and member.generation == elem(roster.generation, 0) ->
-        {from, previous} = state.reload
-        end_reload(state, from, {:error, error}, previous, roster.generation)
-
-      true ->
-        Directory.note_failure(error.message)
-        roster(state, &Roster.balance/1)
+      _ ->
+        roster(state, & &1)
     end
+  end
+
+  defp route({:loaded, pid, result}, %{roster: %{loader: pid}} = state),
+    do: roster(state, &Roster.loaded(&1, result))
+
+  defp route({:EXIT, pid, reason}, %{roster: %{loader: pid}} = state),
+    do: route({:loaded, pid, {:error, Generation.failed(Exception.format_exit(reason))}}, state)
+
+  defp route(:resume, state), do: roster(state, &Roster.resume/1)
+
+  defp route({:timeout, timer, :patience}, state),
+    do: roster(state, &Roster.run_out_of_patience(&1, timer))
+
+  ## Batches
+
+  defp route({:prepared, pid, request}, %{actions: %{jobs: jobs}} = state)
+       when is_map_key(jobs, pid),
+       do: step(state, {:prepared, jobs[pid], request})
+
+  defp route({:EXIT, pid, reason}, %{actions: %{jobs: jobs}} = state)
+       when is_map_key(jobs, pid) do
+    {job, actions} = Actions.batch_exited(state.actions, pid)
+    step(%{state | actions: actions}, Batch.event(job, reason))
+  end
+
+  defp route(_other, state), do: state
+
+  defp raised(state, job, error) do
+    function = with %{function: function} <- state.scheduler.jobs[job], do: function
+    step(state, {:reply, job, {:error, Errors.raised(error, function)}})
+  end
+
+  defp progress(%{scheduler: scheduler} = state, id) do
+    with {call, job} <- Scheduler.find(scheduler, id) do
+      {now, began} = {System.monotonic_time(:millisecond), job && job.began}
+      waited_until = if job && job.stage == :preparing, do: job.formed, else: began || now
+
+      %{
+        queued_ms:
+          if(job && job.kind == :stream && job.listener != id,
+            do: 0,
+            else: waited_until - call.arrived
+          ),
+        running_ms: began && now - began,
+        stage: job && job.stage,
+        queue: Queue.count(scheduler.queue),
+        workers: scheduler.slots.total,
+        failure: state.roster.failure
+      }
+    end
+  end
+
+  ## The scheduler and the roster
+
+  defp step(%{roster: roster} = state, event) do
+    {actions, scheduler} =
+      Scheduler.step(state.scheduler, event, :erlang.monotonic_time(:millisecond))
+
+    Directory.publish(state.entry, scheduler)
+    perform(actions, %{state | scheduler: scheduler}, state.actions, roster, [])
+  end
+
+  # The roster's actions come last, since they lead to further steps.
+  defp perform([{kind, _worker} = action | rest], state, done, roster, later)
+       when kind in [:kill, :drained],
+       do: perform(rest, state, done, roster, [action | later])
+
+  defp perform([action | rest], state, done, roster, later),
+    do: perform(rest, state, Actions.perform(action, done, roster), roster, later)
+
+  defp perform([], state, done, _roster, later) do
+    Enum.reduce(later, %{state | actions: done}, fn
+      {:kill, worker}, state -> roster(state, &Roster.lost(&1, worker, 0))
+      {:drained, worker}, state -> roster(state, &Roster.drained(&1, worker))
+    end)
   end
 
   # Changes the roster, and then does whatever that has made possible.
-  defp roster(%{jobs: jobs} = state, change) do
-    %{roster: roster} = jobs = Jobs.dispatch(%{jobs | roster: change.(jobs.roster)})
-    state = %{state | jobs: jobs}
-
-    with {from, previous} <- state.reload, true <- Roster.settled?(roster) do
-      end_reload(state, from, :ok, roster.generation, previous)
-    else
-      _ -> state
-    end
+  defp roster(state, change) do
+    roster = Roster.balance(change.(state.roster), busy(state))
+    state = step(%{state | roster: roster}, {:workers, Roster.serving(roster)})
+    if state.change && Roster.settled?(state.roster), do: settled(state), else: state
   end
 
-  defp next_reload(%{reload: nil, later_reloads: [{from, changes} | later]} = state) do
-    {_id, launch} = previous = state.jobs.roster.generation
-    state = %{state | later_reloads: later}
+  defp busy(state), do: Slots.busy(state.scheduler.slots)
 
-    case generation(Map.merge(launch, changes)) do
+  ## Starts and reloads
+
+  defp settled(%{change: {:start, parent, ref}} = state) do
+    Restart.save(state.restart, state.roster.goal, [])
+    send(parent, {ref, :ok})
+    next_reload(%{state | change: nil})
+  end
+
+  defp settled(%{change: {:reload, from, previous, changed}} = state),
+    do:
+      end_reload(
+        state,
+        from,
+        :ok,
+        previous,
+        Restart.save(state.restart, state.roster.goal, changed)
+      )
+
+  defp end_reload(state, from, reply, dropped, more_mats) do
+    # The roster stops giving calls to the dropped generation before the caller hears of it.
+    state = roster(%{state | change: nil}, & &1)
+
+    spawn(fn ->
+      Generation.release(dropped)
+      Buffer.release_all(more_mats, [])
+      GenServer.reply(from, reply)
+    end)
+
+    next_reload(state)
+  end
+
+  defp next_reload(%{change: nil, reloads: [{from, changes} | later], roster: roster} = state) do
+    state = %{state | reloads: later, generations: state.generations + 1}
+
+    case Generation.new(state.generations, Map.merge(roster.goal.launch, changes)) do
       {:ok, generation} ->
-        roster(%{state | reload: {from, previous}}, &Roster.switch(&1, generation))
+        change = {:reload, from, roster.goal, Map.keys(changes)}
+        roster(%{state | change: change}, &Roster.switch(&1, generation))
 
       error ->
         Distribution.reply(from, error)
@@ -194,34 +310,36 @@ defmodule GpuMat.Python.Pool do
 
   defp next_reload(state), do: state
 
-  defp end_reload(state, from, reply, kept, {_id, dropped}) do
-    spawn(fn ->
-      Buffer.release_all(dropped.init, [])
-      GenServer.reply(from, reply)
-    end)
-
-    next_reload(roster(%{state | reload: nil}, &Roster.switch(&1, kept)))
-  end
+  ## The stop
 
   @impl true
-  def terminate(_reason, %{jobs: jobs}) do
-    for {batch, _job} <- jobs.jobs, is_pid(batch), do: Process.exit(batch, :kill)
-    stop_workers(jobs.roster)
+  def terminate(reason, %{roster: %{settings: settings}} = state) do
+    planned? = reason in [:normal, :shutdown] or match?({:shutdown, _}, reason)
+    Directory.withdraw(settings.name)
+    state = step(%{state | reloads: []}, :close)
+    # A pool that has failed to start has no worker to wait for.
+    drains? = planned? and not match?({:start, _, _}, state.change)
+    state = if drains?, do: drain(state, Deadline.new(settings.shutdown)), else: state
+    state = step(state, :refuse_waiting)
+    for {batch, _job} <- state.actions.jobs, do: Process.exit(batch, :kill)
+    Roster.stop(state.roster, busy(state))
+    Generation.release(state.roster.goal)
+    if planned?, do: Restart.stopped(state.restart)
   end
 
-  defp stop_workers(%{members: members, log: log}) do
-    deadline = Deadline.new(@stop_timeout)
+  # Goes on as a server until no caller is left. Calls that were sent before the stop are in the
+  # mailbox ahead of it, and so have been taken.
+  defp drain(state, deadline) do
+    left = if Scheduler.idle?(state.scheduler), do: 0, else: Deadline.left(deadline)
 
-    for {pid, member} <- members do
-      if member.socket, do: Roster.close(member.socket)
-      Worker.stop(pid, if(member.state in [:idle, :spare], do: @stop_grace, else: 0))
+    receive do
+      {:"$gen_call", from, :info} when left != 0 ->
+        drain(elem(handle_call(:info, from, state), 1), deadline)
+
+      message when left != 0 ->
+        drain(route(message, state), deadline)
+    after
+      left -> state
     end
-
-    for {pid, _member} <- members do
-      left = Deadline.left(deadline)
-      receive(do: ({:EXIT, ^pid, _} -> :ok), after: (left -> Process.exit(pid, :kill)))
-    end
-
-    Log.flush(log, @flush_timeout)
   end
 end

@@ -4,85 +4,96 @@ defmodule GpuMat.Python.Remote do
   #
   # A Python worker cannot copy over distribution, so a *proxy* on the pool's node opens the
   # arguments and makes a local call. On the caller's node a *relay* talks to the proxy, so that a
-  # full link never suspends the caller. The two are linked, and have no deadline: the caller kills
-  # the relay when it leaves.
+  # full link never suspends the caller. The two are linked, and the caller kills the relay when it
+  # leaves. The proxy keeps the call's deadline too, in case the caller's node is stopped.
   #
-  # Protocol: other nodes spawn `serve/5` by name, and both sides send the messages of `give/2`.
+  # Protocol: other nodes spawn `serve/5` by name. The relay gives it the request, and then sends
+  # `:next` for each further item of a stream. Both sides send terms as `give/2` does.
 
-  import GpuMat.Native.MatStruct
+  alias GpuMat.Error
   alias GpuMat.Args.Device
   alias GpuMat.Memory.Buffer
-  alias GpuMat.Message.Codec
-  alias GpuMat.Native.Call
-  alias GpuMat.Python.Session
+  alias GpuMat.Python.{Errors, Request, Session}
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.{Copying, OpenAll, Share, Tree}
+  alias GpuMat.Store.Parcel
 
-  @type t :: %{pool: pid(), id: reference(), relay: pid()}
+  @type t :: %__MODULE__{pool: pid(), relay: pid()}
+  @typedoc "After `:lost`, nobody knows whether the script has seen the call."
+  @type outcome :: Session.outcome() | {:lost, Error.t()}
 
-  @mat :"Elixir.GpuMat"
+  defstruct [:pool, :relay]
 
-  @spec call(pid(), Session.request(), Deadline.t()) :: Call.result(term())
-  def call(pool, request, deadline) do
-    {:ok, session} = open(pool, request, deadline)
-    tap(await(session, deadline), &close(session, match?({:ok, _}, &1)))
-  end
+  @version 2
+  @passed_on [:pool, :metadata, :timeout, :retries, :alone?, :movable?]
+  # How many ms past the deadline the caller waits for the pool's account of the time.
+  @explanation 100
 
-  @spec open(pid(), Session.request(), Deadline.t()) :: {:ok, t()}
-  def open(pool, request, _deadline) do
+  @spec open(pid(), Request.t()) :: {outcome(), t()}
+  def open(pool, request) do
     caller = self()
-    start = fn -> receive(do: (id -> relay({caller, id}, pool, request))) end
-    {relay, id} = :erlang.spawn_opt(start, monitor: [alias: :demonitor])
-    send(relay, id)
-    {:ok, %{pool: pool, id: id, relay: relay}}
+    session = %__MODULE__{pool: pool, relay: spawn(fn -> relay(caller, pool, request) end)}
+    {next(session, request), session}
   end
 
-  @spec next(t(), Deadline.t()) :: Call.result(term()) | :done
-  def next(session, deadline) do
-    send(session.relay, :next)
-    await(session, deadline)
-  end
+  @spec next(t(), Request.t()) :: outcome()
+  def next(session, request) do
+    deadline = with time when is_integer(time) <- request.deadline, do: time + @explanation
+    {answer, _} = Session.ask(session.relay, &{:next, &1}, Deadline.left(deadline))
 
-  defp await(%{id: id} = session, deadline) do
-    receive do
-      {^id, {:raise, message}} ->
+    case answer do
+      {:raise, message} ->
         close(session, false)
         raise ArgumentError, message
 
-      {^id, answer} ->
-        answer
+      {:down, {:function_clause, [{__MODULE__, :serve, _, _} | _]}} ->
+        {:refused, :gone, other_version(node(session.pool), node())}
 
-      {:DOWN, ^id, _, _, reason} ->
-        Call.error(
-          :unreachable,
-          "the pool on #{node(session.pool)} was lost: #{inspect(reason, limit: 4)}"
-        )
-    after
-      Deadline.left(deadline) -> Session.timed_out(session.pool)
+      {:down, reason} ->
+        why = inspect(reason, limit: 4)
+
+        {:lost,
+         %Error{
+           reason: :unreachable,
+           message: "the pool on #{node(session.pool)} was lost: #{why}"
+         }}
+
+      :timeout ->
+        Request.timed_out(request, "#{node(session.pool)} did not answer")
+
+      outcome ->
+        outcome
     end
   end
 
   @spec close(t(), boolean()) :: :ok
-  def close(%{id: id} = session, _complete?) do
-    Process.demonitor(id, [:flush])
+  def close(session, _complete?) do
     Process.exit(session.relay, :shutdown)
-    receive(do: ({^id, answer} -> Buffer.release_all(answer, [])), after: (0 -> :ok))
     :ok
   end
 
-  @spec relay({pid(), reference()}, pid(), Session.request()) :: no_return()
-  defp relay({caller, id}, pool, {kind, function, args}) do
+  defp other_version(older, newer),
+    do: %Error{
+      reason: :unsupported,
+      message:
+        "#{older} runs an older GpuMat, whose pool calls differ from those of #{newer}: upgrade it"
+    }
+
+  @spec relay(pid(), pid(), Request.t()) :: no_return()
+  defp relay(caller, pool, request) do
     # The link passes the caller's exit on to the relay, wherever that is waiting.
     spawn_link(__MODULE__, :exit_with, [caller])
-    proxy = Node.spawn_link(node(pool), __MODULE__, :serve, [1, self(), pool, kind, function])
+    to = receive(do: ({:next, to} -> to))
+    %{kind: kind, function: function, deadline: deadline} = request
 
-    case give(proxy, args) do
-      :ok when kind != :stream -> send(id, {id, take(proxy)})
-      :ok -> relay_items(proxy, id)
-      error -> send(id, {id, error})
-    end
+    proxy =
+      Node.spawn_link(node(pool), __MODULE__, :serve, [@version, self(), pool, kind, function])
 
-    Process.sleep(:infinity)
+    # Each node has a clock of its own, so the deadline goes as the time that is left.
+    send(proxy, {:request, Map.take(request, @passed_on), Deadline.left(deadline)})
+    outcome = with :ok <- give(proxy, {request.args, request.kwargs}), do: take(proxy)
+    send(to, {to, outcome})
+    relay_items(proxy)
   end
 
   @spec exit_with(pid()) :: no_return()
@@ -91,62 +102,69 @@ defmodule GpuMat.Python.Remote do
     receive(do: (_down -> exit(:shutdown)))
   end
 
-  @spec relay_items(pid(), reference()) :: no_return()
-  defp relay_items(proxy, id) do
-    receive(do: (:next -> send(proxy, :next)))
-    send(id, {id, take(proxy)})
+  @spec relay_items(pid()) :: no_return()
+  defp relay_items(proxy) do
+    # The last outcome's mats are the caller's now.
     :erlang.garbage_collect()
-    relay_items(proxy, id)
+    to = receive(do: ({:next, to} -> to))
+    send(proxy, :next)
+    send(to, {to, take(proxy)})
+    relay_items(proxy)
   end
 
-  @doc "The proxy."
-  @spec serve(1, pid(), pid(), Session.kind(), String.t()) :: no_return()
-  def serve(1, relay, pool, kind, function) do
-    with {:ok, args} <- take(relay) do
-      try do
-        proxy(relay, pool, {kind, function, args})
-      rescue
-        error in ArgumentError -> send(relay, {:answer, {:raise, error.message}})
-      end
+  @doc "The proxy. It stays in its pool until the relay ends, so a stopping pool waits for it."
+  @spec serve(pos_integer(), pid(), pid(), :call | :stream, String.t()) :: no_return()
+  def serve(@version, relay, pool, kind, function) do
+    {fields, deadline} = receive(do: ({:request, fields, ms} -> {fields, Deadline.new(ms)}))
+
+    with {:ok, {args, kwargs}} <- take(relay) do
+      fields = Map.merge(fields, %{kind: kind, function: function, args: args, kwargs: kwargs})
+      proxy(relay, pool, %{struct!(Request, fields) | deadline: deadline, linger?: true})
     end
 
     Process.sleep(:infinity)
   end
 
-  defp proxy(relay, pool, {kind, _, args} = request) when kind != :stream do
-    result = Session.call(pool, request, :infinity)
-    Buffer.release_all(args, [])
-    answer(relay, result)
+  def serve(version, relay, _pool, _kind, _function) when version < @version do
+    send(relay, {:failed, other_version(node(relay), node())})
+    Process.sleep(:infinity)
   end
 
-  defp proxy(relay, pool, {:stream, _, args} = request) do
-    Codec.check!(args)
-    opened = Session.open(pool, request, :infinity)
-    Buffer.release_all(args, [])
+  defp proxy(relay, pool, request) do
+    {outcome, session} = Session.open(pool, request)
+    Buffer.release_all({request.args, request.kwargs}, [])
+    answer(relay, outcome, session)
 
-    Stream.run(
-      Stream.repeatedly(fn ->
-        receive(do: (:next -> :ok))
-        answer(relay, with({:ok, session} <- opened, do: Session.next(session, :infinity)))
-      end)
-    )
+    if request.kind == :stream,
+      do: proxy_items(relay, session, %{request | args: [], kwargs: %{}})
+  rescue
+    error in ArgumentError -> send(relay, {:answer, {:raise, error.message}})
   end
 
-  defp answer(relay, {:ok, result}) do
-    with {:error, error} <- give(relay, result),
-         do: send(relay, {:answer, {:error, Session.worker_down(error)}})
+  @spec proxy_items(pid(), Session.t() | nil, Request.t()) :: no_return()
+  defp proxy_items(relay, session, request) do
+    receive(do: (:next -> :ok))
+    answer(relay, Session.next(session, Request.start(request)), session)
+    proxy_items(relay, session, request)
+  end
+
+  defp answer(relay, {:ok, result}, _session) do
+    with {:error, _} = error <- give(relay, result),
+         do: send(relay, {:answer, Errors.of_reply(error)})
 
     Buffer.release_all(result, [])
   end
 
-  defp answer(relay, other), do: send(relay, {:answer, other})
+  defp answer(relay, other, session) do
+    if session, do: Session.close(session, false)
+    send(relay, {:answer, other})
+  end
 
   # Sends `{:term, term, [{handle, on_gpu?}]}`, where each mat in the term is numbered in place of
   # its reference. The peer answers `:taken`, `{:failed, error}`, or `:unmappable` if it can neither
-  # map nor copy them. That happens to mats that Python owns, so those are then cloned here.
+  # map nor copy them. That happens to mats that a worker owns, so those are then cloned here.
   defp give(peer, term) do
-    mats = Tree.leaves(term, @mat)
-    numbered = Tree.replace(term, @mat, Enum.with_index(mats, &%{&1 | ref: &2, mark: nil}))
+    {numbered, mats} = Parcel.split(term)
 
     with :unmappable <- offer(peer, numbered, mats),
          {:ok, clones} <- Tree.map_ok(mats, &Buffer.clone(&1, [])) do
@@ -175,11 +193,12 @@ defmodule GpuMat.Python.Remote do
         case open_handles(handles) do
           {:ok, mats} ->
             send(peer, :taken)
-            places = for mat_struct(ref: index) <- Tree.leaves(numbered, @mat), do: mats[index]
-            {:ok, Tree.replace(numbered, @mat, places)}
+            {:ok, Parcel.join(numbered, Enum.map(0..(map_size(mats) - 1)//1, &mats[&1]))}
 
           {:error, error} ->
-            again? = may_ask_again? and Copying.unmappable?(error)
+            again? =
+              may_ask_again? and (Copying.unmappable?(error) or error.reason == :owner_down)
+
             send(peer, if(again?, do: :unmappable, else: {:failed, error}))
             # After a failure the giver reports it: a proxy by an answer, a relay to its caller.
             take(peer, false)

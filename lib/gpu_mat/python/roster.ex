@@ -1,83 +1,95 @@
 defmodule GpuMat.Python.Roster do
   @moduledoc false
-  # A pool's workers: which are ready, and which must be started or stopped. It runs in the pool's
-  # server, and knows nothing of calls.
+  # The lives of a pool's workers: which must be started, which serve, and which must go. It runs in
+  # the pool's server, and knows nothing of calls.
   #
-  # Each worker belongs to a generation, which is one set of launch options. `balance/1` moves the
-  # roster towards its goal: the right numbers of workers and spares, all of the current generation.
-  # So starting, replacing a dead worker, reloading and undoing a failed reload are one mechanism.
+  # `balance/2` moves the roster towards its `goal`: the right numbers of workers and spares, all of
+  # that generation. So starting, replacing a dead worker, reloading and undoing a failed reload are
+  # one mechanism. The pool calls it after each of the other changes.
 
-  alias GpuMat.Python.{Log, Settings, Worker}
+  alias GpuMat.Error
+  alias GpuMat.Python.{Events, Generation, Log, Settings, Wire, Worker}
+  alias GpuMat.Runtime.Deadline
+
+  defmodule Member do
+    @moduledoc false
+    # A worker is :starting, then :spare or :serving, then :retiring while it ends its jobs, and at
+    # last :stopping. `dismissed?` says that its end was planned.
+    @type t :: %__MODULE__{}
+    @enforce_keys [:generation, :number, :device, :since]
+    defstruct @enforce_keys ++ [:os_pid, :socket, state: :starting, dismissed?: false]
+  end
 
   @type t :: %__MODULE__{}
-  @typedoc "`job` is the pool's, and is nil unless the state is `:busy`."
-  @type member :: map()
 
-  defstruct [
-    :settings,
-    :name,
-    :log,
-    # `{id, launch}`
-    :generation,
-    members: %{},
-    sockets: %{},
-    # The idle workers, with the most recently used first: its caches are warm.
-    idle: [],
-    # Deaths since a call last succeeded, and whether they are delaying the next start.
-    failures: 0,
-    paused?: false,
-    restarts: 0,
-    started: 0
-  ]
+  @enforce_keys [:settings, :name, :log, :goal]
+  defstruct @enforce_keys ++
+              [
+                # The process that runs the goal's `init` function.
+                loader: nil,
+                members: %{},
+                sockets: %{},
+                # Deaths since a call last succeeded, and whether they are delaying the next start.
+                failures: 0,
+                paused?: false,
+                # Why the last start failed, until one succeeds.
+                failure: nil,
+                restarts: 0,
+                started: 0,
+                # The timer that limits how long a retiring worker can hold up a reload.
+                patience: nil
+              ]
 
   @first_pause 100
   @longest_pause 10_000
-  # A retiring worker waits up to 10 s for its replies to be opened.
+  # A worker that is told to exit waits up to 10 s for its replies to be opened.
   @retirement_grace 15_000
-  @serving [:idle, :busy]
-  @usable [:spare | @serving]
+  @usable [:spare, :serving]
 
-  @spec new(Settings.t(), String.t(), {reference(), Settings.launch()}) :: t()
-  def new(settings, name, generation) do
-    log = Log.start(name)
-    balance(%__MODULE__{settings: settings, name: name, log: log, generation: generation})
+  @spec new(Settings.t(), Generation.t()) :: t()
+  def new(settings, goal) do
+    name = "Python worker of #{inspect(settings.name || self())}"
+    %__MODULE__{settings: settings, name: name, log: Log.start(name), goal: goal}
   end
+
+  ## What happens to workers
 
   @spec started(t(), pid(), pos_integer()) :: t()
   def started(roster, pid, os_pid), do: put(roster, pid, os_pid: os_pid)
 
-  @spec ready(t(), pid(), port()) :: t()
-  def ready(roster, pid, socket) do
-    roster = %{roster | sockets: Map.put(roster.sockets, socket, pid)}
+  @doc "A worker has run `setup`, after reading these of the user's files."
+  @spec ready(t(), pid(), port(), Generation.sources()) :: t()
+  def ready(%{goal: goal} = roster, pid, socket, sources) do
+    roster = put(%{roster | sockets: Map.put(roster.sockets, socket, pid)}, pid, socket: socket)
 
     case roster.members[pid] do
-      %{state: :starting} -> roster |> put(pid, socket: socket, state: :spare) |> balance()
-      _cancelled -> put(roster, pid, socket: socket)
+      %{state: :starting} = member ->
+        emit(roster, :ready, member, %{})
+        goal = %{goal | sources: Map.merge(sources, goal.sources)}
+        put(%{roster | goal: goal, failure: nil}, pid, state: :spare)
+
+      _cancelled ->
+        roster
     end
   end
 
-  @doc "Gives a job to an idle worker, and returns that worker's socket."
-  @spec assign(t(), term()) :: {pid(), port(), t()}
-  def assign(%{idle: [pid | idle]} = roster, job) do
-    member = %{roster.members[pid] | state: :busy, job: job}
-    {pid, member.socket, %{roster | idle: idle, members: %{roster.members | pid => member}}}
+  @doc "The goal's `init` function has ended."
+  @spec loaded(t(), {:ok, term()} | {:error, Error.t()}) :: t()
+  def loaded(roster, result) do
+    for {pid, _} <- select(roster, [:starting], :current), do: Worker.init(pid, result)
+    goal = with {:ok, _} <- result, do: %{roster.goal | init: result}, else: (_ -> roster.goal)
+    %{roster | goal: goal, loader: nil}
   end
 
-  @doc "A worker has answered."
-  @spec finished(t(), pid()) :: t()
-  def finished(roster, pid) do
-    case roster.members[pid] do
-      %{state: :busy, retiring?: false} = member ->
-        members = %{roster.members | pid => %{member | state: :idle, job: nil}}
-        %{roster | members: members, idle: [pid | roster.idle], failures: 0}
+  @doc "A call has succeeded."
+  @spec succeeded(t()) :: t()
+  def succeeded(roster), do: %{roster | failures: 0}
 
-      %{state: :busy} ->
-        roster |> put(pid, job: nil) |> dismiss(pid)
-
-      _stopping ->
-        put(roster, pid, job: nil)
-    end
-  end
+  @doc "A worker that gets no more jobs has ended its last."
+  @spec drained(t(), pid()) :: t()
+  def drained(roster, pid),
+    do:
+      if(match?(%{state: :retiring}, roster.members[pid]), do: dismiss(roster, pid), else: roster)
 
   @doc "A worker is dead or useless. It is killed within `grace` ms, and replaced at once."
   @spec lost(t(), pid(), non_neg_integer()) :: t()
@@ -86,138 +98,216 @@ defmodule GpuMat.Python.Roster do
 
     case roster.members[pid] do
       %{state: :stopping} -> roster
-      _ -> roster |> stopping(pid) |> count_failure() |> balance()
+      _ -> roster |> put(pid, state: :stopping) |> count_failure()
     end
   end
 
-  @doc "A worker's process has exited. The caller calls `balance/1` next."
-  @spec remove(t(), pid()) :: {member(), t()}
-  def remove(roster, pid) do
+  @doc "A worker's process has exited. Also says whether that is a failure to start the goal."
+  @spec ended(t(), pid(), Error.t()) :: {boolean(), t()}
+  def ended(roster, pid, error) do
     {member, members} = Map.pop!(roster.members, pid)
     if member.socket, do: close(member.socket)
-    sockets = Map.delete(roster.sockets, member.socket)
-    roster = %{roster | members: members, sockets: sockets, idle: List.delete(roster.idle, pid)}
-    {member, if(member.state == :stopping, do: roster, else: count_failure(roster))}
-  end
+    roster = %{roster | members: members, sockets: Map.delete(roster.sockets, member.socket)}
 
-  @doc "Closes a worker's socket, without waiting for it to read what is left."
-  @spec close(port()) :: true
-  def close(socket) do
-    Process.unlink(socket)
-    Process.exit(socket, :kill)
+    emit(roster, :down, member, %{
+      planned: member.dismissed?,
+      error: if(!member.dismissed?, do: error)
+    })
+
+    if not member.dismissed?, do: Log.write(roster.log, :pool, :error, error.message)
+
+    case member.state do
+      :stopping -> {false, roster}
+      :starting -> {true, count_failure(stop_idle_loader(%{roster | failure: error.message}))}
+      _ -> {false, count_failure(roster)}
+    end
   end
 
   @doc "The pause after a failure has ended."
   @spec resume(t()) :: t()
-  def resume(roster), do: balance(%{roster | paused?: false})
+  def resume(roster), do: %{roster | paused?: false}
+
+  ## Reloading
 
   @doc """
   Aims for another generation from now on. It waits neither for the starts of others, which may be
   stuck, nor for the pause that their failures have caused.
   """
-  @spec switch(t(), {reference(), Settings.launch()}) :: t()
-  def switch(roster, generation) do
-    roster = %{roster | generation: generation, paused?: false}
-    roster |> select([:starting], :old) |> Enum.reduce(roster, &cancel/2) |> balance()
+  @spec switch(t(), Generation.t()) :: t()
+  def switch(roster, goal) do
+    roster = %{roster | goal: goal, paused?: false}
+
+    roster
+    |> select([:starting], :old)
+    |> Enum.reduce(roster, fn {pid, _}, roster ->
+      Worker.stop(pid, 0)
+      put(roster, pid, state: :stopping, dismissed?: true)
+    end)
+    |> stop_idle_loader()
   end
 
-  defp cancel({pid, _member}, roster) do
-    Worker.stop(pid, 0)
-    roster |> stopping(pid) |> put(pid, dismissed?: true)
+  @doc "Goes back after a failed reload. Its workers get no more jobs, unless they are the only ones."
+  @spec revert(t(), Generation.t(), MapSet.t(pid())) :: t()
+  def revert(roster, goal, busy) do
+    roster = switch(%{roster | failure: nil}, goal)
+
+    failed =
+      if select(roster, @usable, :current) == [], do: [], else: select(roster, @usable, :old)
+
+    Enum.reduce(failed, roster, &retire(&2, elem(&1, 0), busy))
   end
 
-  @doc "Whether every worker and spare is ready, and of the current generation."
+  @doc "A reload has waited for as long as it may for the retiring workers."
+  @spec run_out_of_patience(t(), reference()) :: t()
+  def run_out_of_patience(%{patience: timer} = roster, timer) do
+    why =
+      "was ended by a reload, which had waited for its call or stream for the pool's :start_timeout"
+
+    error = %Error{reason: :worker_down, message: "#{roster.name} #{why}"}
+
+    for {pid, _} <- select(roster, [:retiring], :any), reduce: %{roster | patience: nil} do
+      roster -> tap(put(roster, pid, state: :stopping), fn _ -> Worker.fail(pid, error) end)
+    end
+  end
+
+  def run_out_of_patience(roster, _earlier_timer), do: roster
+
+  defp stop_idle_loader(%{loader: loader} = roster) do
+    if loader != nil and select(roster, [:starting], :current) == [] do
+      Process.exit(loader, :kill)
+      %{roster | loader: nil}
+    else
+      roster
+    end
+  end
+
+  ## Questions
+
+  @doc "Whether every worker and spare is ready, and of the goal's generation."
   @spec settled?(t()) :: boolean()
   def settled?(roster), do: length(select(roster, @usable, :current)) >= size(roster)
 
-  @spec info(t()) :: [map()]
-  def info(roster) do
-    for {_, member} <- Enum.sort_by(roster.members, &info_order/1),
-        do: Map.take(member, [:os_pid, :state, :device])
+  @doc "The workers that may be given jobs, each with its generation."
+  @spec serving(t()) :: %{pid() => non_neg_integer()}
+  def serving(roster),
+    do: Map.new(select(roster, [:serving], :any), fn {pid, it} -> {pid, it.generation} end)
+
+  @spec info(t(), MapSet.t(pid())) :: [map()]
+  def info(roster, busy) do
+    order = fn {_, it} ->
+      {it.state not in [:serving, :retiring], it.state != :spare, it.number}
+    end
+
+    for {pid, %{state: state} = member} <- Enum.sort_by(roster.members, order) do
+      state =
+        if state in [:serving, :retiring],
+          do: if(pid in busy, do: :busy, else: :idle),
+          else: state
+
+      %{os_pid: member.os_pid, state: state, device: member.device}
+    end
   end
 
-  defp info_order({_pid, member}),
-    do: {member.state not in @serving, member.state != :spare, member.number}
+  ## Balancing
 
-  @spec balance(t()) :: t()
-  def balance(roster), do: roster |> retire() |> promote() |> start()
+  @doc "`busy` has the workers that have jobs."
+  @spec balance(t(), MapSet.t(pid())) :: t()
+  def balance(roster, busy), do: roster |> retire_surplus(busy) |> promote() |> start()
 
   # A surplus means that a replacement is ready. Workers go before spares, so that the new
-  # generation serves as early as it can.
-  defp retire(roster) do
-    with true <- length(select(roster, @usable, :any)) > size(roster),
+  # generation serves as early as it can, and idle ones first, so that the reload need not wait.
+  defp retire_surplus(roster, busy) do
+    with usable = select(roster, @usable, :any),
+         true <- length(usable) > size(roster) and select(roster, @usable, :current) != [],
          [_ | _] = old <- select(roster, @usable, :old) do
-      load = load(select(roster, @usable, :any))
-      {pid, member} = Enum.min_by(old, fn {_, it} -> {-load[it.device], it.state == :spare} end)
-
-      retire(
-        if member.state == :busy,
-          do: put(roster, pid, retiring?: true),
-          else: dismiss(roster, pid)
-      )
+      load = load(usable)
+      rank = fn {pid, it} -> {-load[it.device], it.state == :spare, pid in busy} end
+      retire_surplus(retire(roster, elem(Enum.min_by(old, rank), 0), busy), busy)
     else
       _ -> roster
     end
   end
 
-  defp promote(roster) do
-    serving = select(roster, @serving, :any)
+  defp retire(roster, pid, busy),
+    do: if(pid in busy, do: put(roster, pid, state: :retiring), else: dismiss(roster, pid))
 
-    with true <- length(serving) < roster.settings.workers,
-         [_ | _] = spares <- select(roster, [:spare], :any) do
-      load = load(serving)
-      rank = fn {_, it} -> {old?(roster, it), Map.get(load, it.device, 0), it.number} end
-      {pid, _} = Enum.min_by(spares, rank)
-      promote(put(%{roster | idle: roster.idle ++ [pid]}, pid, state: :idle))
-    else
-      _ -> roster
+  defp dismiss(roster, pid) do
+    :gen_tcp.send(roster.members[pid].socket, Wire.quit())
+    Worker.stop(pid, @retirement_grace)
+    put(roster, pid, state: :stopping, dismissed?: true)
+  end
+
+  defp promote(%{goal: %{launch: %{workers: workers}}} = roster) do
+    {serving, spares} = {select(roster, [:serving], :any), select(roster, [:spare], :any)}
+    load = load(serving)
+    rank = fn {_, it} -> {old?(roster, it), Map.get(load, it.device, 0), it.number} end
+
+    cond do
+      length(serving) < workers and spares != [] ->
+        promote(put(roster, elem(Enum.min_by(spares, rank), 0), state: :serving))
+
+      # A reload that failed may have promoted more than this generation wants.
+      length(serving) > workers and select(roster, @usable, :old) == [] ->
+        promote(put(roster, elem(Enum.max_by(serving, rank), 0), state: :spare))
+
+      true ->
+        roster
     end
   end
 
   defp start(%{paused?: true} = roster), do: roster
 
+  # A replacement starts only when there is room for one more process than the pool should have.
   defp start(roster) do
     count = length(select(roster, [:starting | @usable], :any))
     replace? = select(roster, [:starting], :any) == [] and select(roster, @usable, :old) != []
-    if count < size(roster) or replace?, do: start(start_one(roster)), else: roster
+
+    cond do
+      count < size(roster) or (replace? and map_size(roster.members) == count) ->
+        start(start_one(roster))
+
+      replace? ->
+        be_patient(roster)
+
+      true ->
+        if roster.patience, do: Process.cancel_timer(roster.patience)
+        %{roster | patience: nil}
+    end
   end
 
-  defp start_one(%{settings: settings, generation: {id, launch}} = roster) do
+  defp be_patient(%{patience: nil, goal: %{launch: %{start_timeout: ms}}} = roster)
+       when ms != :infinity,
+       do: %{roster | patience: :erlang.start_timer(ms, self(), :patience)}
+
+  defp be_patient(roster), do: roster
+
+  defp start_one(%{settings: settings, goal: goal} = roster) do
     load = load(select(roster, [:starting | @usable], :current))
     device = Enum.min_by(settings.devices, &Map.get(load, &1, 0))
+    loader = roster.loader || if(goal.init == :unloaded, do: Generation.load(goal))
 
-    spec = %{
-      launch: launch,
-      device: device,
-      functions: Map.keys(settings.batch),
-      name: roster.name,
-      log: roster.log
-    }
+    pid =
+      Worker.start_link(%{
+        generation: goal,
+        device: device,
+        functions: Map.keys(settings.batch),
+        name: roster.name,
+        log: roster.log
+      })
 
-    member = %{
-      state: :starting,
-      generation: id,
+    since = System.monotonic_time()
+
+    member = %Member{
+      generation: goal.number,
       number: roster.started,
       device: device,
-      os_pid: nil,
-      socket: nil,
-      job: nil,
-      retiring?: false,
-      dismissed?: false
+      since: since
     }
 
-    members = Map.put(roster.members, Worker.start_link(spec), member)
-    %{roster | members: members, started: roster.started + 1}
+    emit(roster, :start, member, %{})
+    members = Map.put(roster.members, pid, member)
+    %{roster | members: members, started: roster.started + 1, loader: loader}
   end
-
-  defp dismiss(roster, pid) do
-    :gen_tcp.send(roster.members[pid].socket, "q")
-    Worker.stop(pid, @retirement_grace)
-    roster |> stopping(pid) |> put(pid, dismissed?: true)
-  end
-
-  defp stopping(roster, pid),
-    do: put(%{roster | idle: List.delete(roster.idle, pid)}, pid, state: :stopping)
 
   # Each worker may die once for free. After that the pause doubles, until a call succeeds.
   defp count_failure(roster) do
@@ -233,17 +323,66 @@ defmodule GpuMat.Python.Roster do
     end
   end
 
+  ## The end
+
+  # How long workers have to exit by themselves when the pool stops, and then to be seen dead.
+  @stop_grace 500
+  @stop_timeout 3_500
+  # How long the pool then waits for their last output to be logged.
+  @flush_timeout 1_000
+
+  @doc "The most ms that `stop/2` takes."
+  @spec stop_time() :: pos_integer()
+  def stop_time, do: @stop_timeout + @flush_timeout
+
+  @doc "Ends every worker, and waits for that."
+  @spec stop(t(), MapSet.t(pid())) :: :ok
+  def stop(roster, busy) do
+    deadline = Deadline.new(@stop_timeout)
+    if roster.loader, do: Process.exit(roster.loader, :kill)
+
+    for {pid, member} <- roster.members do
+      if member.socket, do: close(member.socket)
+      Worker.stop(pid, if(member.state in @usable and pid not in busy, do: @stop_grace, else: 0))
+    end
+
+    for {pid, member} <- roster.members do
+      left = Deadline.left(deadline)
+      receive(do: ({:EXIT, ^pid, _} -> :ok), after: (left -> Process.exit(pid, :kill)))
+      emit(roster, :down, member, %{planned: true, error: nil})
+    end
+
+    Log.flush(roster.log, @flush_timeout)
+  end
+
+  # This does not wait for the worker to read what is left.
+  defp close(socket) do
+    Process.unlink(socket)
+    Process.exit(socket, :kill)
+  end
+
+  defp emit(roster, event, member, more) do
+    metadata = %{
+      pool: roster.settings.name || self(),
+      device: member.device,
+      os_pid: member.os_pid
+    }
+
+    measurements = %{count: 1, duration: System.monotonic_time() - member.since}
+    Events.emit([:worker, event], measurements, Map.merge(metadata, more))
+  end
+
   defp select(roster, states, generation) do
-    for {_, %{retiring?: false} = member} = entry <- roster.members,
+    for {_, member} = entry <- roster.members,
         member.state in states,
         generation == :any or old?(roster, member) == (generation == :old),
         do: entry
   end
 
-  defp old?(%{generation: {id, _}}, member), do: member.generation != id
+  defp old?(roster, member), do: member.generation != roster.goal.number
   defp load(members), do: Enum.frequencies_by(members, &elem(&1, 1).device)
-  defp size(%{settings: settings}), do: settings.workers + settings.spares
+  defp size(roster), do: Generation.size(roster.goal)
 
   defp put(roster, pid, fields),
-    do: %{roster | members: Map.update!(roster.members, pid, &Enum.into(fields, &1))}
+    do: %{roster | members: Map.update!(roster.members, pid, &struct!(&1, fields))}
 end

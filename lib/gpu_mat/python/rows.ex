@@ -1,14 +1,19 @@
 defmodule GpuMat.Python.Rows do
   @moduledoc false
-  # Joins the arguments of several calls along axis 0, and cuts a result back into theirs.
+  # Joins terms along axis 0, and cuts them apart again.
   #
-  # Mats and lists have rows. Maps, structs and tuples are looked into. Anything else, a mat without
-  # axes included, is a plain value: it must be equal in all the calls, and each caller gets it.
+  # Mats and lists have rows. Maps, structs and tuples are looked into. Anything else is a plain
+  # value, as is a mat without axes and `{:for_all, value}`. Plain values are never joined or cut.
 
   import GpuMat.Native.MatStruct
-  alias GpuMat.Memory.{Buffer, Join}
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Memory.Join
+  alias GpuMat.Native.Call
   alias GpuMat.Sharing.Tree
+
+  @typedoc "The keys and indices that lead to a value, the last one first."
+  @type path :: [term()]
+  @typedoc "What must be equal in terms that are joined."
+  @type form :: term()
 
   @mat :"Elixir.GpuMat"
 
@@ -17,55 +22,95 @@ defmodule GpuMat.Python.Rows do
   defguardp is_container(term)
             when is_map(term) and not is_struct(term, @mat) and not is_struct(term, GpuMat.Handle)
 
-  @doc "The number of rows in a call, and a term that is equal for the calls that it can join."
-  @spec describe!(list()) :: {non_neg_integer(), term()}
-  def describe!(args) do
-    {kind, counts} = describe(List.to_tuple(args), [])
+  @doc """
+  A term's form, and its leaves in order, each with its path: `{:rows, count, mat_or_list}` or
+  `{:plain, value}`.
+  """
+  @spec describe(term()) :: {form(), [{path(), tuple()}]}
+  def describe(term) do
+    {form, leaves} = describe(term, [], [])
+    {form, :lists.reverse(leaves)}
+  end
 
-    case Enum.uniq(counts) do
-      [rows] ->
-        {rows, kind}
+  defp describe(mat_struct(shape: shape) = mat, path, leaves) when has_rows(mat) do
+    form = {:mat, mat.type, Tuple.delete_at(shape, 0), mat.device}
+    {form, [{path, {:rows, elem(shape, 0), mat}} | leaves]}
+  end
 
-      [] ->
-        raise ArgumentError,
-              "a batched function needs a mat or a list among its arguments, to join along axis 0"
+  defp describe(list, path, leaves) when is_list(list),
+    do: {:list, [{path, {:rows, length(list), list}} | leaves]}
 
-      counts ->
-        raise ArgumentError,
-              "the mats and lists of a batched call must have one length along axis 0, got: " <>
-                "#{Enum.join(Enum.reverse(counts), ", ")}. Pass a list that is not rows as a tuple"
+  defp describe({tag, _} = value, path, leaves) when tag in [:for_all, :bytes],
+    do: {{:plain, value}, [{path, {:plain, value}} | leaves]}
+
+  defp describe(tuple, path, leaves) when is_tuple(tuple) do
+    visit = fn {item, index}, leaves -> describe(item, [index | path], leaves) end
+    Enum.map_reduce(Enum.with_index(Tuple.to_list(tuple)), leaves, visit)
+  end
+
+  defp describe(map, path, leaves) when is_container(map) do
+    visit = fn {key, value}, leaves ->
+      {form, leaves} = describe(value, [key | path], leaves)
+      {{key, form}, leaves}
+    end
+
+    {pairs, leaves} = Enum.map_reduce(:maps.to_list(map), leaves, visit)
+    {:maps.from_list(pairs), leaves}
+  end
+
+  defp describe(value, path, leaves), do: {{:plain, value}, [{path, {:plain, value}} | leaves]}
+
+  @doc "The number of rows in a batched call's arguments, and their form. Raises if they have none."
+  @spec count(list()) :: {:ok, non_neg_integer(), form()} | {:error, GpuMat.Error.t()}
+  def count(args) do
+    {form, leaves} = describe(List.to_tuple(args))
+
+    case Enum.find(leaves, &keywords?/1) do
+      nil ->
+        {:ok, count!(Enum.uniq(for {_path, {:rows, count, _}} <- leaves, do: count)), form}
+
+      {path, {:rows, _count, [{key, _} | _]}} ->
+        Call.error(
+          :not_rows,
+          "args#{steps(path)} is a keyword list, which a batch would join with those of other " <>
+            "calls. Pass options in the call's kwargs:, such as kwargs: [#{key}: value]"
+        )
     end
   end
 
-  defp describe(mat, counts) when has_rows(mat) do
-    mat_struct(type: type, shape: shape, device: device) = Mat.well_formed!(mat)
-    {{:mat, type, Tuple.delete_at(shape, 0), device}, [elem(shape, 0) | counts]}
+  defp keywords?({_path, {:rows, _count, [{_, _} | _] = list}}),
+    do: Keyword.keyword?(list) and not Enum.all?(list, &match?({:bytes, <<_::binary>>}, &1))
+
+  defp keywords?(_leaf), do: false
+
+  defp count!([count]), do: count
+
+  defp count!([]) do
+    raise ArgumentError,
+          "a batched function needs a mat or a list among its arguments, to join along axis 0"
   end
 
-  defp describe(list, counts) when is_list(list), do: {:list, [length(list) | counts]}
-
-  defp describe(tuple, counts) when is_tuple(tuple),
-    do: Enum.map_reduce(Tuple.to_list(tuple), counts, &describe/2)
-
-  defp describe(map, counts) when is_container(map) do
-    {kinds, counts} = Enum.map_reduce(:maps.values(map), counts, &describe/2)
-    {Map.new(Enum.zip(:maps.keys(map), kinds)), counts}
+  defp count!(counts) do
+    raise ArgumentError,
+          "the mats and lists of a batched call must have one length along axis 0, got: " <>
+            "#{Enum.join(counts, ", ")}. Pass a list that is not rows in the call's kwargs:"
   end
 
-  defp describe(value, counts), do: {{:value, value}, counts}
+  @doc "A path as it is written in an error."
+  @spec steps(path()) :: String.t()
+  def steps(path),
+    do: path |> Enum.reverse() |> Enum.map_join(&"[#{inspect(&1, printable_limit: 40)}]")
 
-  @doc """
-  Joins terms of one structure. Plain values come from the first. Mats are copied into new ones,
-  unless there is only one term.
-  """
+  @doc "Joins terms of one form. Mats are copied into new ones, and plain values come from the first."
   @spec join([term(), ...]) :: Call.result(term())
-  def join([only]), do: {:ok, only}
   def join([mat | _] = mats) when has_rows(mat), do: Join.concatenate(mats, [])
-  def join([list | _] = lists) when is_list(list), do: {:ok, Enum.concat(lists)}
+  def join([list | _] = lists) when is_list(list), do: {:ok, :lists.append(lists)}
+  def join([{tag, _} = value | _]) when tag in [:for_all, :bytes], do: {:ok, value}
 
   def join([tuple | _] = tuples) when is_tuple(tuple) do
-    columns = Enum.zip_with(Enum.map(tuples, &Tuple.to_list/1), & &1)
-    with {:ok, joined} <- Tree.map_ok(columns, &join/1), do: {:ok, List.to_tuple(joined)}
+    column = fn index -> join(Enum.map(tuples, &elem(&1, index))) end
+    indices = Enum.to_list(0..(tuple_size(tuple) - 1)//1)
+    with {:ok, joined} <- Tree.map_ok(indices, column), do: {:ok, List.to_tuple(joined)}
   end
 
   def join([map | _] = maps) when is_container(map) do
@@ -79,52 +124,35 @@ defmodule GpuMat.Python.Rows do
   def join([value | _]), do: {:ok, value}
 
   @doc """
-  Cuts a term into parts with these numbers of rows. Their mats are views. Gives the path and the
-  length of a mat or list that has another number of rows in all.
+  Cuts a term into parts with these numbers of rows, which must add up to its own. Their mats are
+  views. Each part gets what `plain` makes of each plain value.
   """
-  @spec split(term(), [non_neg_integer()]) :: {:ok, [term()]} | {:wrong, [term()], integer()}
-  def split(mat, counts) when has_rows(mat) do
-    with :ok <- check(elem(mat.shape, 0), counts) do
-      cut = fn count, first ->
-        offset = if count == 0, do: mat.offset, else: mat.offset + first * elem(mat.strides, 0)
-        {%{mat | shape: put_elem(mat.shape, 0, count), offset: offset}, first + count}
-      end
-
-      {:ok, elem(Enum.map_reduce(counts, 0, cut), 0)}
-    end
-  end
-
-  def split(list, counts) when is_list(list) do
-    with :ok <- check(length(list), counts),
-         do: {:ok, elem(Enum.map_reduce(counts, list, &Enum.split(&2, &1)), 0)}
-  end
-
-  def split(tuple, counts) when is_tuple(tuple) and tuple != {} do
-    pairs = Enum.with_index(Tuple.to_list(tuple), &{&2, &1})
-    with {:ok, parts} <- split_each(pairs, counts), do: {:ok, Enum.map(parts, &List.to_tuple/1)}
-  end
-
-  def split(map, counts) when is_container(map) and map != %{} do
-    with {:ok, parts} <- split_each(:maps.to_list(map), counts),
-         do: {:ok, Enum.map(parts, &:maps.from_list(Enum.zip(:maps.keys(map), &1)))}
-  end
-
-  def split(value, counts), do: {:ok, Enum.map(counts, fn _ -> value end)}
-
-  defp split_each(pairs, counts) do
-    split = fn {key, value} ->
-      with {:wrong, path, rows} <- split(value, counts), do: {:wrong, [key | path], rows}
+  @spec cut(term(), [non_neg_integer()], (term() -> term())) :: [term()]
+  def cut(mat, counts, _plain) when has_rows(mat) do
+    view = fn count, first ->
+      offset = if count == 0, do: mat.offset, else: mat.offset + first * elem(mat.strides, 0)
+      {%{mat | shape: put_elem(mat.shape, 0, count), offset: offset}, first + count}
     end
 
-    with {:ok, columns} <- Tree.map_ok(pairs, split), do: {:ok, Enum.zip_with(columns, & &1)}
+    elem(Enum.map_reduce(counts, 0, view), 0)
   end
 
-  defp check(rows, counts), do: if(rows == Enum.sum(counts), do: :ok, else: {:wrong, [], rows})
+  def cut(list, counts, _plain) when is_list(list),
+    do: elem(Enum.map_reduce(counts, list, &:lists.split/2), 0)
 
-  @doc "The same term, in which each mat has a reference of its own."
-  @spec retain(term()) :: Call.result(term())
-  def retain(term) do
-    with {:ok, mats} <- Tree.map_ok(Tree.leaves(term, @mat), &Buffer.retain/1),
-         do: {:ok, Tree.replace(term, @mat, mats)}
+  def cut({tag, _} = value, counts, plain) when tag in [:for_all, :bytes],
+    do: List.duplicate(plain.(value), length(counts))
+
+  def cut(tuple, counts, plain) when is_tuple(tuple) and tuple != {},
+    do: tuple |> Tuple.to_list() |> cut_each(counts, plain, &List.to_tuple/1)
+
+  def cut(map, counts, plain) when is_container(map) and map != %{} do
+    keys = :maps.keys(map)
+    cut_each(:maps.values(map), counts, plain, &:maps.from_list(Enum.zip(keys, &1)))
   end
+
+  def cut(value, counts, plain), do: List.duplicate(plain.(value), length(counts))
+
+  defp cut_each(items, counts, plain, build),
+    do: items |> Enum.map(&cut(&1, counts, plain)) |> Enum.zip_with(build)
 end

@@ -2,214 +2,157 @@ defmodule GpuMat.Python.Session do
   @moduledoc false
   # One call or stream on a pool of this node, in the caller's process.
   #
-  # The caller encodes its own arguments and decodes its own result, so that the pool's server only
-  # passes binaries on. It gets its answers through an alias, which drops those that come too late.
+  # The caller does the work that grows with its arguments and its result, so that the pool's server
+  # only passes them on. Each wait has a new alias: that drops an answer that comes too late, and lets
+  # the VM skip whatever else is in the caller's mailbox.
 
   alias GpuMat.{Error, Message}
-  alias GpuMat.Memory.{Buffer, Pressure}
-  alias GpuMat.Args.Layout
-  alias GpuMat.Message.Codec
-  alias GpuMat.Native.Call
-  alias GpuMat.Python.{Directory, Rows}
+  alias GpuMat.Memory.Buffer
+  alias GpuMat.Python.{Call, Directory, Errors, Events, Request, Scheduler, Submission}
   alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Share, Tree}
+  alias GpuMat.Sharing.Share
 
-  @typedoc "An `:attempt` is a call that is tried again if its worker dies, and need not say how."
-  @type kind :: :call | :attempt | :stream
-  @type request :: {kind(), String.t(), list()}
   @typedoc "`handles` are those of the arguments."
-  @type t :: %{pool: pid(), id: reference(), handles: [GpuMat.Handle.t()]}
+  @type t :: %__MODULE__{pool: pid(), id: Call.id(), handles: [GpuMat.Handle.t()]}
 
-  @mat :"Elixir.GpuMat"
+  @typedoc "After `:refused`, the script has not seen the call, so another pool may."
+  @type outcome ::
+          {:ok, term()}
+          | :done
+          | {:error, Error.t()}
+          | {:refused, Scheduler.refusal() | :gone, Error.t()}
 
-  @spec call(pid(), request(), Deadline.t()) :: Call.result(term())
-  def call(pool, {kind, function, args} = request, deadline) do
-    with {:ok, entry} <- Directory.lookup(pool) do
-      case entry.batch do
-        %{^function => batch} ->
-          call_batched(pool, entry, request, batch, deadline)
+  defstruct [:pool, :id, handles: []]
 
-        _ ->
-          with {:ok, session} <- open(pool, entry, {:call, function, args}, deadline),
-               do: result(session, kind, deadline)
+  # How many ms a worker first waits for the owner of an argument. That doubles four times.
+  @patience 100
+  # How often a call is sent again because the owner of an argument has died.
+  @orphanings 3
+  # How long a caller that has timed out waits to hear where the time went.
+  @explanation 100
+
+  @doc """
+  Sends a call or starts a stream, and waits for the first outcome. `close/2` must follow, unless the
+  session is nil.
+  """
+  @spec open(pid(), Request.t()) :: {outcome(), t() | nil}
+  def open(pool, request) do
+    case Directory.lookup(pool) do
+      {:ok, entry} -> open(pool, entry, request, 0)
+      {:error, error} -> {{:refused, :gone, error}, nil}
+    end
+  end
+
+  defp open(pool, entry, request, attempt) do
+    patience = @patience * 2 ** min(attempt, 4)
+
+    with nil <- Directory.refusal(entry, request.movable?),
+         {:ok, call, handles} <- Submission.new(request, entry, patience) do
+      {answer, id} = ask(pool, &{:submit, %{call | id: &1}}, Deadline.left(request.deadline))
+      session = %__MODULE__{pool: pool, id: id, handles: handles}
+
+      case answer do
+        {:rows, rows} ->
+          {{:ok, Submission.receive_rows(rows)}, if(call.linger?, do: session)}
+
+        answer when answer in [:timeout, :done] or elem(answer, 0) in [:result, :item] ->
+          {outcome(answer, session, request), session}
+
+        # The pool lets go of the arguments too, but the caller may want to write to them at once.
+        last ->
+          close(session, false)
+          Buffer.release_all(call.frozen, [])
+          ended(last, {pool, entry, request, attempt}, patience)
       end
+    else
+      {:error, %{reason: :timeout} = error} -> {Request.timed_out(request, error.message), nil}
+      {:error, _} = error -> {error, nil}
+      why -> ended({:refused, why}, {pool, entry, request, attempt}, patience)
     end
   end
 
-  @doc "Starts a stream. Its items come from `next/2`, and `close/2` must follow."
-  @spec open(pid(), request(), Deadline.t()) :: Call.result(t())
-  def open(pool, request, deadline),
-    do: with({:ok, entry} <- Directory.lookup(pool), do: open(pool, entry, request, deadline))
-
-  defp open(pool, entry, {kind, function, args}, deadline) do
-    # Without a time limit, the handles are revoked if this process exits.
-    with :ok <- check_room(entry),
-         {:ok, message, handles} <-
-           Codec.encode(args, [ttl: :infinity, timeout: Deadline.left(deadline)], []),
-         do: {:ok, submit(pool, {kind, function, message}, handles)}
+  defp ended({:refused, why}, {_pool, entry, request, _attempt}, _patience) do
+    metadata = %{pool: entry.name, function: request.function, metadata: request.metadata}
+    Events.emit([:refused], %{count: 1}, Map.put(metadata, :reason, why))
+    {{:refused, why, entry.refusals[why]}, nil}
   end
 
-  defp call_batched(pool, entry, {kind, function, args}, {size, prepares?}, deadline) do
-    unless prepares?, do: Codec.check!(args)
+  defp ended({:down, :noproc}, {_pool, entry, _request, _attempt}, _patience),
+    do: {{:refused, :gone, entry.refusals.stopping}, nil}
 
-    with {:ok, args} <- tensors_as_mats(args) do
-      {rows, form} = Rows.describe!(args)
+  defp ended({:unopened, %{reason: :owner_down} = error}, {_, _, _, attempt}, _patience)
+       when attempt >= @orphanings,
+       do: {{:error, error}, nil}
 
-      call = fn {args, rows} ->
-        # References of the pool's own, so that this caller cannot fail the others of its batch.
-        with :ok <- check_room(entry), {:ok, args} <- Rows.retain(args) do
-          result = result(submit(pool, {:batch, function, args, rows, form}, []), kind, deadline)
-          Enum.each(Tree.leaves(args, @mat), &Pressure.released(Layout.bytes(&1.type, &1.shape)))
-          result
-        end
-      end
+  # Sharing the arguments again waits for an owner that is stopped, and copies those of a dead one.
+  # A handle needs no sharing, so the pause keeps its call from taking all of a worker's time.
+  defp ended({:unopened, error}, {pool, entry, request, attempt}, patience) do
+    if match?(%{reason: :timeout}, error),
+      do: Process.sleep(min(2 * patience, Deadline.left(request.deadline)))
 
-      if rows <= size, do: call.({args, rows}), else: call_in_parts(args, rows, size, call)
-    end
+    if Deadline.left(request.deadline) == 0,
+      do: {Request.timed_out(request, error && error.message), nil},
+      else: open(pool, entry, request, if(error, do: attempt + 1, else: attempt))
   end
 
-  defp tensors_as_mats(args) do
-    case Tree.leaves(args, Nx.Tensor) do
-      [] ->
-        {:ok, args}
-
-      tensors ->
-        with {:ok, mats} <- Tree.map_ok(tensors, &GpuMat.Nx.from_tensor/1),
-             do: {:ok, Tree.replace(args, Nx.Tensor, mats)}
-    end
-  end
-
-  defp call_in_parts(args, rows, size, call) do
-    counts = for first <- 0..(rows - 1)//size, do: min(size, rows - first)
-    {:ok, parts} = Rows.split(List.to_tuple(args), counts)
-
-    with {:ok, results} <- Tree.map_ok(Enum.zip(Enum.map(parts, &Tuple.to_list/1), counts), call) do
-      joined = with {:ok, joined} <- join_results(results), do: Rows.retain(joined)
-      Buffer.release_all(results, [])
-      joined
-    end
-  end
-
-  defp join_results(results) do
-    Rows.join(results)
-  rescue
-    error ->
-      Call.error(
-        :python,
-        "the results of a call's batches cannot be joined: #{Exception.message(error)}"
-      )
-  end
-
-  # The pool checks too. This spares it, and the caller, the work of a call that it would refuse.
-  defp check_room(%{queued: queued, max_queue: limit}),
-    do: if(:atomics.get(queued, 1) < max(limit, 1), do: :ok, else: {:error, overloaded(limit)})
-
-  @spec overloaded(non_neg_integer()) :: Error.t()
-  def overloaded(limit),
-    do: %Error{
-      reason: :overloaded,
-      message: "the pool has #{limit} calls waiting, which is its :max_queue"
-    }
-
-  defp submit(pool, job, handles) do
-    id = :erlang.monitor(:process, pool, alias: :demonitor)
-    send(pool, {:submit, id, self(), job})
-    %{pool: pool, id: id, handles: handles}
-  end
-
-  defp result(session, kind, deadline) do
-    result = await(session, kind, deadline)
-    close(session, match?({:ok, _}, result))
-    result
-  end
+  defp ended(last, {_pool, _entry, request, _attempt}, _patience),
+    do: {outcome(last, nil, request), nil}
 
   @doc "The next item of a stream. The worker begins on the one after it at once."
-  @spec next(t(), Deadline.t()) :: Call.result(term()) | :done
-  def next(session, deadline) do
-    with {:ok, _} = item <- await(session, :stream, deadline) do
-      send(session.pool, {:next, session.id})
-      item
+  @spec next(t(), Request.t()) :: outcome()
+  def next(session, request) do
+    {answer, _} = ask(session.pool, &{:next, session.id, &1}, Deadline.left(request.deadline))
+    outcome(answer, session, request)
+  end
+
+  defp outcome({kind, message}, _session, request) when kind in [:result, :item],
+    do:
+      Errors.of_reply(Message.decode(message, timeout: Deadline.left_at_least(request.deadline)))
+
+  defp outcome(:timeout, session, request) do
+    case ask(session.pool, &{:give_up, session.id, &1}, @explanation) do
+      {{:progress, progress}, _} -> Request.timed_out(request, progress)
+      _ -> Request.timed_out(request, "the pool's process did not answer")
     end
   end
 
-  defp await(%{id: id} = session, kind, deadline) do
+  defp outcome(:stalled, _session, request),
+    do: {:error, Errors.stalled(Request.label(request), request.timeout)}
+
+  defp outcome({:down, reason}, _session, request),
+    do: {:error, Errors.pool_ended(Errors.label(request.pool), reason)}
+
+  defp outcome(last, _session, _request), do: last
+
+  @doc "Sends a process a message with a new alias, and waits for the answer to that."
+  @spec ask(pid(), (reference() -> term()), timeout()) :: {term(), reference()}
+  def ask(pid, message, timeout) do
+    id = :erlang.monitor(:process, pid, alias: :reply_demonitor)
+    send(pid, message.(id))
+
     receive do
-      {^id, :dying} when kind == :attempt ->
-        Call.error(:worker_down, "the worker is dying")
-
-      {^id, :dying} ->
-        await(session, kind, deadline)
-
-      {^id, {:message, message}} ->
-        case Message.decode(message, timeout: Deadline.left_at_least(deadline)) do
-          {:error, error} -> {:error, worker_down(error)}
-          ok -> ok
-        end
-
-      {^id, {:result, result}} ->
-        Enum.each(Tree.leaves(result, @mat), &Pressure.acquired(Layout.bytes(&1.type, &1.shape)))
-        {:ok, result}
-
-      {^id, other} ->
-        other
-
-      {:DOWN, ^id, _, _, :noproc} ->
-        Call.error(:unreachable, "the pool has stopped")
-
-      {:DOWN, ^id, _, _, reason} ->
-        Call.error(:worker_down, "the pool has stopped: #{Exception.format_exit(reason)}")
+      {^id, answer} -> {answer, id}
+      {:DOWN, ^id, _, _, reason} -> {{:down, reason}, id}
     after
-      Deadline.left(deadline) -> timed_out(session.pool)
+      timeout ->
+        Process.demonitor(id)
+
+        receive do
+          {^id, answer} -> {answer, id}
+          {:DOWN, ^id, _, _, reason} -> {{:down, reason}, id}
+        after
+          0 -> {:timeout, id}
+        end
     end
-  end
-
-  @doc "The error for a reply that could not be opened."
-  @spec worker_down(Error.t()) :: Error.t()
-  def worker_down(%{reason: :owner_down}),
-    do: %Error{
-      reason: :worker_down,
-      message: "the worker ended before its result could be opened"
-    }
-
-  def worker_down(error), do: error
-
-  @spec timed_out(pid()) :: {:error, Error.t()}
-  def timed_out(pool) do
-    cause =
-      case node(pool) == node() and Directory.lookup(pool) do
-        {:ok, %{failure: <<_::binary>> = failure}} ->
-          ". Its workers are failing to start: #{failure}"
-
-        _ ->
-          ""
-      end
-
-    Call.error(:timeout, "the Python pool did not answer in time#{cause}")
   end
 
   @doc "Tells the pool that this caller has left, and whether it has opened all that it was sent."
   @spec close(t(), boolean()) :: :ok
-  def close(%{id: id} = session, complete?) do
-    Process.demonitor(id, [:flush])
-    send(session.pool, {:leave, id, complete?})
+  def close(session, complete?) do
+    send(session.pool, {:leave, session.id, if(complete?, do: :opened, else: :abandoned)})
 
-    unless complete? do
-      flush(id)
-      # This does not wait: the owner of a forwarded argument may be stopped.
-      Share.revoke_all(session.handles, timeout: 0)
-    end
-
+    # This does not wait: the owner of a forwarded argument may be stopped.
+    unless complete? or session.handles == [], do: Share.revoke_all(session.handles, timeout: 0)
     :ok
-  end
-
-  # A stream can have both an item and an error waiting.
-  defp flush(id) do
-    receive do
-      {^id, answer} ->
-        with {:result, result} <- answer, do: Buffer.release_all(result, [])
-        flush(id)
-    after
-      0 -> :ok
-    end
   end
 end

@@ -4,67 +4,88 @@ defmodule GpuMat.Python.Settings do
 
   alias GpuMat.Args.{Device, Options}
   alias GpuMat.Message.Codec
+  alias GpuMat.Native.Call
 
   @type batch :: %{
           size: pos_integer(),
           wait: non_neg_integer(),
-          prepare: (list() -> list()) | nil
+          prepare: (list() -> list() | {list(), term()}) | nil,
+          finish: (term(), term() -> term()) | nil
         }
 
-  @typedoc "How to start a worker. This is the part that `reload` can change."
+  @typedoc "How many workers to start, and how. This is the part that `reload` can change."
   @type launch :: %{
           source: {:script | :module, String.t()},
           python: [String.t(), ...],
           env: [{String.t(), String.t() | nil}],
-          cd: String.t() | nil,
+          cd: String.t(),
           init: term(),
-          start_timeout: timeout()
+          start_timeout: timeout(),
+          workers: pos_integer(),
+          spares: non_neg_integer()
         }
 
   @type t :: %{
           name: term(),
           launch: launch(),
-          workers: pos_integer(),
-          spares: non_neg_integer(),
+          start: :sync | :async,
+          shutdown: timeout(),
           devices: [GpuMat.device(), ...],
           max_queue: non_neg_integer(),
+          max_queue_bytes: non_neg_integer() | :infinity,
           kill_after: timeout(),
           batch: %{String.t() => batch()}
         }
 
-  @launch_options [:script, :module, :python, :env, :cd, :init, :start_timeout]
-  @launch_defaults %{python: ["python3"], env: [], cd: nil, init: nil, start_timeout: 300_000}
+  @launch_options ~w(script module python env cd init start_timeout workers spares)a
+  @pool_options ~w(name start shutdown devices max_queue max_queue_bytes kill_after batch)a
+  @launch_defaults %{
+    python: ["python3"],
+    env: [],
+    cd: nil,
+    init: nil,
+    start_timeout: 300_000,
+    workers: 1,
+    spares: 0
+  }
   @most_workers 1_024
+  @bytes {:or, {:range, 0..(2 ** 63 - 1)}, [:infinity]}
 
   @spec new!(keyword()) :: t()
   def new!(opts) do
-    Options.check!(
-      opts,
-      @launch_options ++ ~w(name workers spares devices max_queue kill_after batch)a
-    )
-
+    Options.check!(opts, @launch_options ++ @pool_options)
     launch = Map.merge(@launch_defaults, changes!(Keyword.take(opts, @launch_options)))
     # A worker that starts later must find the same script, even if the node has changed folder.
     launch = %{launch | cd: launch.cd || File.cwd!()}
     launch[:source] || raise ArgumentError, "a pool needs either :script or :module"
-    workers = Options.get!(opts, :workers, 1, :count)
-    spares = Options.get!(opts, :spares, 0, {:or, :count, [0]})
-
-    if workers + spares > @most_workers,
-      do: Options.malformed!("at most #{@most_workers} workers and spares", workers + spares)
+    with {:error, error} <- check_size(launch), do: raise(ArgumentError, error.message)
 
     %{
       name: opts[:name],
       launch: launch,
-      workers: workers,
-      spares: spares,
+      start: Options.get!(opts, :start, :sync, {:in, [:sync, :async]}),
+      shutdown: shutdown!(opts),
       devices: devices!(Keyword.get(opts, :devices)),
       max_queue: Options.get!(opts, :max_queue, 1_024, {:or, :count, [0]}),
+      max_queue_bytes: Options.get!(opts, :max_queue_bytes, 4 * 1024 ** 3, @bytes),
       kill_after: Options.get!(opts, :kill_after, 5_000, :timeout),
       batch:
         pairs!(Keyword.get(opts, :batch, []), ":batch", &{function!(&1), batch!(&2)}) |> Map.new()
     }
   end
+
+  @spec shutdown!(keyword()) :: timeout()
+  def shutdown!(opts), do: Options.get!(opts, :shutdown, 5_000, :timeout)
+
+  @spec check_size(launch()) :: GpuMat.status()
+  def check_size(%{workers: workers, spares: spares}) when workers + spares > @most_workers,
+    do:
+      Call.error(
+        :limit,
+        "expected at most #{@most_workers} workers and spares, got: #{workers + spares}"
+      )
+
+  def check_size(_launch), do: :ok
 
   @doc "The parts of a `t:launch/0` that these options give."
   @spec changes!(keyword()) :: map()
@@ -84,8 +105,14 @@ defmodule GpuMat.Python.Settings do
     do: {:python, Enum.map(command, &text!(&1, ":python"))}
 
   defp change!({:python, interpreter}), do: {:python, [text!(interpreter, ":python")]}
-  defp change!({:cd, folder}), do: {:cd, folder && Path.expand(text!(folder, ":cd"))}
+
+  defp change!({:cd, folder}),
+    do: {:cd, if(folder, do: Path.expand(text!(folder, ":cd")), else: File.cwd!())}
+
+  defp change!({:init, load}) when is_function(load, 0), do: {:init, load}
   defp change!({:init, term}), do: {:init, tap(term, &Codec.check!/1)}
+  defp change!({:workers, count}), do: {:workers, Options.cast!(count, :count, :workers)}
+  defp change!({:spares, count}), do: {:spares, Options.cast!(count, {:or, :count, [0]}, :spares)}
 
   defp change!({:start_timeout, ms}),
     do: {:start_timeout, Options.cast!(ms, :timeout, :start_timeout)}
@@ -101,17 +128,28 @@ defmodule GpuMat.Python.Settings do
   @spec function!(term()) :: String.t()
   def function!(name), do: text!(name, "a function's name")
 
+  @doc "The first of a repeated name counts, as in any keyword list."
+  @spec kwargs!(term()) :: %{String.t() => term()}
+  def kwargs!([]), do: %{}
+
+  def kwargs!(kwargs) do
+    pairs = pairs!(kwargs, ":kwargs", &{text!(&1, "a name in :kwargs"), &2})
+    :maps.from_list(:lists.reverse(pairs))
+  end
+
   defp text!(atom, what) when is_atom(atom) and atom not in [nil, true, false],
     do: text!(Atom.to_string(atom), what)
 
   defp text!(text, what) do
-    if is_binary(text) and text != "" and String.valid?(text) and
-         not String.contains?(text, <<0>>),
-       do: text,
-       else: Options.malformed!("#{what} to be a string", text)
+    if is_binary(text) and text != "" and text?(text),
+      do: text,
+      else: Options.malformed!("#{what} to be a string", text)
   end
 
-  defp pairs!(pairs, what, fun) when is_list(pairs) or is_map(pairs) do
+  defp text?(<<char::utf8, rest::binary>>), do: char != 0 and text?(rest)
+  defp text?(rest), do: rest == ""
+
+  defp pairs!(pairs, what, fun) when is_list(pairs) or (is_map(pairs) and not is_struct(pairs)) do
     Enum.map(pairs, fn
       {key, value} -> fun.(key, value)
       _ -> Options.malformed!("#{what} to be a keyword list or a map", pairs)
@@ -126,13 +164,23 @@ defmodule GpuMat.Python.Settings do
   defp devices!(other), do: Options.malformed!(":devices to be a list of devices", other)
 
   defp batch!(opts) do
-    Options.check!(opts, [:size, :wait, :prepare])
-    prepare = opts[:prepare]
+    Options.check!(opts, [:size, :wait, :prepare, :finish])
 
-    unless prepare == nil or is_function(prepare, 1),
-      do: Options.malformed!(":prepare to be a function of one argument", prepare)
+    %{
+      size: Options.get!(opts, :size, 32, :count),
+      wait: Options.get!(opts, :wait, 0, {:or, :count, [0]}),
+      prepare: callback!(opts, :prepare, 1),
+      finish: callback!(opts, :finish, 2)
+    }
+  end
 
-    size = Options.get!(opts, :size, 32, :count)
-    %{size: size, wait: Options.get!(opts, :wait, 0, {:or, :count, [0]}), prepare: prepare}
+  defp callback!(opts, name, arity) do
+    if opts[name] == nil or is_function(opts[name], arity),
+      do: opts[name],
+      else:
+        Options.malformed!(
+          "#{inspect(name)} to be a function of #{arity} argument(s)",
+          opts[name]
+        )
   end
 end

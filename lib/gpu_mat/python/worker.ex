@@ -6,23 +6,26 @@ defmodule GpuMat.Python.Worker do
   # its output. Once the worker is set up, the pool gets its socket and talks to it directly. This
   # process exits with `{:shutdown, %GpuMat.Error{}}`, which says why, once the worker has ended.
 
-  alias GpuMat.{Error, Native}
+  alias GpuMat.Error
   alias GpuMat.Message.Codec
-  alias GpuMat.Native.Call
-  alias GpuMat.Python.{Log, Settings}
+  alias GpuMat.Python.{Command, Generation, Log, Wire}
   alias GpuMat.Runtime.Config
 
   @typedoc "`functions` are those that the script must have. `name` is for the log."
   @type spec :: %{
-          launch: Settings.launch(),
+          generation: Generation.t(),
           device: GpuMat.device(),
           functions: [String.t()],
           name: String.t(),
           log: Log.t()
         }
 
+  # `spec` is dropped once the worker is ready. `os_pid` is the worker's, and not the launcher's.
+  @enforce_keys [:pool, :port, :marker, :spec, :name, :log]
+  defstruct @enforce_keys ++ [:os_pid, :socket, :failure, stray: ""]
+
   @mark "\x1egpu_mat "
-  # A send never waits, even for a stopped worker. A worker has only one request at a time.
+  # A send never waits, even for a stopped worker. The scheduler bounds what a worker is sent.
   @never_full 0x7FFF_FFFF
   @socket [
     :binary,
@@ -37,7 +40,7 @@ defmodule GpuMat.Python.Worker do
 
   @doc """
   Starts a worker for the calling pool, which is sent `{:started, pid, os_pid}`, then
-  `{:ready, pid, socket}`, and `{:dying, socket}` before it is known how the worker ended.
+  `{:ready, pid, socket, sources}`, and `{:dying, socket}` before it is known how the worker ended.
   """
   @spec start_link(spec()) :: pid()
   def start_link(spec) do
@@ -52,94 +55,34 @@ defmodule GpuMat.Python.Worker do
     :ok
   end
 
+  @doc "Has the worker killed at once. Its process exits with this error."
+  @spec fail(pid(), Error.t()) :: term()
+  def fail(worker, error), do: send(worker, {:fail, error})
+
+  @doc "Gives a starting worker the outcome of its generation's `init` function."
+  @spec init(pid(), {:ok, term()} | {:error, Error.t()}) :: term()
+  def init(worker, {:error, error}), do: fail(worker, error)
+  def init(worker, loaded), do: send(worker, {:init, loaded})
+
   @spec run(pid(), spec()) :: no_return()
   defp run(pool, spec) do
     Process.flag(:trap_exit, true)
-    {limit, name} = {spec.launch.start_timeout, spec.name}
+    {limit, marker} = {spec.generation.launch.start_timeout, Command.marker()}
     if limit != :infinity, do: Process.send_after(self(), {:too_slow, limit}, limit)
 
-    case open_port(spec) do
+    case Command.open(spec.generation, spec.device, marker) do
       {:ok, port} ->
-        loop(%{
+        loop(%__MODULE__{
           pool: pool,
           port: port,
+          marker: marker,
           spec: spec,
-          name: name,
-          log: spec.log,
-          # The worker's, once the launcher has started it.
-          os_pid: nil,
-          socket: nil,
-          failure: nil,
-          stray: ""
+          name: spec.name,
+          log: spec.log
         })
 
       {:error, error} ->
         exit({:shutdown, error})
-    end
-  end
-
-  defp open_port(%{launch: %{python: [python | args], cd: cd} = launch, device: device}) do
-    launcher = Application.app_dir(:gpu_mat, "priv/python/launch.py")
-
-    env =
-      for {name, value} <- Map.new(device_variables(device, launch.env) ++ launch.env),
-          do: {to_charlist(name), value != nil and to_charlist(value)}
-
-    with :ok <- check(cd == nil or File.dir?(cd), "the folder in :cd, #{cd}, does not exist"),
-         :ok <- check_script(launch),
-         executable = find(python, launch),
-         :ok <- check(executable, no_python(python)) do
-      options = [:binary, :exit_status, :stderr_to_stdout, line: 65_536, env: env]
-      options = options ++ [args: args ++ [launcher], cd: cd || File.cwd!()]
-      {:ok, Port.open({:spawn_executable, executable}, options)}
-    end
-  rescue
-    error in [ErlangError, SystemLimitError] ->
-      Call.error(:system, "cannot start #{hd(launch.python)}: #{Exception.message(error)}")
-  end
-
-  defp check(ok, message), do: if(ok, do: :ok, else: Call.error(:unavailable, message))
-
-  defp check_script(%{source: {:script, _}} = launch) do
-    {_, path} = source(launch)
-    advice = "in a release, use Application.app_dir/2 for a file in priv"
-    check(File.regular?(path), "the script #{path} does not exist: #{advice}")
-  end
-
-  defp check_script(_module), do: :ok
-
-  defp source(%{source: {:script, path}, cd: cd}),
-    do: {"script", Path.expand(path, cd || File.cwd!())}
-
-  defp source(%{source: {:module, name}}), do: {"module", name}
-
-  defp find(python, %{cd: cd, env: env}) do
-    name = if python =~ "/", do: Path.expand(python, cd || File.cwd!()), else: python
-    path = Map.new(env)["PATH"] || System.get_env("PATH", "")
-    :os.find_executable(to_charlist(name), to_charlist(path))
-  end
-
-  defp no_python(python),
-    do:
-      "#{python} was not found: install Python 3.11 or later, or name an interpreter with :python"
-
-  defp device_variables(:host, _env), do: [{"GPU_MAT_DEVICE", "host"}]
-  defp device_variables({:cuda, 0}, _env), do: [{"GPU_MAT_DEVICE", "cuda:0"}]
-
-  # The worker sees every GPU that the node does, so that it can open any mat, but its own first.
-  defp device_variables({:cuda, ordinal}, _env) do
-    gpus =
-      case {System.get_env("CUDA_VISIBLE_DEVICES"), Call.run(&Native.driver/1)} do
-        {nil, {:ok, {_, gpus}}} -> Enum.map(0..(length(gpus) - 1), &to_string/1)
-        {visible, _} -> String.split(visible || "", ",", trim: true)
-      end
-
-    case List.pop_at(gpus, ordinal) do
-      {nil, _} ->
-        [{"GPU_MAT_DEVICE", "cuda:#{ordinal}"}]
-
-      {own, others} ->
-        [{"GPU_MAT_DEVICE", "cuda:0"}, {"CUDA_VISIBLE_DEVICES", Enum.join([own | others], ",")}]
     end
   end
 
@@ -162,15 +105,14 @@ defmodule GpuMat.Python.Worker do
           | stray: binary_part(stray, byte_size(stray), -min(byte_size(stray), @kept_output))
         })
 
-      {:tcp, ^socket, "d"} ->
-        if state.failure == nil and :gen_tcp.controlling_process(socket, pool) == :ok,
-          do: send(pool, {:ready, self(), socket})
+      {:init, loaded} ->
+        loop(send_init(put_in(state.spec.generation.init, loaded)))
 
-        # The pool may let go of `init` at a reload, so this process must not keep it.
-        loop(%{state | spec: nil})
+      {:tcp, ^socket, packet} ->
+        loop(set_up(Wire.set_up(packet), state))
 
-      {:tcp, ^socket, "e" <> traceback} ->
-        loop(give_up(state, :python, "#{state.name} cannot start: #{traceback}"))
+      {:fail, error} ->
+        loop(give_up(state, error))
 
       # The worker is exiting in its setup, and a thread of the script may keep it from that.
       {:tcp_closed, ^socket} ->
@@ -178,16 +120,12 @@ defmodule GpuMat.Python.Worker do
         loop(state)
 
       {:too_slow, limit} when state.spec != nil ->
-        loop(
-          give_up(
-            state,
-            :timeout,
-            "#{state.name} did not start in #{limit} ms: raise :start_timeout"
-          )
-        )
+        cause = if state.spec.generation.init == :unloaded, do: ", since :init has not returned"
+        message = "#{state.name} did not start in #{limit} ms#{cause}: raise :start_timeout"
+        loop(give_up(state, %Error{reason: :timeout, message: message}))
 
       {:stop, _grace} when state.os_pid == nil ->
-        kill_command(port)
+        kill_command(state)
         finish("was stopped at its start", state.stray, state)
 
       {:stop, grace} ->
@@ -218,7 +156,7 @@ defmodule GpuMat.Python.Worker do
   defp launcher_gone(how, state) do
     # Killing takes a while, in which the pool must not give this worker a call.
     send(state.pool, {:dying, state.socket})
-    if state.os_pid, do: kill_group(state.os_pid)
+    if state.os_pid, do: Command.kill(state.os_pid, state.marker)
     finish(how, state.stray, state)
   end
 
@@ -229,44 +167,69 @@ defmodule GpuMat.Python.Worker do
 
   # Until the launcher reports, nothing reads our orders: the `:python` command may be stuck. The VM
   # gives each port's program a process group of its own.
-  defp kill_command(port) do
-    with {:os_pid, group} <- Port.info(port, :os_pid), do: kill_group(group)
+  defp kill_command(state) do
+    with {:os_pid, group} <- Port.info(state.port, :os_pid), do: Command.kill(group, state.marker)
   end
-
-  defp kill_group(group) when is_integer(group), do: :os.cmd(~c"kill -KILL -#{group}")
 
   @doc false
   @spec wake(map()) :: no_return()
   def wake(state), do: loop(state)
 
-  defp report("started", text, %{spec: %{launch: launch} = spec} = state) do
-    [os_pid, socket_name] = String.split(text)
-    send(state.pool, {:started, self(), String.to_integer(os_pid)})
+  defp set_up({:ok, sources}, %{socket: socket, pool: pool} = state) do
+    if state.failure == nil and :gen_tcp.controlling_process(socket, pool) == :ok,
+      do: send(pool, {:ready, self(), socket, sources})
 
-    state = %{
-      state
-      | os_pid: String.to_integer(os_pid),
-        name: "#{state.name} (OS pid #{os_pid})"
-    }
+    # The pool may let go of `init` at a reload, so this process must not keep it.
+    %{state | spec: nil}
+  end
 
-    {kind, source} = source(launch)
-    # Each field has a letter before it, so that two zeroes mark only the end.
-    fields = [kind, source, elem(Config.place(), 1) || "" | spec.functions]
+  defp set_up({:error, error}, state),
+    do: give_up(state, %{error | message: "#{state.name} cannot start: #{error.message}"})
 
-    with {:ok, socket} <- :gen_tcp.connect({:local, <<0>> <> socket_name}, 0, @socket),
-         {:ok, init, _handles} <- Codec.encode(launch.init, [ttl: :infinity], []) do
-      :gen_tcp.send(socket, ["i", Enum.map(fields, &["=", &1, 0]), 0, init])
-      %{state | socket: socket}
-    else
-      {:error, %Error{} = error} ->
-        give_up(state, error.reason, "cannot send :init: #{error.message}")
+  # The worker imports the script while `init` is being loaded.
+  defp send_init(%{socket: socket, spec: %{generation: %{init: {:ok, init}}}} = state)
+       when socket != nil do
+    case Codec.encode(init, [ttl: :infinity], []) do
+      {:ok, message, _handles} ->
+        tap(state, fn _ -> :gen_tcp.send(socket, Wire.init(message)) end)
 
-      {:error, reason} ->
-        give_up(state, :worker_down, "cannot connect to #{state.name}: #{reason}")
+      {:error, error} ->
+        give_up(state, %{error | message: "cannot send :init: #{error.message}"})
     end
   end
 
-  defp report("unavailable", text, state), do: give_up(state, :unavailable, text)
+  defp send_init(state), do: state
+
+  defp report("hello", _text, state) do
+    send(state.port, {self(), {:command, Command.greeting(state.spec.generation.launch)}})
+    state
+  end
+
+  defp report("started", text, %{spec: %{generation: generation} = spec} = state) do
+    [os_pid, socket_name] = String.split(text)
+    send(state.pool, {:started, self(), String.to_integer(os_pid)})
+    state = %{state | os_pid: String.to_integer(os_pid), name: "#{state.name} (OS pid #{os_pid})"}
+    {source, socket_dir} = {Command.source(generation.launch), elem(Config.place(), 1) || ""}
+
+    case :gen_tcp.connect({:local, <<0>> <> socket_name}, 0, @socket) do
+      {:ok, socket} ->
+        :gen_tcp.send(
+          socket,
+          Wire.settings(source, generation.sources, spec.functions, socket_dir)
+        )
+
+        send_init(%{state | socket: socket})
+
+      {:error, reason} ->
+        give_up(state, %Error{
+          reason: :worker_down,
+          message: "cannot connect to #{state.name}: #{reason}"
+        })
+    end
+  end
+
+  defp report("unavailable", text, state),
+    do: give_up(state, %Error{reason: :unavailable, message: Log.printable(text)})
 
   defp report("dying", _text, state),
     do: tap(state, fn _ -> send(state.pool, {:dying, state.socket}) end)
@@ -297,9 +260,9 @@ defmodule GpuMat.Python.Worker do
     state
   end
 
-  defp give_up(state, reason, message) do
+  defp give_up(state, error) do
     stop(self(), 0)
-    %{state | failure: state.failure || %Error{reason: reason, message: Log.printable(message)}}
+    %{state | failure: state.failure || error}
   end
 
   defp ended(how, output, state) do

@@ -5,6 +5,8 @@ defmodule GpuMat.Runtime.Deadline do
   @type t :: integer() | :infinity
 
   @least 100
+  # The most that a `receive` can wait.
+  @longest 0xFFFF_FFFF
 
   @doc "The milliseconds that a call waits for another process, unless it is given a `:timeout`."
   @spec default_timeout() :: pos_integer()
@@ -16,7 +18,7 @@ defmodule GpuMat.Runtime.Deadline do
 
   @spec left(t()) :: timeout()
   def left(:infinity), do: :infinity
-  def left(deadline), do: max(deadline - System.monotonic_time(:millisecond), 0)
+  def left(deadline), do: min(max(deadline - System.monotonic_time(:millisecond), 0), @longest)
 
   @doc "The deadline, or #{@least} ms from now if that is later: time for a healthy peer to answer."
   @spec at_least(t()) :: t()

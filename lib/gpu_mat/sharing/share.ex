@@ -74,6 +74,20 @@ defmodule GpuMat.Sharing.Share do
          do: {:ok, built}
   end
 
+  @doc """
+  A read-only mat on the memory of each, which counts as a reader until it is released. Foreign memory
+  is copied.
+  """
+  @spec freeze_all([GpuMat.t()], Deadline.t()) :: Call.result([GpuMat.t()])
+  def freeze_all(mats, deadline) do
+    terms = terms(@default_terms, copy: Placement.memory!([]))
+
+    with {:ok, natives} <- Tree.map_ok(mats, &Mat.to_native/1),
+         nif = &Native.freeze_all(&1, Call.list(natives), &2, Config.place()),
+         {:ok, frozen} <- issue(nif, terms, [], deadline),
+         do: {:ok, for({made, layout} <- frozen, do: Mat.from_native(made, layout))}
+  end
+
   defp handle({_ref, {type, shape, _, _}}, token, terms(access: access)),
     do: %Handle{type: type, shape: shape, access: access, token: token}
 
@@ -124,7 +138,9 @@ defmodule GpuMat.Sharing.Share do
   defp issue(nif, terms, watches, deadline) do
     Watcher.tagging(watches, fn tags ->
       terms = fn -> terms(terms, tags: tags, timeout: Deadline.ms(deadline)) end
-      Pressure.run(&nif.(&1, terms.()), deadline)
+      attempt = fn -> Pressure.run(&nif.(&1, terms.()), deadline) end
+      # An owner's death may be noticed only by asking it. The second attempt copies its mats.
+      with {:error, %{reason: :owner_down}} <- attempt.(), do: attempt.()
     end)
   end
 

@@ -30,7 +30,7 @@ mod wire;
 
 pub use array::{DType, Kind, Layout, MAX_RANK, Tuple, print_python_tuples};
 pub(crate) use buffer::Returns;
-pub use buffer::{Mat, Note, Origin, OwnerWatch, Pin, Receipt, Reference, Stream};
+pub use buffer::{Mat, Note, Origin, OwnerWatch, Pin, Receipt, Reference, Stream, Trace};
 pub use channel::{
     Delivery, Forms, Hub, HubInfo, LoanRequest, Loaned, MAX_CAPACITY, Meta, Name, Notice,
     Publisher, Received, Sink, Subscribe, Subscriber,

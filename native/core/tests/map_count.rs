@@ -27,7 +27,7 @@ fn opens_are_refused_while_the_process_still_has_mappings_and_idle_ones_make_roo
     let terms =
         Terms { access: Access::Read, opens: None, ttl_ms: None, moved: false, tags: vec![] };
     let (site, stream, deadline) = (Site::default(), None, None);
-    let options = ShareOptions { terms, copy: None, site, stream, deadline };
+    let options = ShareOptions { terms, copy: None, also_copy: |_| false, site, stream, deadline };
     let share = |_| {
         let mat = owner.allocate(wanted.as_ref().unwrap(), None, Wait::Yes).unwrap();
         owner.share(&mat, &options, Wait::Yes).unwrap().wait().unwrap()

@@ -34,6 +34,7 @@ fn share(owner: &'static Node, mat: &Mat) -> Result<Handle> {
             &ShareOptions {
                 terms,
                 copy: None,
+                also_copy: |_| false,
                 site: Site::default(),
                 stream: None,
                 deadline: None,

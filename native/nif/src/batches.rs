@@ -57,6 +57,25 @@ fn share_all<'a>(
     })
 }
 
+/// `{made, layout}` for each mat.
+#[rustler::nif]
+fn freeze_all<'a>(
+    env: Env<'a>,
+    tag: Term<'a>,
+    mats: Term<'a>,
+    offer: Offer<'a>,
+    place: Place<'a>,
+) -> Term<'a> {
+    checked(env, || {
+        let options = offer.options(place)?;
+        Ok(with_list((tag, Orphan::Drop), mats, resource::mat, move |mats, wait| {
+            Ok(node().freeze_all(mats, &options, wait)?.map(|frozen| {
+                Ok(frozen?.into_iter().map(|it| (it.reference, it.layout)).collect::<Vec<_>>())
+            }))
+        }))
+    })
+}
+
 #[rustler::nif]
 fn commit_shares(tag: Term<'_>, uncommitted: ResourceArc<Uncommitted>) -> Term<'_> {
     eventually(tag, Orphan::Drop, move |wait| {

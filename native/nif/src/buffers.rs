@@ -197,6 +197,17 @@ fn has_remote_owner(reference: Term<'_>) -> bool {
     resource::reference(reference).is_ok_and(|it| node().has_remote_owner(&it))
 }
 
+#[rustler::nif]
+fn is_made_by_caller(env: Env<'_>, reference: Term<'_>) -> bool {
+    let note = resource::reference(reference).ok().and_then(|it| it.note());
+    note.as_ref().and_then(Maker::of).is_some_and(|maker| maker.pid == env.pid())
+}
+
+#[rustler::nif]
+fn keeps_much_more(mat: Term<'_>) -> bool {
+    resource::mat(mat).is_ok_and(|mat| mat.keeps_much_more())
+}
+
 /// The bytes that the reference spanned, or nil if it was released already.
 #[rustler::nif]
 fn release<'a>(env: Env<'a>, tag: Term<'a>, reference: Term<'a>, stream: Term<'a>) -> Term<'a> {

@@ -55,6 +55,7 @@ impl Offer<'_> {
         Ok(ShareOptions {
             terms,
             copy: (copy != atom::nil()).then(|| terms::memory(copy)),
+            also_copy: |_| false,
             site: place.into(),
             stream: streams::decode(stream)?,
             deadline: deadline(timeout_ms),

@@ -6,6 +6,7 @@
 mod batches;
 mod buffers;
 mod call;
+mod cell;
 mod channel;
 mod events;
 mod formats;

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any, Literal, SupportsIndex
 
-from gpu_mat import _native, _options, _settings
+from gpu_mat import _native, _options, _settings, _values
 from gpu_mat._channel import Channel, Subscription
 from gpu_mat._error import Error
 from gpu_mat._native import Mat
@@ -32,6 +32,7 @@ __all__ = [
     "drain",
     "dumps",
     "empty",
+    "for_all",
     "loads",
     "revoke",
     "share",
@@ -141,6 +142,17 @@ def loads(data: bytes | bytearray | memoryview, *, timeout: int | None = 5_000) 
     """
     limit = _options.milliseconds(timeout, "timeout")
     return _native.loads_with_mats(_options.data(data, "a message"), limit, _settings.socket_dir)[0]
+
+
+def for_all(value: object) -> object:
+    """Marks a value in a batched function's result as one that every caller gets whole.
+
+    It must not depend on the batch's rows. In any other result or message it is just the value.
+
+    >>> loads(dumps({"version": for_all("v2")}))
+    {'version': 'v2'}
+    """
+    return _values.ForAll(value)
 
 
 def revoke(handle: bytes | bytearray | memoryview, *, timeout: int | None = 5_000) -> None:

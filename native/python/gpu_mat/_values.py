@@ -8,6 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 
+@dataclasses.dataclass(frozen=True)
+class ForAll:
+    """The result of `gpu_mat.for_all`."""
+
+    value: object
+
+
 def plain(value: Any) -> tuple[object, bool]:
     """What to send in the value's place, and whether that is an array."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
@@ -21,13 +28,22 @@ def plain(value: Any) -> tuple[object, bool]:
         return value.detach() if value.requires_grad else value, True
     if isinstance(value, scalar):
         return _number(value), False
-    if isinstance(value, Mapping):
-        return dict(value.items()), False
+    if isinstance(value, ForAll):
+        return value.value, False
+    if (named := fields(value)) is not None:
+        return named, False
     if _is_array(value):
         return value, True
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {it.name: getattr(value, it.name) for it in dataclasses.fields(value)}, False
     raise TypeError(f"a message has no value of type {type(value).__name__}")
+
+
+def fields(value: Any) -> dict[Any, Any] | None:
+    """What is sent for a mapping or a dataclass. None for any other value."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and not _is_array(value):
+        return {it.name: getattr(value, it.name) for it in dataclasses.fields(value)}
+    return None
 
 
 def check_keys(mapping: Mapping[object, object]) -> None:

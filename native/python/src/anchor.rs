@@ -7,6 +7,7 @@ use gpu_mat_core::{Allocation, Device, Wait};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
+use crate::read_only;
 use crate::runtime::{OrRaise, blocking, is_exiting, node, soon, with_room};
 
 /// Releases the mat's reference when dropped. That needs no GIL and never waits, because a DLPack
@@ -21,9 +22,10 @@ pub struct Axes {
 }
 
 impl Anchor {
-    /// The first element's address, once our own work on it is done.
+    /// The first element's address, for another library, once our own work on it is done.
     pub fn address(&self, py: Python<'_>) -> PyResult<u64> {
         let node = node()?;
+        read_only::guard(&self.0);
         soon(py, |wait| node.address(&self.0, true, None, wait)).or_raise()
     }
 

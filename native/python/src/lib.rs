@@ -8,9 +8,11 @@ mod mat;
 mod message;
 mod process;
 mod protocols;
+mod read_only;
 mod runtime;
 mod sharing;
 mod types;
+mod worker;
 
 #[pyo3::pymodule]
 mod _native {
@@ -30,4 +32,8 @@ mod _native {
     use crate::message::{dumps, loads_with_mats};
     #[pymodule_export]
     use crate::process::{drain, exiting, gpu_count, set_memory_limit, stats, trim};
+    #[pymodule_export]
+    use crate::read_only::explain_cuda_code;
+    #[pymodule_export]
+    use crate::worker::{Arguments, dumps_result, writable_copy};
 }

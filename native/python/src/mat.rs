@@ -14,7 +14,7 @@ use pyo3::{ffi, intern};
 use crate::anchor::Anchor;
 use crate::protocols::{buffer, cuda_array, dlpack};
 use crate::runtime::{self, OrRaise, blocking, node, soon, with_room};
-use crate::{index, types};
+use crate::{index, read_only, types};
 
 /// An array on a GPU or in shared memory, from `open` or `empty`.
 ///
@@ -61,11 +61,15 @@ pub fn allocate(
 
 impl Mat {
     pub fn new(mat: gpu_mat_core::Mat) -> Self {
+        Self::anchored(Arc::new(Anchor(mat)))
+    }
+
+    pub fn anchored(anchor: Arc<Anchor>) -> Self {
         Self {
-            layout: mat.layout.clone(),
-            device: mat.reference.device(),
-            access: mat.reference.access(),
-            anchor: Mutex::new(Some(Arc::new(Anchor(mat)))),
+            layout: anchor.0.layout.clone(),
+            device: anchor.0.reference.device(),
+            access: anchor.0.reference.access(),
+            anchor: Mutex::new(Some(anchor)),
             anchor_for_life: OnceLock::new(),
         }
     }
@@ -94,6 +98,11 @@ impl Mat {
     /// Undoes `give_up`, after a move has failed.
     pub fn restore(&self, anchor: Arc<Anchor>) {
         *self.slot() = Some(anchor);
+    }
+
+    /// Another mat on the same elements.
+    pub fn duplicate(&self) -> PyResult<Self> {
+        self.view(self.layout.clone())
     }
 
     fn view(&self, layout: Layout) -> PyResult<Self> {
@@ -252,8 +261,17 @@ impl Mat {
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let typestr = cuda_array::typestr(self.device, self.layout.dtype())?;
-        let anchor = self.anchor()?;
-        cuda_array::export(py, &anchor, typestr).inspect(|_| _ = self.anchor_for_life.set(anchor))
+        let own = self.anchor()?;
+        let anchor = match self.anchor_for_life.get() {
+            Some(exported) => exported.clone(),
+            None if read_only::needs_copy(&own.0) => {
+                read_only::note_copy(py, &own.0)?;
+                own.copy(py, self.device)?
+            }
+            None => own,
+        };
+        // Another thread may have made its own copy meanwhile.
+        cuda_array::export(py, self.anchor_for_life.get_or_init(|| anchor), typestr)
     }
 
     unsafe fn __getbuffer__(

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+use crate::read_only;
 use crate::runtime::{OrRaise, begin_exit, blocking, deadline, node, resolve};
 
 /// Runs from `atexit`. Waits for the core's threads, which must not call CUDA while it shuts down.
@@ -9,6 +10,7 @@ use crate::runtime::{OrRaise, begin_exit, blocking, deadline, node, resolve};
 pub fn exiting(py: Python<'_>) {
     if let Some(node) = begin_exit() {
         blocking(py, || node.settle());
+        read_only::explain_at_exit(py);
     }
 }
 

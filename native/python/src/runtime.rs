@@ -61,6 +61,7 @@ impl<T> OrRaise<T> for Result<T> {
             if error.reason == Reason::Argument {
                 return PyValueError::new_err(error.message);
             }
+            let error = crate::read_only::explained(error);
             Error::new_err((error.reason.public().name(), error.message, error.cuda_code))
         })
     }

@@ -19,10 +19,11 @@ use crate::runtime::{
 
 /// The options of `share` and `dumps`, as `_options.offer` gives them.
 pub struct Offer {
-    terms: Terms,
-    memory: Memory,
-    stream: Option<u64>,
-    timeout_ms: Option<u64>,
+    pub terms: Terms,
+    pub memory: Memory,
+    pub also_copy: fn(&gpu_mat_core::Mat) -> bool,
+    pub stream: Option<u64>,
+    pub timeout_ms: Option<u64>,
 }
 
 impl FromPyObject<'_, '_> for Offer {
@@ -36,6 +37,7 @@ impl FromPyObject<'_, '_> for Offer {
         Ok(Self {
             terms,
             memory: if vmm { Memory::Vmm } else { Memory::Default },
+            also_copy: |_| false,
             stream,
             timeout_ms,
         })
@@ -79,6 +81,7 @@ pub fn share_then<'py, T>(
     let options = ShareOptions {
         terms: offer.terms.clone(),
         copy: Some(offer.memory),
+        also_copy: offer.also_copy,
         site: site(socket_dir),
         stream: held.stream.clone(),
         deadline,
@@ -87,7 +90,11 @@ pub fn share_then<'py, T>(
         Ok(promise) => resolve(py, promise),
         Err(error) => Ok(Err(error)),
     };
-    let mut shares = with_room_until(py, deadline, attempt)?;
+    // An owner's death may be noticed only by asking it. The second attempt copies its mats.
+    let mut shares = with_room_until(py, deadline, || match attempt()? {
+        Err(error) if error.reason == Reason::OwnerDown => attempt(),
+        outcome => Ok(outcome),
+    })?;
     let built = build(shares.handles())?;
     // Ctrl-C during the wait for the GPU would otherwise be raised after the commit.
     py.check_signals()?;

@@ -62,6 +62,9 @@ pub(crate) struct Forward<'a> {
 
 /// Another process whose buffers we have opened.
 pub(crate) trait RemoteOwner: Send + Sync {
+    /// Whether the owner is known to have died.
+    fn is_down(&self) -> bool;
+
     /// Resolves when the owner can see all that we have sent, or has been found stalled.
     fn flushed(&self) -> Promise<()>;
 

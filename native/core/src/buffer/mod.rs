@@ -24,5 +24,5 @@ pub(crate) use lease::{Forward, Lease, RemoteOwner};
 pub(crate) use order::Scope;
 pub use receipt::{Receipt, Returns};
 pub(crate) use reference::Use;
-pub use reference::{Mat, Pin, Reference};
+pub use reference::{Mat, Pin, Reference, Trace};
 pub use stream::Stream;

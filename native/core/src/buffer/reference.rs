@@ -4,13 +4,16 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
 use super::grant::{Grant, Origin};
-use super::heap::{Buffer, Note};
+use super::heap::{Buffer, Note, Source};
 use super::lease::Lease;
 use crate::memory::{Device, Span};
 use crate::os::fork;
 use crate::os::locks::{Condvar, Mutex, MutexGuard};
 use crate::os::threads::{COLLECTOR, REAPER};
 use crate::{Access, Handle, Layout, Reason, Result, Wait};
+
+/// The largest buffer that a small part of it may keep alive.
+const MOST_KEPT_BY_A_PART: u64 = 4 << 20;
 
 /// The right to use a buffer. Clones are the same reference; dropping the last one releases it,
 /// later and on another thread.
@@ -52,6 +55,12 @@ impl Mat {
     /// caller has made and nobody else has seen.
     pub fn address(&self) -> Result<u64> {
         self.acquire().map(|(_, span)| span.address)
+    }
+
+    /// Whether this is under half of a large buffer, all of which it keeps alive.
+    pub fn keeps_much_more(&self) -> bool {
+        let whole = self.reference.acquire().map_or(0, |using| using.buffer().len);
+        whole > MOST_KEPT_BY_A_PART && self.layout.bytes() < whole / 2
     }
 
     /// A new grant on just this view, with the same access.
@@ -122,6 +131,30 @@ impl Reference {
     /// The size of its bounds, unless it is released.
     pub fn bytes(&self) -> Option<u64> {
         self.state().ok()?.grant.as_ref().map(|grant| grant.window.end - grant.window.start)
+    }
+
+    /// Whether a write through the memory's address would fault. Only another process's memory is
+    /// mapped that way, and the driver cannot do it for an IPC handle.
+    pub fn is_write_protected(&self) -> bool {
+        let protects = |buffer: &Buffer| {
+            matches!(buffer.source, Source::Mapped(_)) && buffer.imported_as().is_none()
+        };
+        self.access() == Access::Read && self.acquire().is_ok_and(|using| protects(using.buffer()))
+    }
+
+    /// Whether this process has no other reference to the buffer.
+    pub fn is_sole(&self) -> bool {
+        self.acquire().is_ok_and(|using| using.buffer().references() == 1)
+    }
+
+    /// What was noted when this process allocated the buffer.
+    pub fn note(&self) -> Option<Note> {
+        self.acquire().ok()?.buffer().note.clone()
+    }
+
+    /// Follows this reference and those that are derived from it, without keeping any of them.
+    pub fn trace(&self) -> Result<Trace> {
+        self.acquire().map(|using| Trace(Arc::downgrade(&using.grant)))
     }
 
     fn state(&self) -> Result<MutexGuard<'_, State>> {
@@ -220,6 +253,16 @@ impl Drop for Count {
         if state.uses == 0 {
             inner.idle.notify_all();
         }
+    }
+}
+
+/// See [`Reference::trace`].
+pub struct Trace(Weak<Grant>);
+
+impl Trace {
+    /// Whether the reference, its views and their GPU work have all ended.
+    pub fn has_ended(&self) -> bool {
+        self.0.strong_count() == 0
     }
 }
 

@@ -257,6 +257,10 @@ impl Connection {
 }
 
 impl RemoteOwner for Connection {
+    fn is_down(&self) -> bool {
+        self.state.lock().failure.as_ref().is_some_and(|error| error.reason == Reason::OwnerDown)
+    }
+
     fn flushed(&self) -> Promise<()> {
         if !self.socket.is_catching_up() {
             return Promise::ready(());

@@ -65,7 +65,8 @@ impl Node {
         let terms =
             Terms { access: Access::Read, opens: None, ttl_ms: None, moved: false, tags: vec![] };
         let (site, stream) = (Site::default(), stream.cloned());
-        let options = ShareOptions { terms, copy: None, site, stream, deadline };
+        let options =
+            ShareOptions { terms, copy: None, also_copy: |_| false, site, stream, deadline };
         Ok(self
             .share_all(std::slice::from_ref(frame), &options, wait)?
             .map(|shares| shares.map(drop)))

@@ -216,6 +216,11 @@ impl Node {
         reference.acquire()?.buffer().settle(Scope::All, stream, wait)
     }
 
+    /// Waits for everything that this process has queued on a device, foreign work included.
+    pub fn synchronize_device(&self, device: Device) -> Result<()> {
+        device.backend()?.synchronize()
+    }
+
     /// Must come before a write to a mat that another process owns. If the mat has been shared
     /// for reading since its last write, this asks the owner whether the readers have gone.
     pub fn resume(

@@ -25,7 +25,7 @@ use crate::{Collected, Event, Limits, Result};
 ///
 /// let terms = Terms { access: Access::Read, opens: None, ttl_ms: None, moved: false, tags: vec![] };
 /// let (site, stream, deadline) = Default::default();
-/// let options = ShareOptions { terms, copy: None, site, stream, deadline };
+/// let options = ShareOptions { terms, copy: None, also_copy: |_| false, site, stream, deadline };
 /// let bytes = owner.share(&mat, &options, Wait::Yes)?.wait()?.bytes().to_vec();
 ///
 /// let opened = holder.open(Handle::parse(&bytes)?, OpenOptions::default()).wait()?;

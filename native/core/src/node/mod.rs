@@ -4,6 +4,7 @@ mod buffers;
 mod channels;
 mod data;
 mod facade;
+mod freezing;
 mod handles;
 mod loading;
 mod pointers;

@@ -13,16 +13,20 @@ use crate::buffer::{Buffer, BufferId, Forward, Mat, Origin, Reference, Source, U
 use crate::os::threads::{COLLECTOR, WORKERS};
 use crate::owner::{Issue, LOCAL, listen};
 use crate::wire::reference_tag;
-use crate::{Device, Handle, Layout, Memory, Promise, Reason, Result, Site, Stream, Terms, Wait};
+use crate::{
+    Access, Device, Handle, Layout, Memory, Promise, Reason, Result, Site, Stream, Terms, Wait,
+};
 
 /// How to share.
 #[derive(Clone)]
 pub struct ShareOptions {
     /// What the handle allows.
     pub terms: Terms,
-    /// The kind of memory that foreign memory is copied to, which is the only way to share it.
-    /// `None` refuses foreign memory.
+    /// The kind of memory for what can be shared only as a copy: foreign memory, and a mat whose
+    /// owner has died. `None` refuses those.
     pub copy: Option<Memory>,
+    /// Chooses further mats to be shared as copies in that memory.
+    pub also_copy: fn(&Mat) -> bool,
     /// Where peers find this process.
     pub site: Site,
     /// Where any foreign work on the memory is.
@@ -46,7 +50,7 @@ struct Item {
     using: Use,
     /// Its offset counts from the buffer's start.
     layout: Layout,
-    /// What is shared in its place, if the mat is foreign memory.
+    /// What is shared in its place, if it goes as a copy.
     copy: Option<Mat>,
 }
 
@@ -159,8 +163,8 @@ impl Node {
         shares.now().map_or_else(Ok, |shares| shares.map(Promise::ready))
     }
 
-    /// Checks a mat, waits for foreign work on devices not yet `waited` for, and queues the copy of
-    /// foreign memory.
+    /// Checks a mat, waits for foreign work on devices not yet `waited` for, and queues the mat's
+    /// copy if it goes as one.
     fn prepare(
         &'static self,
         mat: &Mat,
@@ -176,14 +180,19 @@ impl Node {
                 Reason::ReadOnly.because("a read-only mat cannot be shared for writing, or moved")
             );
         }
-        if !matches!(buffer.source, Source::Mapped(_)) {
+        let is_foreign = matches!(buffer.source, Source::Borrowed(_));
+        // A copy would lose the writes that a write handle is for.
+        let is_orphan = options.terms.access == Access::Read
+            && using.lease().and_then(|it| it.remote_owner()).is_some_and(|it| it.is_down());
+        let memory = options.copy.filter(|_| is_foreign || is_orphan || (options.also_copy)(mat));
+        if memory.is_some() || !is_remote(&using) {
             listen(self.owner, &options.site, wait)?;
         }
         Stream::check(stream, &[buffer.device])?;
         buffer.finish_foreign_once(stream, waited, wait)?;
-        let copy = match (&buffer.source, options.copy) {
-            (Source::Own(_) | Source::Mapped(_), _) => None,
-            (Source::Borrowed(_), Some(memory)) => {
+        let copy = match memory {
+            None if !is_foreign => None,
+            Some(memory) => {
                 wait.allowed()?;
                 let wanted = Allocation { memory, ..Allocation::like(&mat.layout, buffer.device)? };
                 // A copy on a named stream does not wait for foreign work again, nor for itself.
@@ -191,7 +200,7 @@ impl Node {
                 let stream = Stream::on(stream, buffer.device).unwrap_or(&own);
                 Some(self.clone_into_new(mat, &wanted, Some(stream))?)
             }
-            (Source::Borrowed(_), None) => {
+            None => {
                 return Err(Reason::NotExportable.because(
                         "borrowed memory can be shared only as a copy, since its real owner could free it",
                     ));
@@ -212,7 +221,7 @@ impl Node {
         // `revoke_shared_from` finds these handles by this tag. An allocated mat needs none,
         // since its handles are found by their buffer.
         terms.tags.extend((using.origin != Origin::Allocated).then(|| reference_tag(using.id)));
-        if let Some(lease) = using.lease() {
+        if let Some(lease) = using.lease().filter(|_| copy.is_none()) {
             // The owner would refuse to move one view while we hold the others.
             terms.moved &= sibling == Sibling::None;
             let (buffer, callers_tags) = (using.buffer(), &options.terms.tags[..]);

@@ -32,16 +32,7 @@ pub fn dumps<'py>(
     offer: Offer,
     socket_dir: Option<PathBuf>,
 ) -> PyResult<Bound<'py, PyBytes>> {
-    let (py, mut draft) = (value.py(), Draft::default());
-    if let Err(error) = draft.value(value, Place { offer: Some(&offer), depth: 0, is_key: false }) {
-        return Err(locate(py, error, &draft.failed_at));
-    }
-    share_then(py, &draft.sources, &offer, socket_dir, |handles| {
-        Ok(match draft.gaps[..] {
-            [] => PyBytes::new(py, draft.bytes.as_slice()),
-            _ => PyBytes::new(py, draft.fill(handles).as_slice()),
-        })
-    })
+    Draft::of(value, &offer)?.finish(value.py(), &offer, socket_dir)
 }
 
 /// The message for a value that has no arrays.
@@ -63,11 +54,11 @@ enum Gap {
 
 /// A message without its handles. Writing to a `ByteBuf` cannot fail.
 #[derive(Default)]
-struct Draft<'py> {
+pub struct Draft<'py> {
     bytes: ByteBuf,
     /// Each with its position in `bytes`.
     gaps: Vec<(usize, Gap)>,
-    sources: Vec<Source<'py>>,
+    pub sources: Vec<Source<'py>>,
     values: usize,
     /// At least the size of the finished message.
     size: usize,
@@ -94,6 +85,29 @@ fn check(limit: Limit, amount: usize) -> PyResult<()> {
 }
 
 impl<'py> Draft<'py> {
+    pub fn of(value: &Bound<'py, PyAny>, offer: &Offer) -> PyResult<Self> {
+        let mut draft = Self::default();
+        match draft.value(value, Place { offer: Some(offer), depth: 0, is_key: false }) {
+            Ok(()) => Ok(draft),
+            Err(error) => Err(locate(value.py(), error, &draft.failed_at)),
+        }
+    }
+
+    /// Shares the arrays, and gives the message.
+    pub fn finish(
+        &self,
+        py: Python<'py>,
+        offer: &Offer,
+        socket_dir: Option<PathBuf>,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        share_then(py, &self.sources, offer, socket_dir, |handles| {
+            Ok(match self.gaps[..] {
+                [] => PyBytes::new(py, self.bytes.as_slice()),
+                _ => PyBytes::new(py, self.fill(handles).as_slice()),
+            })
+        })
+    }
+
     fn value(&mut self, value: &Bound<'py, PyAny>, place: Place<'_>) -> PyResult<()> {
         static PLAIN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         if self.scalar(value)? {

@@ -17,7 +17,7 @@ use pyo3::types::PyDict;
 use super::array::{self, Array};
 use crate::anchor::{Anchor, Axes};
 use crate::runtime::{OrRaise, blocking};
-use crate::types;
+use crate::{read_only, types};
 
 pub fn device(device: Device) -> DLDevice {
     match device {
@@ -54,7 +54,11 @@ pub fn export<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let source = anchor.0.reference.device();
     let target = request.device().map_or(Ok(source), requested)?;
-    let copied = request.copy() == Some(true) || target != source;
+    let protects = request.copy().is_none() && target == source && read_only::needs_copy(&anchor.0);
+    if protects {
+        read_only::note_copy(py, &anchor.0)?;
+    }
+    let copied = protects || request.copy() == Some(true) || target != source;
     if copied && request.copy() == Some(false) {
         return Err(PyBufferError::new_err(format!(
             "the mat is on {source}, and cannot reach {target} with copy=False"

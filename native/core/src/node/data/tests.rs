@@ -65,7 +65,7 @@ fn share(node: &'static Node, mat: &Mat, access: Access) -> Handle {
 fn share_or_move(node: &'static Node, mat: &Mat, access: Access, moved: bool) -> Handle {
     let terms = Terms { access, opens: NonZero::new(1), ttl_ms: None, moved, tags: vec![] };
     let (site, stream, deadline) = Default::default();
-    let options = ShareOptions { terms, copy: None, site, stream, deadline };
+    let options = ShareOptions { terms, copy: None, also_copy: |_| false, site, stream, deadline };
     node.share(mat, &options, Wait::Yes).unwrap().wait().unwrap()
 }
 

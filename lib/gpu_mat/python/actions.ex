@@ -1,0 +1,152 @@
+defmodule GpuMat.Python.Actions do
+  @moduledoc false
+  # Carries out the scheduler's actions in the pool's server, and keeps what that takes: the batches'
+  # processes, the monitors of callers, and the open spans. Nothing here waits.
+
+  alias GpuMat.Memory.Buffer
+  alias GpuMat.Message.Codec
+  alias GpuMat.Python.{Batch, Call, Events, Job, Roster, Scheduler, Wire}
+  alias GpuMat.Sharing.Share
+
+  @type t :: %__MODULE__{}
+
+  # `batches` has each job's process, and `jobs` each such process's job. A batched call is `young`,
+  # then `older`, and only then gets a monitor: most have ended by then, and a monitor costs as much
+  # as the rest of the call.
+  defstruct batches: %{},
+            jobs: %{},
+            spans: %{},
+            monitors: %{},
+            young: [],
+            older: [],
+            aging?: false
+
+  @age 50
+
+  @doc "Has the pool sent `{{:caller, id}, _, _, _, _}` if this call's caller exits."
+  @spec watch(t(), Call.t()) :: t()
+  def watch(state, %{kind: :batch} = call),
+    do: keep_aging(%{state | young: [{call.id, call.caller} | state.young]})
+
+  def watch(state, call), do: monitor({call.id, call.caller}, state)
+
+  @doc "The pool calls this when it is sent `:age`."
+  @spec age(t(), Scheduler.t()) :: t()
+  def age(state, scheduler) do
+    waiting = for {id, _} = it <- state.older, Scheduler.has?(scheduler, id), do: it
+
+    state =
+      Enum.reduce(waiting, %{state | young: [], older: state.young, aging?: false}, &monitor/2)
+
+    if state.older == [], do: state, else: keep_aging(state)
+  end
+
+  defp keep_aging(%{aging?: true} = state), do: state
+
+  defp keep_aging(state) do
+    Process.send_after(self(), :age, @age)
+    %{state | aging?: true}
+  end
+
+  defp monitor({id, caller}, state) do
+    monitor = :erlang.monitor(:process, caller, tag: {:caller, id})
+    %{state | monitors: Map.put(state.monitors, id, monitor)}
+  end
+
+  @doc "A batch's process has exited. Gives its job, unless that was aborted."
+  @spec batch_exited(t(), pid()) :: {Job.id() | nil, t()}
+  def batch_exited(state, pid) do
+    {job, jobs} = Map.pop(state.jobs, pid)
+    {job, %{state | jobs: jobs, batches: Map.delete(state.batches, job)}}
+  end
+
+  @doc "Any action but `:kill` and `:drained`, which are the roster's."
+  @spec perform(Scheduler.action(), t(), Roster.t()) :: t()
+  def perform({:prepare, job}, state, roster) do
+    pid = Batch.start_link(job, roster.settings.batch[job.function])
+
+    %{
+      state
+      | batches: Map.put(state.batches, job.id, pid),
+        jobs: Map.put(state.jobs, pid, job.id)
+    }
+  end
+
+  # A batch's process takes its handles with it.
+  def perform({:abort, job}, state, _roster) do
+    {pid, batches} = Map.pop(state.batches, job)
+    if pid, do: Process.exit(pid, :kill)
+    %{state | batches: batches, jobs: Map.delete(state.jobs, pid)}
+  end
+
+  def perform({:run, job}, state, roster) do
+    # If the send fails the worker is dead, and its exit will fail the job.
+    :gen_tcp.send(roster.members[job.worker].socket, Wire.request(job))
+
+    if Events.enabled?(),
+      do: %{state | spans: Map.put(state.spans, job.id, start_span(job, roster))},
+      else: state
+  end
+
+  def perform({:ran, job, result}, state, _roster) do
+    {span, spans} = Map.pop(state.spans, job)
+    Events.stop(span, result)
+    %{state | spans: spans}
+  end
+
+  def perform({:forget, _calls}, %{monitors: none} = state, _roster) when none == %{}, do: state
+
+  def perform({:forget, calls}, state, _roster) do
+    Enum.reduce(calls, state, fn call, state ->
+      {monitor, monitors} = Map.pop(state.monitors, call.id)
+      if monitor, do: Process.demonitor(monitor)
+      %{state | monitors: monitors}
+    end)
+  end
+
+  def perform(action, state, roster) do
+    effect(action, state, roster)
+    state
+  end
+
+  defp effect({:answer, to, answer}, _state, _roster), do: send(to, {to, answer})
+
+  defp effect({:dequeued, calls, result}, _state, _roster),
+    do: for(%{span: span} when span != nil <- calls, do: Events.stop(span, result))
+
+  defp effect({:deliver, job, message, generation}, state, roster),
+    do: Batch.deliver(state.batches[job], message, generation, roster.goal.number)
+
+  defp effect({order, worker, job}, _state, roster) when order in [:next, :cancel] do
+    with %{socket: socket} <- roster.members[worker],
+         do: :gen_tcp.send(socket, Wire.order(order, job))
+  end
+
+  defp effect({:alarm, time}, _state, _roster),
+    do: Process.send_after(self(), :tick, time, abs: true)
+
+  # These two may wait, for the GPU or for a stopped worker, so the server leaves them to others.
+
+  defp effect({:release, calls}, _state, _roster) do
+    frozen = Enum.map(calls, & &1.frozen)
+    spawn(fn -> Buffer.release_all(frozen, []) end)
+  end
+
+  defp effect({:revoke, message}, _state, _roster) do
+    spawn(fn ->
+      with {:ok, [_ | _] = handles} <- Codec.handles(message), do: Share.revoke_all(handles, [])
+    end)
+  end
+
+  defp start_span(%Job{calls: calls} = job, roster) do
+    rows = Enum.reduce(calls, 0, &(&1.rows + &2))
+
+    Events.start(:run, %{
+      pool: roster.settings.name || self(),
+      function: job.function,
+      batch_size: min(rows, hd(calls).size),
+      calls: length(calls),
+      metadata: Enum.map(calls, & &1.metadata)
+    })
+  end
+end

@@ -1,0 +1,76 @@
+"""Imports the user's script, and runs its functions, coroutines and generators."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import AsyncIterable, Callable, Generator
+from types import ModuleType
+from typing import Any
+
+from gpu_mat._worker.sources import Sources
+
+
+def load(kind: str, source: str, sources: Sources) -> ModuleType:
+    """`kind` is "script" for a file's path, or "module" for a name."""
+    sys.argv[:] = [source]
+    sys.path.insert(0, sources.folder)
+    if kind == "script":
+        return _import_script(source, sources)
+    try:
+        return importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        error.add_note(f"Install it for {sys.executable}, or set the pool's python:, cd: or env:")
+        raise
+
+
+def _import_script(path: str, sources: Sources) -> ModuleType:
+    """Imports it by its own name, so that its guard does not run and child processes can find it."""
+    name = os.path.splitext(os.path.basename(path))[0]
+    if name in sys.modules or "." in name:
+        name = "__gpu_mat_script__"
+    spec = sources.spec(name, path)
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def function(module: ModuleType, name: str) -> Callable[..., Any]:
+    found: Callable[..., Any] | None = getattr(module, name, None)
+    if found is not None and callable(found):
+        return found
+    own = [it for it, value in vars(module).items() if inspect.isfunction(value) and it[0] != "_"]
+    raise AttributeError(
+        f"{getattr(module, '__file__', module.__name__)} has no function {name!r}. "
+        f"Define it at the top level, or call one of: {', '.join(own) or '(none)'}"
+    )
+
+
+def finished(result: Any) -> Any:
+    """Runs a coroutine to its end."""
+    if inspect.iscoroutine(result):
+        return _event_loop().run(result)
+    return result
+
+
+@functools.cache
+def _event_loop() -> Any:
+    """One for the worker's life, since clients and locks stay bound to the loop that they began on."""
+    return importlib.import_module("asyncio").Runner()
+
+
+def synchronous(source: AsyncIterable[Any]) -> Generator[Any, None, None]:
+    items, end = aiter(source), object()
+
+    async def step() -> Any:
+        return await anext(items, end)
+
+    try:
+        while (item := _event_loop().run(step())) is not end:
+            yield item
+    finally:
+        if inspect.isasyncgen(items):
+            _event_loop().get_loop().run_until_complete(items.aclose())
