@@ -241,26 +241,33 @@ def has_ended(worker: int) -> bool:
     return False
 
 
-def kill_orphans() -> None:
+def children() -> set[int]:
+    found = set()
+    with contextlib.suppress(ChildProcessError):
+        # This raises if there is no child, which spares the search.
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as it:
+                if int(it.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                    found.add(int(pid))
+    return found
+
+
+def kill_orphans(spared: set[int]) -> None:
     """Kills the worker's descendants that had left its process group. Each becomes our child when
     its parent dies."""
     deadline = time.monotonic() + KILLING_SECONDS
-    with contextlib.suppress(ChildProcessError):
-        while time.monotonic() < deadline:
-            if os.waitpid(-1, os.WNOHANG)[0]:
-                continue
-            for pid in filter(str.isdigit, os.listdir("/proc")):
-                with (
-                    contextlib.suppress(OSError, IndexError),
-                    open(f"/proc/{pid}/stat", "rb") as it,
-                ):
-                    if int(it.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                        os.kill(int(pid), signal.SIGKILL)
-            time.sleep(0.002)
+    while (orphans := children() - spared) and time.monotonic() < deadline:
+        for pid in orphans:
+            with contextlib.suppress(PermissionError):
+                os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, os.WNOHANG)
+        time.sleep(0.002)
 
 
-def guard(worker: int, pipes: dict[int, str], dying: int) -> None:
-    """Returns when the worker and its children have ended, and the node knows it."""
+def guard(worker: int, pipes: dict[int, str], dying: int, spared: set[int]) -> None:
+    """Returns when the worker and its children have ended, and the node knows it. `spared` has the
+    children that the :python command had started, such as a relay of our output."""
     output, kill_at, killed = Output(), float("inf"), False
     woken, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake)
@@ -288,7 +295,7 @@ def guard(worker: int, pipes: dict[int, str], dying: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(worker, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-    kill_orphans()
+    kill_orphans(spared)
     for pipe in select.select(list(pipes), [], [], 0)[0]:
         output.add(pipes[pipe], os.read(pipe, 1 << 20))
     how = f"exited with status {status}"
@@ -324,14 +331,15 @@ def main() -> None:
     listener.bind("\0" + name)
     listener.listen()
     pipes = {kind: os.pipe() for kind in ("out", "err", "log")}
-    pulse = Pulse()
+    pulse, spared = Pulse(), children()
     LIBC.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if worker := os.fork():
         listener.close()
         for _, end in pipes.values():
             os.close(end)
         report("started", f"{worker} {name}".encode())
-        return guard(worker, {end: kind for kind, (end, _) in pipes.items()}, pulse.watch())
+        ends = {end: kind for kind, (end, _) in pipes.items()}
+        return guard(worker, ends, pulse.watch(), spared)
 
     pulse.start()
     os.setpgid(0, 0)

@@ -113,7 +113,8 @@ defmodule GpuMat.DeathTest do
         churn({2_097_152})
         assert GpuMat.download!(mat) == bytes
         assert reason(GpuMat.open(unopened)) == :owner_down
-        assert reason(GpuMat.share(mat)) == :owner_down
+        assert reason(GpuMat.share(mat, copy: :never)) == :owner_down
+        assert read!(GpuMat.share!(mat)) == GpuMat.download!(mat)
         assert GpuMat.revoke(unopened) == :ok
 
         late = GpuMat.monitor(mat)

@@ -313,6 +313,89 @@ defmodule GpuMat.PythonFaultsTest do
     open.()
   end
 
+  test "{:distributed, name} avoids pools that have no worker or are stopping", %{tmp_dir: dir} do
+    {b, name, flag} = {Peer.start(), {:distributed, Model}, Path.join(dir, "broken")}
+    [far] = os_pids(start_on(b, name: Model))
+    eventually(fn -> Python.ready?(name) end)
+    pool = start_pool(name: Model, init: %{unless: flag}, shutdown: 50_000)
+    call = fn -> Python.call(name, :pid, [], timeout: 50_000) end
+
+    # This call is queued here when the last worker dies.
+    spawn(fn -> Python.call(pool, :fail, [:loop], timeout: 50_000) end)
+    eventually(fn -> states(pool) == [:busy] end)
+    [queued] = enqueue(pool, [call])
+    File.touch!(flag)
+    signal(hd(os_pids(pool)), "KILL")
+    assert {Task.await(queued), call.()} == {{:ok, far}, {:ok, far}}
+
+    File.rm!(flag)
+    eventually(fn -> Python.ready?(pool) end, System.monotonic_time(:second) + 50)
+    open = occupy(pool, dir)
+    stop = Task.async(fn -> GenServer.stop(pool) end)
+    eventually(fn -> not Python.ready?(pool) end)
+    assert call.() == {:ok, far}
+    open.()
+    Task.await(stop)
+  end
+
+  test "a call whose link is lost runs again only if it has retries", %{tmp_dir: dir} do
+    peers = for _ <- 1..2, do: Peer.start()
+    Enum.each(peers, &start_on(&1, name: Model, kill_after: 0))
+
+    for {retries, runs} <- [{0, "x"}, {1, "xx"}] do
+      Enum.each(peers, &Peer.heal/1)
+      eventually(fn -> Enum.all?(peers, &(states({Model, &1.node}) == [:idle])) end)
+      eventually(fn -> length(:pg.get_members(GpuMat.Python.Pools, Model)) == 2 end)
+      [log, gate] = for name <- ["log", "gate"], do: Path.join(dir, "#{name}#{retries}")
+      opts = [retries: retries, timeout: 50_000]
+      task = Task.async(fn -> Python.call({:distributed, Model}, :note, [log, gate], opts) end)
+      eventually(fn -> File.read(log) == {:ok, "x"} end)
+      Node.disconnect(Enum.find(peers, &(states({Model, &1.node}) == [:busy])).node)
+      File.touch!(gate)
+      assert match?({:ok, _}, Task.await(task)) == retries > 0
+      assert File.read!(log) == runs
+    end
+  end
+
+  test "a stopped node's waiting calls hold up nobody else's, and go on when it does", %{
+    tmp_dir: dir
+  } do
+    {b, test} = {Peer.start(), self()}
+    pool = start_pool(batch: [first: []])
+    open = occupy(pool, dir)
+
+    run(b, fn ->
+      for n <- 1..200, function = if(rem(n, 10) == 0, do: :first, else: :echo) do
+        spawn(fn ->
+          [mat] =
+            Python.call!(pool, function, [[GpuMat.upload!(<<n>>, :u8, {1})]], timeout: 55_000)
+            |> List.flatten()
+
+          send(test, {:answer, n, GpuMat.download!(mat)})
+        end)
+      end
+    end)
+
+    eventually(fn -> Python.info(pool).queued == 200 end)
+    [mine] = enqueue(pool, [fn -> Python.call(pool, :first, [["mine"]], timeout: 10_000) end])
+    Peer.pause(b)
+    open.()
+
+    assert {Task.await(mine, :infinity), Python.call(pool, :square, [3])} ==
+             {{:ok, ["mine"]}, {:ok, 9}}
+
+    Peer.resume(b)
+    for n <- 1..200, do: assert_receive({:answer, ^n, <<^n>>})
+  end
+
+  test "a node of an older version is refused with the reason" do
+    pool = start_pool()
+    proxy = spawn(GpuMat.Python.Remote, :serve, [1, self(), pool, :call, "pid"])
+    assert_receive {:failed, %{reason: :unsupported, message: message}}
+    assert message =~ "older GpuMat"
+    Process.exit(proxy, :kill)
+  end
+
   # The OS pids of the pool's only worker and of some children that it starts.
   defp family(pool) do
     {_results, children} = Python.call!(pool, :family, [], timeout: 50_000)
@@ -324,7 +407,7 @@ defmodule GpuMat.PythonFaultsTest do
     parent
   end
 
-  defp worker_process(pool), do: hd(Map.keys(:sys.get_state(pool).jobs.roster.members))
+  defp worker_process(pool), do: hd(Map.keys(:sys.get_state(pool).roster.members))
 
   # The launcher's output goes through `cat`. Stopping that keeps the output from the node.
   defp start_relayed_pool(dir) do

@@ -84,8 +84,9 @@ defmodule GpuMat.PythonStormTest do
     eventually(fn -> states(pool) == [:idle, :idle] end)
 
     eventually(fn ->
-      assert %{calls: calls, jobs: jobs, ahead: 0} = :sys.get_state(pool).jobs
-      calls == %{} and jobs == %{}
+      %{scheduler: scheduler, actions: actions} = :sys.get_state(pool)
+      assert GpuMat.Python.Scheduler.idle?(scheduler)
+      assert {scheduler.jobs, actions.batches, actions.monitors} == {%{}, %{}, %{}}
     end)
 
     # The worker that answered last gets the stream, so the other is asked next.

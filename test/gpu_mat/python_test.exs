@@ -160,7 +160,95 @@ defmodule GpuMat.PythonPoolTest do
     end
   end
 
+  test "max_queue_bytes bounds the mats and the text that waiting calls hold", %{tmp_dir: dir} do
+    pool = start_pool(max_queue_bytes: 250_000, batch: [first: []])
+    {mat, text} = {GpuMat.new!(:u8, {1, 100_000}), :binary.copy("a", 100_000)}
+    assert Python.call(pool, :echo, [text <> text <> text]) == {:ok, [text <> text <> text]}
+    open = occupy(pool, dir)
+
+    tasks =
+      enqueue(pool, [
+        fn -> Python.call(pool, :echo, [text]) end,
+        fn -> Python.call(pool, :first, [mat]) end
+      ])
+
+    assert Python.info(pool).queued_bytes in 200_000..201_000
+
+    for function <- [:echo, :first], argument <- [mat, [text]] do
+      assert {:error, %{reason: :overloaded} = error} = Python.call(pool, function, [argument])
+      assert error.message =~ ":max_queue_bytes"
+    end
+
+    open.()
+    assert [ok: _, ok: _] = Task.await_many(tasks)
+    assert Python.info(pool).queued_bytes == 0
+  end
+
+  test "a timeout names the pool, the function, and where the time went", %{tmp_dir: dir} do
+    hang = fn _ -> Process.sleep(:infinity) end
+    pool = start_pool(name: Timed, kill_after: :infinity, batch: [first: [prepare: hang]])
+    message = &elem(Python.call(Timed, &1, [&2], timeout: 200), 1).message
+
+    assert message.(:first, [1]) =~
+             "Timed.first timed out after 200 ms, while its batch was in :prepare"
+
+    assert message.(:gate, Path.join(dir, "gate")) =~
+             ~r/Timed.gate timed out after 200 ms, \d+ of them in a worker/
+
+    assert message.(:echo, 1) =~
+             ~r/Timed.echo timed out after 200 ms, \d+ of them in a queue of 1 call/
+
+    File.touch!(Path.join(dir, "gate"))
+    assert_worker_empty(pool)
+  end
+
+  test "the work for a call or an item does not grow with the caller's mailbox" do
+    pool = start_pool(batch: [first: []])
+    mat = GpuMat.new!(:u8, {1})
+
+    work = fn ->
+      {:reductions, before} = Process.info(self(), :reductions)
+
+      for function <- [:echo, :first],
+          _ <- 1..20,
+          do: GpuMat.release_all!(Python.call!(pool, function, [mat]))
+
+      Stream.run(Python.stream(pool, :echo, Enum.to_list(1..50)))
+      elem(Process.info(self(), :reductions), 1) - before
+    end
+
+    # Polling would count as work, and so would the collection of the mailbox.
+    configure(:busy_wait, 0)
+    Process.flag(:message_queue_data, :off_heap)
+    [_, empty] = [work.(), work.()]
+    for _ <- 1..100_000, do: send(self(), :other)
+    assert work.() < empty + 300_000
+  end
+
   describe "a stream" do
+    test "that is not read is ended once others wait and its timeout has passed" do
+      {pool, test} = {start_pool(), self()}
+      stream = Python.stream(pool, :count, [], timeout: 500)
+      hold = fn _ -> send(test, :item) && receive(do: (:go -> :ok)) end
+      reader = Task.async(fn -> assert_raise(GpuMat.Error, fn -> Enum.each(stream, hold) end) end)
+      assert_receive :item
+      # Nobody waits, so it may be slow.
+      eventually(fn -> :sys.get_state(pool).scheduler.stalled != %{} end)
+      send(reader.pid, :go)
+      assert_receive :item
+      assert Python.call(pool, :get, [:closed]) == {:ok, 1}
+      send(reader.pid, :go)
+      assert %{reason: :timeout, message: message} = Task.await(reader)
+      assert message =~ "was not read for 500 ms"
+      assert_worker_empty(pool)
+    end
+
+    test "takes kwargs" do
+      {:ok, pool} = Python.start_link(module: "itertools")
+      assert Enum.take(Python.stream(pool, :count, [], kwargs: [start: 5, step: 2]), 2) == [5, 7]
+      GenServer.stop(pool)
+    end
+
     test "runs at most one item ahead, and is closed when it halts" do
       pool = start_pool()
       items = pool |> Python.stream(:count, []) |> Stream.each(fn _ -> Process.sleep(20) end)

@@ -42,8 +42,9 @@ defmodule Mix.Tasks.Compile.GpuMatNifTest do
       assert File.read!("#{python}/site/gpu_mat/_native.abi3.so") == content
     end
 
-    for source <- Path.wildcard("native/python/gpu_mat/*.py") do
-      assert File.read!("#{python}/site/gpu_mat/#{Path.basename(source)}") == File.read!(source)
+    for source <- Path.wildcard("native/python/gpu_mat/**/*.py") do
+      assert File.read!("#{python}/site/#{Path.relative_to(source, "native/python")}") ==
+               File.read!(source)
     end
 
     # The last extension may not match this library.

@@ -65,7 +65,7 @@ def test_an_array_outlives_its_killed_owner(python, eventually):
     with gpu_mat.open(handle) as mat:
         seen = np.from_dlpack(mat)
     owner.kill()
-    assert reason(gpu_mat.share, seen) == "owner_down"
+    assert gpu_mat.open(gpu_mat.share(seen)).tobytes() == seen.tobytes()
     assert reason(gpu_mat.open, handle) == "owner_down"
     assert seen.tobytes() == b"abcd"
     del seen
@@ -222,8 +222,8 @@ def test_a_forked_child_does_not_hide_its_parents_death(python, eventually):
     both.receive()
     both.kill()
     eventually(lambda: stat("leases") == 0)
-    eventually(lambda: reason(gpu_mat.share, mat) == "owner_down")
     assert reason(gpu_mat.open, handle) == "owner_down"
+    assert gpu_mat.open(gpu_mat.share(mat)).tobytes() == b"abcd"
 
 
 def test_children_forked_from_a_busy_parent_share_on_their_own(python):

@@ -41,6 +41,10 @@ def echo(*values):
     return list(values)
 
 
+def first(value, *_others):
+    return value
+
+
 def pid():
     return os.getpid()
 
@@ -111,13 +115,20 @@ def gate(path, *values):
     return np.ones(5), *values
 
 
+def note(log, path):
+    with open(log, "a") as file:
+        file.write("x")
+    gate(path)
+
+
 def fail_after(path, how):
     gate(path)
     fail(how)
 
 
 def rows(mat, names, scale):
-    return {"values": array(mat) * scale, "names": names, "batch": len(names), "pair": (1, 2, 3)}
+    batch, pair = [len(names)] * len(names), gpu_mat.for_all((1, 2, 3))
+    return {"values": array(mat) * scale, "names": names, "batch": batch, "pair": pair}
 
 
 def too_few(names):

@@ -18,6 +18,29 @@ defmodule GpuMat.Test.Pools do
     ExUnit.Callbacks.start_supervised!(spec)
   end
 
+  @doc "Starts a pool whose script has this text."
+  def start_script(dir, source, opts \\ []) do
+    path = Path.join(dir, "script#{System.unique_integer([:positive])}.py")
+    File.write!(path, source <> "\n" <> gate_source())
+    start_pool([script: path] ++ opts)
+  end
+
+  defp gate_source do
+    """
+    def gate(path):
+        import os, time
+        while not os.path.exists(path): time.sleep(0.002)
+    """
+  end
+
+  @doc "Runs the functions at once, so that their calls wait in the queue together."
+  def together(pool, dir, calls) do
+    open = occupy(pool, dir)
+    tasks = enqueue(pool, calls)
+    open.()
+    Task.await_many(tasks, 60_000)
+  end
+
   def os_pids(pool), do: for(%{os_pid: pid} <- Python.info(pool).workers, do: pid)
   def states(pool), do: for(%{state: state} <- Python.info(pool).workers, do: state)
 

@@ -23,12 +23,14 @@ defmodule GpuMat.Python.Actions do
 
   @age 50
 
-  @doc "Has the pool sent `{{:caller, id}, _, _, _, _}` if this call's caller exits."
-  @spec watch(t(), Call.t()) :: t()
-  def watch(state, %{kind: :batch} = call),
-    do: keep_aging(%{state | young: [{call.id, call.caller} | state.young]})
-
-  def watch(state, call), do: monitor({call.id, call.caller}, state)
+  @doc "Has the pool sent `{{:caller, id}, _, _, _, _}` if the caller of one of these calls exits."
+  @spec watch(t(), [Call.t()]) :: t()
+  def watch(state, calls) do
+    {batched, plain} = Enum.split_with(calls, &(&1.kind == :batch))
+    state = Enum.reduce(plain, state, &monitor({&1.id, &1.caller}, &2))
+    young = Enum.reduce(batched, state.young, &[{&1.id, &1.caller} | &2])
+    if batched == [], do: state, else: keep_aging(%{state | young: young})
+  end
 
   @doc "The pool calls this when it is sent `:age`."
   @spec age(t(), Scheduler.t()) :: t()

@@ -10,12 +10,15 @@ defmodule GpuMat.Python.Batch do
   alias GpuMat.{Error, Message, Native}
   alias GpuMat.Memory.Buffer
   alias GpuMat.Message.Codec
-  alias GpuMat.Python.{Call, Contents, Errors, Job, Result, Rows, Scheduler, Settings, Wire}
+  alias GpuMat.Python.{Contents, Errors, Job, Result, Rows, Scheduler, Settings, Wire}
   alias GpuMat.Sharing.{Share, Tree}
 
   @mat :"Elixir.GpuMat"
   # The handles end with this process.
   @terms [ttl: :infinity, timeout: :infinity]
+
+  # A heap of this size seldom has to grow.
+  @words_per_call 128
 
   @enforce_keys [:pool, :function, :options]
   defstruct @enforce_keys ++ [calls: []]
@@ -25,7 +28,15 @@ defmodule GpuMat.Python.Batch do
   @spec start_link(Job.t(), Settings.batch()) :: pid()
   def start_link(%Job{function: function, calls: calls}, options) do
     batch = %__MODULE__{pool: self(), function: function, options: options}
-    spawn_link(fn -> run(batch, calls) end)
+    # The pool copies each field to the process, so it leaves out what that does not need.
+    calls =
+      for it <- calls,
+          do: %{id: it.id, caller: it.caller, args: it.args, rows: it.rows, frozen: it.frozen}
+
+    :erlang.spawn_opt(fn -> run(batch, calls) end, [
+      :link,
+      min_heap_size: @words_per_call * length(calls)
+    ])
   end
 
   @doc """
@@ -45,7 +56,7 @@ defmodule GpuMat.Python.Batch do
     {:failed, job, %Error{reason: :prepare, message: message}, []}
   end
 
-  @spec run(%__MODULE__{}, [Call.t()]) :: no_return()
+  @spec run(%__MODULE__{}, [map()]) :: no_return()
   defp run(batch, calls) do
     # The pool is late to hear that a batched call's caller has exited.
     batch = %{batch | calls: Enum.filter(calls, &Process.alive?(&1.caller))}
@@ -170,7 +181,7 @@ defmodule GpuMat.Python.Batch do
   end
 
   defp suspects(calls, failures) do
-    ids = calls |> Enum.flat_map(fn %Call{} = it -> List.duplicate(it.id, it.rows) end)
+    ids = calls |> Enum.flat_map(&List.duplicate(&1.id, &1.rows))
     for {id, row} <- Enum.with_index(ids), List.keymember?(failures, row, 0), do: id
   end
 

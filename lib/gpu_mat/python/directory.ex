@@ -22,6 +22,7 @@ defmodule GpuMat.Python.Directory do
   @ready 1
   @full 2
   @stopping 4
+  @answered_all 8
 
   # Protocol: nodes find each other's pools by this name.
   @scope GpuMat.Python.Pools
@@ -64,6 +65,13 @@ defmodule GpuMat.Python.Directory do
     # Every caller reads the gauge, and each write would take it out of their caches.
     if :atomics.get(gauge, 1) == bits, do: :ok, else: :atomics.put(gauge, 1, bits)
   end
+
+  @doc "Notes that a stopping pool has answered each call that it took, and will take no other."
+  @spec answered_all(entry()) :: :ok
+  def answered_all(entry), do: :atomics.put(entry.gauge, 1, @stopping + @answered_all)
+
+  @spec answered_all?(entry()) :: boolean()
+  def answered_all?(entry), do: :atomics.get(entry.gauge, 1) >= @answered_all
 
   defp bit(set?, bit), do: if(set?, do: bit, else: 0)
 

@@ -57,6 +57,9 @@ defmodule GpuMat.Python.Errors do
         "the pool #{pool} stopped before the call had ended. Its :shutdown is the time for that"
       )
 
+  def pool_ended(pool, :noproc), do: down("the pool #{pool} has stopped")
+  def pool_ended(_pool, {:shutdown, %Error{} = failed_start}), do: down(failed_start.message)
+
   def pool_ended(pool, reason),
     do: down("the pool #{pool} has stopped: #{Exception.format_exit(reason)}")
 

@@ -19,6 +19,7 @@ defmodule GpuMat.Python.Pool do
 
   # How many ms a worker that has lost its socket or its GPU has to exit by itself.
   @last_words 1_000
+  @calls_at_once 128
 
   @spec start_link(Settings.t(), Restart.t() | nil) :: GenServer.on_start()
   def start_link(%{name: name} = settings, restart) do
@@ -105,16 +106,9 @@ defmodule GpuMat.Python.Pool do
   ## Callers
 
   defp route({:submit, call}, %{entry: entry} = state) do
-    span =
-      if Events.enabled?(),
-        do:
-          Events.start(:queue, %{
-            pool: entry.name,
-            function: call.function,
-            metadata: call.metadata
-          })
-
-    step(%{state | actions: Actions.watch(state.actions, call)}, {:submit, %{call | span: span}})
+    calls = [call | more_calls(@calls_at_once - 1)]
+    calls = if Events.enabled?(), do: Enum.map(calls, &start_span(&1, entry)), else: calls
+    step(%{state | actions: Actions.watch(state.actions, calls)}, {:submit, calls})
   end
 
   defp route({kind, _id, _} = event, state) when kind in [:next, :leave], do: step(state, event)
@@ -203,6 +197,17 @@ defmodule GpuMat.Python.Pool do
   end
 
   defp route(_other, state), do: state
+
+  # Under load, one step takes many calls for little more than the cost of one.
+  defp more_calls(0), do: []
+
+  defp more_calls(count),
+    do: receive(do: ({:submit, call} -> [call | more_calls(count - 1)]), after: (0 -> []))
+
+  defp start_span(call, entry) do
+    metadata = %{pool: entry.name, function: call.function, metadata: call.metadata}
+    %{call | span: Events.start(:queue, metadata)}
+  end
 
   defp raised(state, job, error) do
     function = with %{function: function} <- state.scheduler.jobs[job], do: function
@@ -317,10 +322,11 @@ defmodule GpuMat.Python.Pool do
     planned? = reason in [:normal, :shutdown] or match?({:shutdown, _}, reason)
     Directory.withdraw(settings.name)
     state = step(%{state | reloads: []}, :close)
-    # A pool that has failed to start has no worker to wait for.
     drains? = planned? and not match?({:start, _, _}, state.change)
     state = if drains?, do: drain(state, Deadline.new(settings.shutdown)), else: state
-    state = step(state, :refuse_waiting)
+    state = step(state, {:stop, Errors.pool_ended(Errors.label(state.entry.name), reason)})
+    # After a crash, the state may be older than the calls that were taken.
+    if planned?, do: Directory.answered_all(state.entry)
     for {batch, _job} <- state.actions.jobs, do: Process.exit(batch, :kill)
     Roster.stop(state.roster, busy(state))
     Generation.release(state.roster.goal)

@@ -39,9 +39,8 @@ defmodule GpuMat.Python.Remote do
   @spec next(t(), Request.t()) :: outcome()
   def next(session, request) do
     deadline = with time when is_integer(time) <- request.deadline, do: time + @explanation
-    {answer, _} = Session.ask(session.relay, &{:next, &1}, Deadline.left(deadline))
 
-    case answer do
+    case ask(session.relay, Deadline.left(deadline)) do
       {:raise, message} ->
         close(session, false)
         raise ArgumentError, message
@@ -63,6 +62,20 @@ defmodule GpuMat.Python.Remote do
 
       outcome ->
         outcome
+    end
+  end
+
+  defp ask(relay, timeout) do
+    id = :erlang.monitor(:process, relay, alias: :reply_demonitor)
+    send(relay, {:next, id})
+
+    receive do
+      {^id, answer} -> answer
+      {:DOWN, ^id, _, _, reason} -> {:down, reason}
+    after
+      timeout ->
+        Process.demonitor(id, [:flush])
+        receive(do: ({^id, answer} -> answer), after: (0 -> :timeout))
     end
   end
 

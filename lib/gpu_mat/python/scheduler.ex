@@ -21,7 +21,7 @@ defmodule GpuMat.Python.Scheduler do
   names the calls that it suspects. `:workers` lists those that may be given jobs.
   """
   @type event ::
-          {:submit, Call.t()}
+          {:submit, [Call.t()]}
           | {:next, Call.id(), listener :: Call.id()}
           | {:leave, Call.id(), :opened | :abandoned}
           | {:prepared, Job.id(), Wire.request()}
@@ -33,7 +33,7 @@ defmodule GpuMat.Python.Scheduler do
           | {:ended, Slots.worker(), Error.t()}
           | :tick
           | :close
-          | :refuse_waiting
+          | {:stop, Error.t()}
 
   @type action ::
           {:answer, Call.id(), answer()}
@@ -105,20 +105,7 @@ defmodule GpuMat.Python.Scheduler do
 
   ## Events
 
-  defp handle(%{closed?: true} = state, {:submit, call}), do: refuse(state, call, :stopping)
-
-  defp handle(%{slots: %{total: 0}} = state, {:submit, %{movable?: true} = call}),
-    do: refuse(state, call, :not_ready)
-
-  defp handle(%{queue: queue} = state, {:submit, call}) do
-    call = %{call | number: state.numbered, arrived: state.now}
-    state = %{state | numbered: call.number + 1}
-
-    # Starts an unbatched call at once if a slot is free. Nothing older is waiting for that slot.
-    if call.kind != :batch and state.slots.free > 0,
-      do: state |> act({:dequeued, [call], :ok}) |> start([call]),
-      else: %{state | queue: Queue.put(queue, call, state.now)} |> dispatch() |> limit(call)
-  end
+  defp handle(state, {:submit, calls}), do: Enum.reduce(calls, state, &admit(&2, &1))
 
   defp handle(state, {:next, id, listener}) do
     case state.jobs[state.started[id]] do
@@ -186,17 +173,48 @@ defmodule GpuMat.Python.Scheduler do
     do: expire(%{state | alarm: nil, queue: Queue.tick(state.queue, state.now)})
 
   defp handle(state, :close), do: %{state | closed?: true}
-  defp handle(state, :refuse_waiting), do: expel(state, fn _ -> true end, {:refused, :stopping})
+
+  # The time to stop is up. Each caller that has not been told of its call's end is told now.
+  defp handle(state, {:stop, error}) do
+    for {_, job} <- state.jobs, reduce: expel(state, fn _ -> true end, {:refused, :stopping}) do
+      state -> interrupt(state, state.jobs[job.id], error)
+    end
+  end
+
   defp handle(state, _about_a_job_that_has_ended), do: state
 
   ## Admission
 
-  defp limit(%{queue: queue} = state, call) do
+  defp admit(%{closed?: true} = state, call), do: refuse(state, call, :stopping)
+
+  defp admit(%{slots: %{total: 0}} = state, %{movable?: true} = call),
+    do: refuse(state, call, :not_ready)
+
+  defp admit(%{numbered: number, now: now} = state, call) do
+    call = %{call | number: number, arrived: now}
+
+    # Starts an unbatched call at once if a slot is free. Nothing older is waiting for that slot.
+    if call.kind != :batch and state.slots.free > 0 do
+      %{state | numbered: number + 1} |> act({:dequeued, [call], :ok}) |> start([call])
+    else
+      state = %{state | numbered: number + 1, queue: Queue.put(state.queue, call, now)}
+      if passed_limit(state), do: limit(dispatch(state), call), else: state
+    end
+  end
+
+  # Only a call that would have to wait is refused.
+  defp limit(state, call) do
+    case is_map_key(state.queue.calls, call.id) && passed_limit(state) do
+      false -> state
+      limit -> refuse(dequeue(state, call), call, limit)
+    end
+  end
+
+  defp passed_limit(%{queue: queue} = state) do
     cond do
-      not is_map_key(queue.calls, call.id) -> state
-      Queue.count(queue) > state.max_queue -> refuse(dequeue(state, call), call, :max_queue)
-      queue.bytes > state.max_queue_bytes -> refuse(dequeue(state, call), call, :max_queue_bytes)
-      true -> state
+      Queue.count(queue) > state.max_queue -> :max_queue
+      queue.bytes > state.max_queue_bytes -> :max_queue_bytes
+      true -> false
     end
   end
 
@@ -401,6 +419,14 @@ defmodule GpuMat.Python.Scheduler do
     state = Enum.reduce(calls, state, &act(&2, {:answer, &1.id, answer}))
     state |> forget(calls) |> release(calls)
   end
+
+  defp interrupt(state, %{kind: :batch} = job, error),
+    do: settle(state, job, present(state, job), {:error, error})
+
+  defp interrupt(state, %{listener: to} = job, error) when to != nil,
+    do: hand_over(state, %{job | pending: [{:error, error}]})
+
+  defp interrupt(state, _none_is_asking, _error), do: state
 
   ## Endings
 

@@ -30,6 +30,8 @@ defmodule GpuMat.Python.Session do
   @orphanings 3
   # How long a caller that has timed out waits to hear where the time went.
   @explanation 100
+  # How many ms it waits for any answer before it monitors the pool.
+  @unwatched 100
 
   @doc """
   Sends a call or starts a stream, and waits for the first outcome. `close/2` must follow, unless the
@@ -77,8 +79,11 @@ defmodule GpuMat.Python.Session do
     {{:refused, why, entry.refusals[why]}, nil}
   end
 
-  defp ended({:down, :noproc}, {_pool, entry, _request, _attempt}, _patience),
-    do: {{:refused, :gone, entry.refusals.stopping}, nil}
+  defp ended({:down, _} = down, {_pool, entry, request, _attempt} = try, patience) do
+    if Directory.answered_all?(entry),
+      do: ended({:refused, :stopping}, try, patience),
+      else: {outcome(down, nil, request), nil}
+  end
 
   defp ended({:unopened, %{reason: :owner_down} = error}, {_, _, _, attempt}, _patience)
        when attempt >= @orphanings,
@@ -124,25 +129,33 @@ defmodule GpuMat.Python.Session do
 
   defp outcome(last, _session, _request), do: last
 
-  @doc "Sends a process a message with a new alias, and waits for the answer to that."
-  @spec ask(pid(), (reference() -> term()), timeout()) :: {term(), reference()}
-  def ask(pid, message, timeout) do
-    id = :erlang.monitor(:process, pid, alias: :reply_demonitor)
-    send(pid, message.(id))
+  # Sends the pool a message with a new alias, and waits for the answer to that. A monitor costs a
+  # busy pool as much as the call, so it is set only if the answer is slow.
+  defp ask(pool, message, timeout) do
+    id = :erlang.alias([:reply])
+    send(pool, message.(id))
 
     receive do
       {^id, answer} -> {answer, id}
-      {:DOWN, ^id, _, _, reason} -> {{:down, reason}, id}
     after
-      timeout ->
-        Process.demonitor(id)
+      min(timeout, @unwatched) ->
+        monitor = :erlang.monitor(:process, pool, tag: id)
+        left = if timeout == :infinity, do: timeout, else: max(timeout - @unwatched, 0)
+        answer = await(id, left, :timeout)
+        :erlang.unalias(id)
+        Process.demonitor(monitor)
+        # Both the answer and the monitor's message may have come by now.
+        {await(id, 0, await(id, 0, answer)), id}
+    end
+  end
 
-        receive do
-          {^id, answer} -> {answer, id}
-          {:DOWN, ^id, _, _, reason} -> {{:down, reason}, id}
-        after
-          0 -> {:timeout, id}
-        end
+  defp await(id, timeout, so_far) do
+    receive do
+      {^id, answer} -> answer
+      {^id, _monitor, :process, _pool, reason} when so_far == :timeout -> {:down, reason}
+      {^id, _monitor, :process, _pool, _reason} -> so_far
+    after
+      timeout -> so_far
     end
   end
 

@@ -8,16 +8,10 @@ defmodule GpuMat.Python.ScriptsTest do
   @moduletag needs(:python)
   @moduletag :tmp_dir
 
-  defp run_script(dir, source, opts \\ []) do
-    path = Path.join(dir, "script#{System.unique_integer([:positive])}.py")
-    File.write!(path, source)
-    start_pool([script: path] ++ opts)
-  end
-
   # The worker's output has all been logged once its pool has stopped.
   defp log_of(dir, source) do
     capture_log(fn ->
-      pool = run_script(dir, source)
+      pool = start_script(dir, source)
       Python.call!(pool, :f, [])
       GenServer.stop(pool)
     end)
@@ -29,12 +23,12 @@ defmodule GpuMat.Python.ScriptsTest do
           "# coding: latin-1\ndef f(): return '\xE9'\n",
           "def f():\r\n\treturn 'é'\r\n"
         ],
-        do: assert(Python.call(run_script(dir, source), :f, []) == {:ok, "é"})
+        do: assert(Python.call(start_script(dir, source), :f, []) == {:ok, "é"})
   end
 
   test "reading standard input or closing the output harms no call", %{tmp_dir: dir} do
     pool =
-      run_script(dir, """
+      start_script(dir, """
       import os, sys
       def ask(): return input("name? ")
       def close():
@@ -71,7 +65,7 @@ defmodule GpuMat.Python.ScriptsTest do
 
   test "async functions and generators share one event loop", %{tmp_dir: dir} do
     pool =
-      run_script(dir, """
+      start_script(dir, """
       import asyncio
       closed = []
       async def setup(_):
@@ -100,6 +94,35 @@ defmodule GpuMat.Python.ScriptsTest do
     assert Python.call(pool, :square, [3]) == {:ok, 9}
   end
 
+  test "a command that keeps Python's input or output to itself is named as the cause" do
+    for command <- [~S(python3 "$0" </dev/null), ~S[out=$(python3 "$0"); echo "$out"]] do
+      assert {:error, error} = Python.start_link(module: "math", python: ["sh", "-c", command])
+      assert error.reason == :unavailable and error.message =~ "--no-capture-output"
+    end
+  end
+
+  test "a free-threaded Python is named as the cause" do
+    code =
+      "import runpy, sys; sys.abiflags = 't'; runpy.run_path(sys.argv[1], run_name='__main__')"
+
+    assert {:error, error} = Python.start_link(module: "math", python: ["python3", "-c", code])
+    assert error.reason == :unavailable and error.message =~ "free-threaded"
+  end
+
+  test "env: sets any text, an empty one too, whatever the node's locale" do
+    env = [EMPTY: "", HOME: nil, NAMÉ: "日本語 é $HOME"]
+
+    for locale <- ["C", "C.UTF-8"] do
+      values =
+        run(Peer.start(env: [LC_ALL: locale, LANG: locale]), fn ->
+          {:ok, pool} = Python.start_link(module: "os", env: env)
+          for {name, _} <- env, do: Python.call!(pool, :getenv, [name])
+        end)
+
+      assert values == Keyword.values(env)
+    end
+  end
+
   test "a replacement finds the script after the node has changed its folder", %{tmp_dir: dir} do
     pool = start_pool(script: Path.relative_to_cwd(script()))
     assert File.cd!(dir, fn -> Python.reload(pool) end) == :ok
@@ -109,13 +132,10 @@ defmodule GpuMat.Python.ScriptsTest do
     pool = start_pool()
 
     wait_for_item_and_error = fn _ ->
-      eventually(fn -> Process.info(self(), :message_queue_len) == {:message_queue_len, 1} end)
+      pending = fn -> Enum.flat_map(:sys.get_state(pool).scheduler.jobs, &elem(&1, 1).pending) end
+      eventually(fn -> match?([{:item, _}], pending.()) end)
       signal(hd(os_pids(pool)), "KILL")
-
-      eventually(fn ->
-        {:messages, messages} = Process.info(self(), :messages)
-        assert {_, {:error, %{reason: :worker_down}}} = List.last(messages)
-      end)
+      eventually(fn -> match?([{:item, _}, {:error, %{reason: :worker_down}}], pending.()) end)
     end
 
     pool |> Python.stream(:count, []) |> Stream.each(wait_for_item_and_error) |> Enum.take(1)
@@ -144,7 +164,7 @@ defmodule GpuMat.Python.ScriptsTest do
             yield word
     """
 
-    pool = run_script(dir, source, batch: [next_words: [size: 4]])
+    pool = start_script(dir, source, batch: [next_words: [size: 4]])
     call = &Python.call!(pool, &1, [&2], timeout: :infinity)
 
     cases = [
