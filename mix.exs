@@ -23,7 +23,8 @@ defmodule GpuMat.MixProject do
         files: ~w(lib docs examples native/compiler.exs native/*/build.rs native/*/src
                   native/{core,imaging,nif,python,testkit,weights}/Cargo.toml
                   native/python/launch.py native/python/gpu_mat/**/*.{py,pyi,typed}
-                  Cargo.toml Cargo.lock pyproject.toml mix.exs README.md CONTRIBUTING.md LICENSE)
+                  Cargo.toml Cargo.lock pyproject.toml mix.exs README.md CHANGELOG.md CONTRIBUTING.md
+                  LICENSE)
       ]
     ]
   end
@@ -49,7 +50,9 @@ defmodule GpuMat.MixProject do
       Guides:
         pages.(~w(serving sharing weights video images deployment)) ++ ["examples/tour.livemd"],
       Reference:
-        pages.(~w(lifetimes pointers libraries channels decoding limits platforms benchmarks)),
+        pages.(
+          ~w(lifetimes pools pointers libraries channels decoding limits platforms benchmarks)
+        ) ++ ["CHANGELOG.md"],
       Internals: pages.(~w(architecture protocol)) ++ ["CONTRIBUTING.md", "LICENSE"]
     ]
 

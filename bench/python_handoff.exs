@@ -22,22 +22,28 @@ ask = fn request ->
   end
 end
 
-frame = GpuMat.new!(:u8, {1080, 1920, 3})
-hand_off = &ask.([&1, GpuMat.Handle.to_binary(GpuMat.share!(frame))])
+[frame, unprotected] =
+  for memory <- [:vmm, :default], do: GpuMat.new!(:u8, {1080, 1920, 3}, memory: memory)
+
+hand_off = &ask.([&1, GpuMat.Handle.to_binary(GpuMat.share!(&2))])
 message = :binary.copy("m", 200)
 
 steps = [
   {"A 200-byte packet", fn -> ask.(message) end},
-  {"GpuMat: open and release", fn -> "" = hand_off.("o") end},
-  {"GpuMat: as a PyTorch tensor", fn -> "" = hand_off.("t") end}
+  {"GpuMat: open and release", fn -> "" = hand_off.("o", frame) end},
+  {"GpuMat: default memory, copied to a tensor", fn -> "" = hand_off.("t", unprotected) end},
+  {"GpuMat: as a PyTorch tensor, in place", fn -> "" = hand_off.("t", frame) end}
 ]
 
 # In turns, so that a slow spell of the machine meets all alike. The first turn warms up.
 turns =
   for stamp <- 1..11 do
-    # This write is refused unless every release has reached us.
-    GpuMat.fill!(frame, stamp)
-    <<^stamp, ^stamp>> = hand_off.("c")
+    for mat <- [frame, unprotected] do
+      # This write is refused unless every release has reached us.
+      GpuMat.fill!(mat, stamp)
+      <<^stamp, ^stamp>> = hand_off.("c", mat)
+    end
+
     for {_, step} <- steps, do: Bench.samples(500, step)
   end
 

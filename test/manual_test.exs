@@ -13,7 +13,7 @@ defmodule GpuMat.ManualTest do
                 &Module.concat(GpuMat, &1)
               )
           ] ++ [Mix.Tasks.GpuMat.Demo, Mix.Tasks.GpuMat.Doctor]
-  @pages ["README.md", "CONTRIBUTING.md" | Path.wildcard("docs/*.md")]
+  @pages ["README.md", "CHANGELOG.md", "CONTRIBUTING.md" | Path.wildcard("docs/*.md")]
 
   def tell(_event, _measurements, _metadata, pid), do: send(pid, :expired)
 

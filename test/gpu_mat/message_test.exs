@@ -97,6 +97,15 @@ defmodule GpuMat.MessageTest do
     for term <- [nested(100), Tuple.duplicate(0, 65_535)], do: assert(round_trip(term) == term)
   end
 
+  test "a long text is checked whole, wherever its characters fall" do
+    for start <- ["", "a", "ab", "abc"], text = start <> :binary.copy("😀", 20_000) do
+      assert round_trip(text) == text
+      damaged = binary_part(text, 0, byte_size(text) - 1)
+      message = <<0xDB, byte_size(damaged)::32>> <> damaged
+      assert reason(Message.decode(message)) == :invalid_message
+    end
+  end
+
   test "bytes that are no message are refused" do
     for {binary, words} <- [
           {"", "middle"},

@@ -29,7 +29,7 @@ defmodule GpuMat.TelemetryTest do
     run(a, fn ->
       :telemetry.attach_many(:spans, GpuMat.Telemetry.python_events(), &__MODULE__.span/4, test)
       {:ok, _} = GpuMat.Python.start_link(name: Spanned, module: "builtins", batch: [list: []])
-      GpuMat.Python.call!(Spanned, :list, [[1, 2, 3]])
+      GpuMat.Python.call!(Spanned, :list, [[1, 2, 3]], metadata: %{trace: 7})
       GpuMat.Python.call(Spanned, :int, ["x"])
     end)
 
@@ -39,9 +39,39 @@ defmodule GpuMat.TelemetryTest do
       assert %{pool: Spanned, function: "list"} = started
       assert stopped == Map.put(started, :result, :ok)
       assert started[:batch_size] == if(span == :run, do: 3)
+      assert List.wrap(started.metadata) == [%{trace: 7}]
     end
 
     assert_receive {[:gpu_mat, :python, :run, :stop], _, %{function: "int", result: :python}}
+  end
+
+  @tag needs(:python)
+  test "a Python pool tells of refusals, and of its workers' starts and ends" do
+    {a, test} = {observed(), self()}
+
+    run(a, fn ->
+      Logger.configure(level: :none)
+      :telemetry.attach_many(:spans, GpuMat.Telemetry.python_events(), &__MODULE__.span/4, test)
+      {:ok, pool} = GpuMat.Python.start_link(name: Told, module: "os", max_queue: 0)
+      refused = fn _ -> GpuMat.Python.call(pool, :getpid, [], metadata: %{trace: 7}) end
+      pool |> GpuMat.Python.stream(:listdir, ["/"]) |> Stream.map(refused) |> Enum.take(1)
+      eventually(fn -> GpuMat.Test.Pools.states(pool) == [:idle] end)
+      GpuMat.Python.call(pool, :_exit, [3])
+      eventually(fn -> GpuMat.Test.Pools.states(pool) == [:idle] end)
+      GpuMat.Python.reload!(pool)
+      eventually(fn -> GpuMat.Test.Pools.states(pool) == [:idle] end)
+    end)
+
+    assert_receive {[:gpu_mat, :python, :refused], %{count: 1}, refusal}
+    assert refusal == %{pool: Told, function: "getpid", reason: :max_queue, metadata: %{trace: 7}}
+
+    for planned <- [false, true] do
+      assert_receive {[:gpu_mat, :python, :worker, :start], %{count: 1}, %{pool: Told}}
+      assert_receive {[:gpu_mat, :python, :worker, :ready], %{duration: _}, %{os_pid: os_pid}}
+      assert_receive {[:gpu_mat, :python, :worker, :down], _, %{os_pid: ^os_pid} = down}
+      assert down.planned == planned
+      assert planned or down.error.message =~ "status 3"
+    end
   end
 
   test "allocate, share and open say what, and hold neither mat nor secret", %{device: device} do

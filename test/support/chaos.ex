@@ -4,7 +4,7 @@ defmodule GpuMat.Test.Chaos do
   # node takes part too and is never killed, so whatever the others leak adds up here. During
   # some of the stops, `Stall` checks that a node goes on while its calls wait for the stopped one.
   # `Frames` pass through a channel on each node meanwhile.
-  # With `python: true` the nodes also call a `Pool` of Python workers, which suffer faults too.
+  # With `python: true` the nodes also call a `Pool` of Python workers, which suffers faults too.
   #
   # The seed fixes the faults and each worker's choices; the interleaving is the machine's.
 
@@ -31,7 +31,7 @@ defmodule GpuMat.Test.Chaos do
       run(names, nodes, opts)
     after
       # After a failure these would still hold mats, and fail the tests that follow.
-      for name <- [Pool | names()], pid = Process.whereis(name), do: stop(pid)
+      for name <- [Pool.name() | names()], pid = Process.whereis(name), do: stop(pid)
     end
   end
 

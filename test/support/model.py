@@ -131,6 +131,18 @@ def rows(mat, names, scale):
     return {"values": array(mat) * scale, "names": names, "batch": batch, "pair": pair}
 
 
+def tagged(mat, tags, alone=False):
+    if "all" in tags:
+        raise ValueError("all")
+    tags = [ValueError(it) if it == "row" and not alone else it for it in tags]
+    versions = array(state["init"]).tolist() * len(tags)
+    return {"doubled": doubled(mat), "tags": tags, "versions": versions}
+
+
+def tagged_alone(mat, tags):
+    return tagged(mat, tags, alone=True)
+
+
 def too_few(names):
     return {"names": names[1:]}
 

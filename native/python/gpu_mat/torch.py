@@ -41,7 +41,7 @@ def attach(
     `ignore` has patterns, such as "*.attn.bias", for names in `weights` that the module may lack.
 
     The module is in eval mode, with gradients off. Do not train it or change its weights in place:
-    PyTorch ignores that the memory is read-only, and the write would end this process.
+    the memory is read-only, and the write would end this process.
 
     Raises a ValueError that names the missing, unexpected and misshapen tensors.
     """

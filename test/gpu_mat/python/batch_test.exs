@@ -113,7 +113,7 @@ defmodule GpuMat.Python.BatchTest do
 
       for code <- ["sum(xs)", "np.array(xs[0])"] do
         code = "{'a': xs, 'b': gpu_mat.for_all(#{code})}"
-        assert {:error, error} = Python.call(pool, :evaluate, [[1, 2, 3], code])
+        assert {:error, error} = Python.call(pool, :evaluate, [[1, 2, 4], code])
         assert error.message =~ ~s(result["b"] differs)
       end
 

@@ -7,10 +7,12 @@ defmodule GpuMat.Python.LifeTest do
   @moduletag needs(:python)
   @moduletag :tmp_dir
 
-  defp supervise(opts) do
-    children = [{Python, [name: Supervised] ++ opts ++ [script: script()]}]
-    {:ok, supervisor} = Supervisor.start_link(children, strategy: :one_for_one, max_restarts: 99)
-    supervisor
+  defp supervise(opts), do: supervise_child([name: Supervised] ++ opts ++ [script: script()])
+
+  defp supervise_child(opts) do
+    start = {Supervisor, :start_link, [[], [strategy: :one_for_one, max_restarts: 99]]}
+    spec = %{id: :supervisor, start: start, type: :supervisor, restart: :temporary}
+    tap(start_supervised!(spec), &({:ok, _} = Supervisor.start_child(&1, {Python, opts})))
   end
 
   defp crash do
@@ -79,8 +81,7 @@ defmodule GpuMat.Python.LifeTest do
         write = &File.write!(Path.join(dir, &1), &2)
         write.("main.py", "import sibling\ndef f(): return sibling.VALUE\ndef die(): exit(1)")
         write.("sibling.py", "VALUE = 1")
-        children = [{Python, [name: Supervised, cd: dir] ++ unquote(source)}]
-        {:ok, _} = Supervisor.start_link(children, strategy: :one_for_one)
+        supervise_child([name: Supervised, cd: dir] ++ unquote(source))
         write.("sibling.py", "VALUE = 2")
         :ok = Python.reload(Supervised)
         write.("sibling.py", "VALUE = (")
