@@ -36,9 +36,9 @@ def trained(device):
 
 
 def shared(net, without=()):
-    return gpu_mat.loads(
-        gpu_mat.dumps({k: v for k, v in net.state_dict().items() if k not in without})
-    )
+    """Moved, since a reader of this process's own memory would be given a copy."""
+    tensors = {k: v for k, v in net.state_dict().items() if k not in without}
+    return gpu_mat.loads(gpu_mat.dumps(tensors, move=True))
 
 
 @pytest.mark.parametrize("without", [(), ("head.weight", "first"), ("embed.weight", "norm.bias")])

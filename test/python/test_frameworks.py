@@ -31,7 +31,7 @@ def where(device):
 
 
 def address(torch, mat):
-    return torch.from_dlpack(mat).data_ptr()
+    return torch.from_dlpack(mat, copy=False).data_ptr()
 
 
 @pytest.mark.parametrize("memory", ["default", "vmm"])
@@ -69,7 +69,7 @@ def test_pytorchs_view_of_our_mat_is_shared_in_place(torch):
     tensor = torch.from_dlpack(gpu_mat.empty((4, 6), torch.float32))
     tensor.copy_(torch.arange(24).reshape(4, 6))
     view = tensor[1:, ::2].T
-    seen = torch.from_dlpack(gpu_mat.open(gpu_mat.share(view)))
+    seen = torch.from_dlpack(gpu_mat.open(gpu_mat.share(view)), copy=False)
     assert (seen.data_ptr(), seen.stride()) == (view.data_ptr(), view.stride())
     assert seen.tolist() == view.tolist()
     assert torch.from_dlpack(gpu_mat.open(gpu_mat.share(tensor[:0]))).shape == (0, 6)
@@ -189,7 +189,7 @@ def test_a_lease_lasts_until_the_consumers_kernels_are_done(torch, gpu, eventual
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         with gpu_mat.open(handle) as mat:
-            tensor = torch.from_dlpack(mat)
+            tensor = torch.from_dlpack(mat, copy=False)
         torch.cuda._sleep(SECOND_IN_CYCLES // 3)
         result.copy_(tensor)
         del tensor
@@ -224,7 +224,8 @@ def test_cupy_works_in_place_and_holds_the_lease(cupy, eventually, protocol):
         array = getattr(cupy, protocol)(mat)
         array[...] = cupy.arange(12).reshape(3, 4)
         assert mat.tobytes() == np.arange(12, dtype="float16").tobytes()
-        strided = getattr(cupy, protocol)(gpu_mat.open(gpu_mat.share(array[1:, ::2])))
+        handle = gpu_mat.share(array[1:, ::2], access="write")
+        strided = getattr(cupy, protocol)(gpu_mat.open(handle))
     assert (strided.data.ptr, strided.tolist()) == (array[1:].data.ptr, [[4, 6], [8, 10]])
     del mat, strided
     gpu_mat.trim()
@@ -269,7 +270,7 @@ def test_cupys_arrays_are_copied_on_the_gpu(cupy, gpu):
 def test_jax_reads_in_place_and_is_read(jax, torch, device, name):
     place = jax.devices("cpu" if device == "host" else "gpu")[0]
     values = jax.device_put(np.arange(24).reshape(4, 6), place).astype(jax.numpy.dtype(name))
-    with gpu_mat.open(gpu_mat.share(values)) as mat:
+    with gpu_mat.open(gpu_mat.share(values, move=True)) as mat:
         assert (mat.dtype, mat.device, mat.tobytes()) == (name, device, values.tobytes())
         seen = jax.numpy.from_dlpack(mat)
         assert seen.unsafe_buffer_pointer() == address(torch, mat)

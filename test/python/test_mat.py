@@ -143,7 +143,7 @@ def grants(exporter, flags):
 def test_a_mat_grants_the_orders_that_numpy_would():
     values = np.asarray(own(noise()))
     for view in values, values.T, values[:, ::2], values[:1, :1], values[0, 0, ::2], values.T[:0]:
-        mat = gpu_mat.open(gpu_mat.share(view))
+        mat = gpu_mat.open(gpu_mat.share(view, access="write"))
         for flags in F_CONTIGUOUS, C_CONTIGUOUS, ANY_CONTIGUOUS, NO_STRIDES:
             assert grants(mat, flags) == grants(view, flags), (view.strides, flags)
 
@@ -157,7 +157,7 @@ def test_an_impossible_dl_device_is_a_buffer_error(wanted):
 def test_an_error_names_the_tensor_that_outlives_a_with_block(eventually):
     mat = gpu_mat.empty(4, "uint8")
     with gpu_mat.open(gpu_mat.share(mat)) as reader:
-        tensor = reader.__dlpack__()
+        tensor = reader.__dlpack__(copy=False)
     message = fails("shared", gpu_mat.share, mat, access="write").message
     assert f"python (OS pid {os.getpid()})" in message and "`with` block" in message
     del tensor

@@ -79,7 +79,9 @@ def test_views_are_copied_if_foreign_and_shared_if_ours(view, producer, consumer
     foreign = noise("int32")
     ours = np.asarray(own(foreign))
     for source in foreign, ours:
-        seen = consumer(gpu_mat.open(gpu_mat.share(producer(view(source)))))
+        # A reader of this process's own memory would be given a copy.
+        access = "write" if source is ours else "read"
+        seen = consumer(gpu_mat.open(gpu_mat.share(producer(view(source)), access=access)))
         np.testing.assert_array_equal(seen, view(source), strict=True)
         assert np.shares_memory(seen, source) == (source is ours and seen.size > 0)
 
@@ -95,11 +97,11 @@ def test_any_buffer_is_an_array():
 @pytest.mark.parametrize("export", [*PROTOCOLS, memoryview, lambda mat: mat.__dlpack__()])
 def test_an_export_holds_the_lease_after_the_block(export):
     source = own(noise())
-    with gpu_mat.open(gpu_mat.share(source)) as mat:
+    with gpu_mat.open(gpu_mat.share(source, access="write")) as mat:
         exported = export(mat)
     mat.release()
     fails("released", export, mat)
-    fails("shared", gpu_mat.share, source, access="write")
+    fails("shared", gpu_mat.share, source)
     source.release()
     assert gpu_mat.stats()["live_buffers"] == 1
     del exported
@@ -108,7 +110,7 @@ def test_an_export_holds_the_lease_after_the_block(export):
 
 def test_an_array_is_right_while_its_block_is_wanted():
     with gpu_mat.open(gpu_mat.share(noise())) as mat:
-        seen = np.from_dlpack(mat)
+        seen = np.from_dlpack(mat, copy=False)
     others = [own(np.full((5, 7, 4), 0xEE, "uint8")) for _ in range(8)]
     gpu_mat.trim()
     assert seen.tobytes() == noise().tobytes() != others[0].tobytes()
@@ -129,7 +131,7 @@ def test_dlpack_copies_only_when_asked():
 
 def test_a_view_that_dlpack_cannot_describe_is_refused_or_copied():
     fields = np.asarray(own(noise("uint8", (20,)))).view("u1,u4")["f1"]
-    mat = gpu_mat.open(gpu_mat.share(fields))
+    mat = gpu_mat.open(gpu_mat.share(fields, access="write"))
     with pytest.raises(BufferError, match=r"byte strides \(5,\).*copy=True"):
         np.from_dlpack(mat)
     assert np.from_dlpack(mat, copy=True).tolist() == np.asarray(mat).tolist() == fields.tolist()
@@ -153,7 +155,7 @@ def test_the_terms_of_a_handle_hold(eventually):
     gpu_mat.drain(0)
     reader = gpu_mat.open(gpu_mat.share(mat))
     mat.release()
-    for read_only in reader, np.asarray(reader):
+    for read_only in reader, np.from_dlpack(reader, copy=False):
         fails("read_only", gpu_mat.share, read_only, access="write")
 
 

@@ -38,6 +38,13 @@ def test_a_write_through_a_reader_of_our_own_memory_changes_only_a_copy():
         assert mat.tobytes() == original.tobytes() == bytes([1, 1, 1])
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_the_buffer_protocol_keeps_the_same_rule():
+    with gpu_mat.open(gpu_mat.share(bytes(3))) as mat:
+        torch.frombuffer(mat, dtype=torch.uint8).fill_(1)
+        assert mat.tobytes() == bytes(3)
+
+
 def test_cupy_gets_a_copy_by_its_own_protocol_too(python, gpu):
     cupy = pytest.importorskip("cupy", reason="needs CuPy")
     with opened(python, "default") as mat:

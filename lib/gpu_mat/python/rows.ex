@@ -129,8 +129,11 @@ defmodule GpuMat.Python.Rows do
   """
   @spec cut(term(), [non_neg_integer()], (term() -> term())) :: [term()]
   def cut(mat, counts, _plain) when has_rows(mat) do
+    # A view without elements stays at the start, since its place could lie past the buffer's end.
+    step = if 0 in Tuple.to_list(mat.shape), do: 0, else: elem(mat.strides, 0)
+
     view = fn count, first ->
-      offset = if count == 0, do: mat.offset, else: mat.offset + first * elem(mat.strides, 0)
+      offset = if count == 0, do: mat.offset, else: mat.offset + first * step
       {%{mat | shape: put_elem(mat.shape, 0, count), offset: offset}, first + count}
     end
 

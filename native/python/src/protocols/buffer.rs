@@ -12,7 +12,7 @@ use pyo3::types::PyMemoryView;
 
 use super::array::{self, Array};
 use crate::anchor::{Anchor, Axes};
-use crate::types;
+use crate::{read_only, types};
 
 /// What a view's `internal` points to.
 type Kept = (Axes, Arc<Anchor>);
@@ -29,6 +29,7 @@ pub unsafe fn export(
 ) -> PyResult<()> {
     let wants = |flag| flags & flag == flag;
     let (layout, reference) = (&anchor.0.layout, &anchor.0.reference);
+    let is_read_only = reference.access() == Access::Read;
     let refuse = |why: &str| Err(PyBufferError::new_err(format!("the mat {why}")));
     if reference.device() != Device::Host {
         return refuse("is on a GPU: use from_dlpack, or copy it with tobytes()");
@@ -39,9 +40,13 @@ pub unsafe fn export(
             layout.dtype().python_name()
         ));
     };
-    if wants(ffi::PyBUF_WRITABLE) && reference.access() == Access::Read {
+    if wants(ffi::PyBUF_WRITABLE) && is_read_only {
         return refuse("is read-only");
     }
+    // `torch.from_numpy` would drop NumPy's flag.
+    let is_copied = read_only::needs_copy(&anchor.0);
+    let anchor = if is_copied { anchor.copy(mat.py(), Device::Host)? } else { anchor };
+    let layout = &anchor.0.layout;
     // A consumer that takes no strides assumes C's order.
     let (c_order, f_order) = (layout.is_contiguous(), is_fortran_ordered(layout));
     if (!wants(ffi::PyBUF_STRIDES) || wants(ffi::PyBUF_C_CONTIGUOUS)) && !c_order
@@ -55,7 +60,7 @@ pub unsafe fn export(
     view.buf = anchor.address(mat.py())? as *mut _;
     view.len = layout.bytes() as isize;
     view.itemsize = layout.dtype().size() as isize;
-    view.readonly = c_int::from(reference.access() == Access::Read);
+    view.readonly = c_int::from(is_read_only);
     view.ndim = if wants(ffi::PyBUF_ND) { layout.shape().len() as c_int } else { 1 };
     view.format = if wants(ffi::PyBUF_FORMAT) { format.as_ptr().cast_mut() } else { null_mut() };
     view.shape = if ranked(ffi::PyBUF_ND) { axes.shape.as_mut_ptr() } else { null_mut() };

@@ -79,7 +79,7 @@ pub fn export<'py>(
     let anchor = if copied { anchor.copy(py, target)? } else { anchor };
     let mut flags = DlpackFlags::empty();
     flags.set(DlpackFlags::IS_COPIED, copied);
-    flags.set(DlpackFlags::READ_ONLY, anchor.0.reference.access() == Access::Read);
+    flags.set(DlpackFlags::READ_ONLY, protects || anchor.0.reference.access() == Access::Read);
     match request.abi() {
         ExportAbi::Versioned => {
             tensor::<DLManagedTensorVersioned>(py, anchor, flags)?.into_pyobject(py)
@@ -111,8 +111,8 @@ fn tensor<M: ManagedTensorBase>(
     let strides: Vec<_> = strides.iter().map(|bytes| (bytes / size) as i64).collect();
     let mut tensor = Dynamic::new(shape, strides).initialize_as::<M>(anchor).map_err(malformed)?;
     tensor.set_data(address as *mut _).set_device(place).set_dtype(types::dlpack(dtype));
-    // SAFETY: the tensor owns the anchor, which keeps this layout's memory. The flags are those of
-    // the anchor's reference, and a copy has no other user.
+    // SAFETY: the tensor owns the anchor, which keeps this layout's memory. The flags allow no more
+    // than the anchor's reference does, and a copy has no other user.
     unsafe {
         tensor.set_flags_unchecked(flags);
         Ok(tensor.finish())
