@@ -46,7 +46,7 @@ def test_another_process_writes_in_place_and_forwards(python):
 def test_a_killed_holder_gives_its_leases_back(python, eventually):
     holder = python("""
         handle = receive()
-        tensors = [gpu_mat.open(handle).__dlpack__() for _ in range(100)]
+        tensors = [gpu_mat.open(handle).__dlpack__(copy=False) for _ in range(100)]
         send(b"")
         receive()
     """)

@@ -78,6 +78,7 @@ defmodule GpuMat.Python.Scheduler do
     actions: []
   ]
 
+  @empty Sorted.new()
   @dying %Error{reason: :worker_down, message: "the worker is dying"}
 
   @spec step(t(), event(), integer()) :: {[action()], t()}
@@ -246,6 +247,8 @@ defmodule GpuMat.Python.Scheduler do
   ## Choosing what runs
 
   defp dispatch(%{slots: %{total: 0}} = state), do: state
+
+  defp dispatch(%{queue: %{lanes: none}, ready: @empty} = state) when none == %{}, do: state
 
   # The oldest thing that can go goes first.
   defp dispatch(%{slots: %{free: free, total: total}} = state) do
@@ -515,6 +518,8 @@ defmodule GpuMat.Python.Scheduler do
   end
 
   defp evict(state), do: state
+
+  defp set_alarm(%{timers: @empty, queue: %{later: @empty}} = state), do: state
 
   # Nil is greater than any number.
   defp set_alarm(state) do

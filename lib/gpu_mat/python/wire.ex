@@ -25,6 +25,7 @@ defmodule GpuMat.Python.Wire do
   alias GpuMat.Error
   alias GpuMat.Message.{Codec, Reader}
   alias GpuMat.Python.{Generation, Job}
+  alias GpuMat.Runtime.Config
 
   @type request :: {:call | :stream | :batch | :lone_batch, message :: binary()}
   @type reply :: {:result | :item, binary()} | :done | {:error | :unopened, Error.t()}
@@ -52,11 +53,19 @@ defmodule GpuMat.Python.Wire do
   def quit, do: <<?q, 0::64>>
 
   @doc "`functions` are those that the script must have."
-  @spec settings({String.t(), binary()}, Generation.sources(), [String.t()], binary()) :: iodata()
-  def settings({kind, source}, sources, functions, socket_dir) do
-    files = Map.new(sources, fn {name, {path, text}} -> {name, {bytes(path), bytes(text)}} end)
-    settings = %{kind: kind, source: bytes(source), sources: files, functions: functions}
-    {:ok, message, []} = Codec.encode(Map.put(settings, :socket_dir, bytes(socket_dir)), [], [])
+  @spec settings({String.t(), binary()}, Generation.sources(), [String.t()]) :: iodata()
+  def settings({kind, source}, sources, functions) do
+    settings = %{
+      kind: kind,
+      source: bytes(source),
+      sources:
+        Map.new(sources, fn {name, {path, text}} -> {name, {bytes(path), bytes(text)}} end),
+      functions: functions,
+      socket_dir: bytes(elem(Config.place(), 1) || ""),
+      busy_wait: Config.busy_wait()
+    }
+
+    {:ok, message, []} = Codec.encode(settings, [], [])
     init(message)
   end
 

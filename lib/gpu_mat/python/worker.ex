@@ -9,7 +9,6 @@ defmodule GpuMat.Python.Worker do
   alias GpuMat.Error
   alias GpuMat.Message.Codec
   alias GpuMat.Python.{Command, Generation, Log, Wire}
-  alias GpuMat.Runtime.Config
 
   @typedoc "`functions` are those that the script must have. `name` is for the log."
   @type spec :: %{
@@ -209,13 +208,13 @@ defmodule GpuMat.Python.Worker do
     [os_pid, socket_name] = String.split(text)
     send(state.pool, {:started, self(), String.to_integer(os_pid)})
     state = %{state | os_pid: String.to_integer(os_pid), name: "#{state.name} (OS pid #{os_pid})"}
-    {source, socket_dir} = {Command.source(generation.launch), elem(Config.place(), 1) || ""}
+    source = Command.source(generation.launch)
 
     case :gen_tcp.connect({:local, <<0>> <> socket_name}, 0, @socket) do
       {:ok, socket} ->
         :gen_tcp.send(
           socket,
-          Wire.settings(source, generation.sources, spec.functions, socket_dir)
+          Wire.settings(source, generation.sources, spec.functions)
         )
 
         send_init(%{state | socket: socket})

@@ -35,5 +35,5 @@ mod _native {
     #[pymodule_export]
     use crate::read_only::explain_cuda_code;
     #[pymodule_export]
-    use crate::worker::{Arguments, dumps_result, writable_copy};
+    use crate::worker::{Arguments, copy_on_use, dumps_result};
 }

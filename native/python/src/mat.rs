@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dlpark::python::ExportRequest;
@@ -32,6 +33,8 @@ pub struct Mat {
     anchor: Mutex<Option<Arc<Anchor>>>,
     /// For consumers that keep this object and never say when they are done.
     anchor_for_life: OnceLock<Arc<Anchor>>,
+    /// Whether the script may write to it, even if its memory is read-only. See `usable_anchor`.
+    copies_on_use: AtomicBool,
 }
 
 #[pyfunction]
@@ -61,16 +64,14 @@ pub fn allocate(
 
 impl Mat {
     pub fn new(mat: gpu_mat_core::Mat) -> Self {
-        Self::anchored(Arc::new(Anchor(mat)))
-    }
-
-    pub fn anchored(anchor: Arc<Anchor>) -> Self {
+        let anchor = Arc::new(Anchor(mat));
         Self {
             layout: anchor.0.layout.clone(),
             device: anchor.0.reference.device(),
             access: anchor.0.reference.access(),
             anchor: Mutex::new(Some(anchor)),
             anchor_for_life: OnceLock::new(),
+            copies_on_use: AtomicBool::new(false),
         }
     }
 
@@ -80,6 +81,24 @@ impl Mat {
             .clone()
             .ok_or_else(|| Reason::Released.because("this mat was released or moved"));
         anchor.and_then(|anchor| anchor.0.check().map(|()| anchor)).or_raise()
+    }
+
+    pub fn copy_on_use(&self) {
+        self.copies_on_use.store(true, Relaxed);
+    }
+
+    /// The anchor for whatever may write. After `copy_on_use`, a copy takes a read-only one's place.
+    fn usable_anchor(&self, py: Python<'_>) -> PyResult<Arc<Anchor>> {
+        let anchor = self.anchor()?;
+        if !self.copies_on_use.load(Relaxed) || anchor.0.reference.access() == Access::Write {
+            return Ok(anchor);
+        }
+        let copy = anchor.copy(py, self.device)?;
+        // Another thread may have copied or released it meanwhile.
+        if let Some(held) = self.slot().as_mut().filter(|held| Arc::ptr_eq(held, &anchor)) {
+            *held = copy;
+        }
+        self.anchor()
     }
 
     /// Takes the anchor away for a move, so that no tensor can be made meanwhile. Fails if a tensor
@@ -102,11 +121,12 @@ impl Mat {
 
     /// Another mat on the same elements.
     pub fn duplicate(&self) -> PyResult<Self> {
-        self.view(self.layout.clone())
+        Self::view(&*self.anchor()?, |layout| Ok(layout.clone()))
     }
 
-    fn view(&self, layout: Layout) -> PyResult<Self> {
-        let view = gpu_mat_core::Mat { reference: self.anchor()?.0.reference.clone(), layout };
+    fn view(of: &Anchor, cut: impl FnOnce(&Layout) -> PyResult<Layout>) -> PyResult<Self> {
+        let (reference, layout) = (of.0.reference.clone(), cut(&of.0.layout)?);
+        let view = gpu_mat_core::Mat { reference, layout };
         let reference = node()?.duplicate(&view).or_raise()?;
         Ok(Self::new(gpu_mat_core::Mat { reference, ..view }))
     }
@@ -127,6 +147,9 @@ impl Mat {
     /// In bytes.
     #[getter]
     fn strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        if self.copies_on_use.load(Relaxed) {
+            return PyTuple::new(py, self.usable_anchor(py)?.0.layout.strides());
+        }
         PyTuple::new(py, self.layout.strides())
     }
 
@@ -157,7 +180,11 @@ impl Mat {
     /// "read" or "write".
     #[getter]
     fn access(&self) -> &'static str {
-        types::access_name(self.access)
+        types::access_name(if self.copies_on_use.load(Relaxed) {
+            Access::Write
+        } else {
+            self.access
+        })
     }
 
     /// A dense copy of the bytes, from any device.
@@ -193,7 +220,7 @@ impl Mat {
     /// A view of a dense mat with another shape, given as sizes or as one sequence of them.
     #[pyo3(signature = (*shape))]
     fn reshape(&self, shape: &Bound<'_, PyTuple>) -> PyResult<Self> {
-        self.view(index::reshape(&self.layout, shape)?)
+        Self::view(&*self.usable_anchor(shape.py())?, |layout| index::reshape(layout, shape))
     }
 
     fn __len__(&self) -> PyResult<usize> {
@@ -207,7 +234,7 @@ impl Mat {
     }
 
     fn __getitem__(&self, index: &Bound<'_, PyAny>) -> PyResult<Self> {
-        self.view(index::select(&self.layout, index)?)
+        Self::view(&*self.usable_anchor(index.py())?, |layout| index::select(layout, index))
     }
 
     fn __iter__<'py>(this: Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
@@ -246,7 +273,7 @@ impl Mat {
             dl_device.map(|it| narrow(it).ok_or_else(dlpack::impossible_device)).transpose()?;
         dlpack::export(
             py,
-            self.anchor()?,
+            self.usable_anchor(py)?,
             &ExportRequest::parse(stream, max_version, dl_device, copy)?,
         )
     }
@@ -261,7 +288,7 @@ impl Mat {
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let typestr = cuda_array::typestr(self.device, self.layout.dtype())?;
-        let own = self.anchor()?;
+        let own = self.usable_anchor(py)?;
         let anchor = match self.anchor_for_life.get() {
             Some(exported) => exported.clone(),
             None if read_only::needs_copy(&own.0) => {
@@ -284,7 +311,7 @@ impl Mat {
         // The protocol asks for this after any failure.
         view.obj = std::ptr::null_mut();
         // SAFETY: Python calls `__releasebuffer__` once for each view that is filled.
-        unsafe { buffer::export(this.as_any(), this.get().anchor()?, view, flags) }
+        unsafe { buffer::export(this.as_any(), this.get().usable_anchor(this.py())?, view, flags) }
     }
 
     unsafe fn __releasebuffer__(&self, view: *mut ffi::Py_buffer) {

@@ -58,11 +58,10 @@ impl Arguments {
     }
 }
 
-/// A writable copy on the same device.
+/// Makes a read-only mat writable. It is copied when the script first asks for its memory.
 #[pyfunction]
-pub fn writable_copy(py: Python<'_>, mat: &Mat) -> PyResult<Mat> {
-    let anchor = mat.anchor()?;
-    anchor.copy(py, anchor.0.reference.device()).map(Mat::anchored)
+pub fn copy_on_use(mat: &Mat) {
+    mat.copy_on_use();
 }
 
 /// The message for the value in `slot`, which is taken out so that the caller keeps no part of it.

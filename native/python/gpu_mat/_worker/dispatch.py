@@ -1,11 +1,10 @@
 """Sets the worker up, and then runs each request and sends its reply."""
 
 import contextlib
-import inspect
 import os
 import traceback
 from collections.abc import AsyncIterable, Iterable, Iterator
-from types import ModuleType
+from types import AsyncGeneratorType, GeneratorType, ModuleType
 from typing import Any
 
 import gpu_mat
@@ -15,6 +14,7 @@ from gpu_mat._worker.arguments import Arguments
 from gpu_mat._worker.sources import Sources
 
 _DRAIN_MS = 10_000
+_LINGER_SECONDS = 200e-6
 _SET_UP = 0
 
 # A packet's kind and its body.
@@ -23,23 +23,25 @@ _Reply = tuple[int, bytes]
 
 def answer_all(node: wire.Node) -> None:
     try:
-        module, sources = _set_up(node)
+        settings = gpu_mat.loads(node.receive().body)
+        module, sources = _set_up(node, settings)
     except SystemExit:
         raise
     except BaseException as error:  # noqa: BLE001
         node.send_last(wire.RAISED, _SET_UP, gpu_mat.dumps(faults.describe(error)))
     node.send(wire.RESULT, _SET_UP, gpu_mat.dumps(sources.files))
+    linger = min(settings["busy_wait"] / 1e6, _LINGER_SECONDS)
     while (packet := node.receive()).kind != wire.QUIT:
         # These two can cross the end of their request.
         if packet.kind not in (wire.NEXT, wire.CANCEL):
             kind, body = _answer(node, module, packet)
             (node.send_last if kind == wire.BROKEN else node.send)(kind, packet.id, body)
+            node.linger(linger)
     with contextlib.suppress(gpu_mat.Error):
         gpu_mat.drain(_DRAIN_MS)
 
 
-def _set_up(node: wire.Node) -> tuple[ModuleType, Sources]:
-    settings = gpu_mat.loads(node.receive().body)
+def _set_up(node: wire.Node, settings: dict[str, Any]) -> tuple[ModuleType, Sources]:
     kind, source = settings["kind"], os.fsdecode(settings["source"])
     gpu_mat.configure(socket_dir=os.fsdecode(settings["socket_dir"]) or None)
     folder = os.path.dirname(source) if kind == "script" else os.getcwd()
@@ -88,13 +90,13 @@ def _failure(error: BaseException) -> _Reply:
 def _invoke(module: ModuleType, request: wire.Packet, arguments: Arguments) -> Any:
     positional, keywords = arguments.take()
     if request.kind == wire.LONE_BATCH:
-        positional = [rows.writable(it) for it in positional]
+        rows.make_writable(tuple(positional))
     return script.finished(script.function(module, request.function)(*positional, **keywords))
 
 
 def _result(module: ModuleType, request: wire.Packet, arguments: Arguments) -> object:
     result = _invoke(module, request, arguments)
-    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+    if isinstance(result, (GeneratorType, AsyncGeneratorType)):
         raise TypeError(f"{request.function} is a generator: use GpuMat.Python.stream/4")
     return result if request.kind == wire.CALL else rows.marked(result)
 
@@ -115,6 +117,6 @@ def _stream(node: wire.Node, request: int, source: Any) -> _Reply:
             if order.kind != wire.NEXT:
                 break
     finally:
-        if inspect.isgenerator(items):
+        if isinstance(items, GeneratorType):
             items.close()
     return wire.DONE, b""

@@ -11,16 +11,15 @@ _Path = list[object]
 _Failure = tuple[_Path, int, str, str]
 
 
-def writable(value: Any) -> Any:
-    """Copies the mats of a lone call that a batch would have joined. The script may then write to
-    them, as it may to any batch."""
+def make_writable(value: Any) -> None:
+    """Lets the script write to the mats of a lone call that a batch would have joined, as it may to
+    any batch."""
     if isinstance(value, _native.Mat):
-        return _native.writable_copy(value) if value.ndim and value.access == "read" else value
-    if isinstance(value, tuple):
-        return tuple(map(writable, value))
-    if isinstance(value, dict):
-        return {key: writable(it) for key, it in value.items()}
-    return value
+        if value.ndim:
+            _native.copy_on_use(value)
+    elif isinstance(value, (tuple, dict)):
+        for it in value.values() if isinstance(value, dict) else value:
+            make_writable(it)
 
 
 def marked(result: object) -> tuple[object, list[_Path], list[_Failure]]:

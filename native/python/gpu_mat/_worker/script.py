@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 from collections.abc import AsyncIterable, Callable, Generator
-from types import ModuleType
+from types import CoroutineType, ModuleType
 from typing import Any
 
 from gpu_mat._worker.sources import Sources
@@ -51,7 +51,7 @@ def function(module: ModuleType, name: str) -> Callable[..., Any]:
 
 def finished(result: Any) -> Any:
     """Runs a coroutine to its end."""
-    if inspect.iscoroutine(result):
+    if isinstance(result, CoroutineType):
         return _event_loop().run(result)
     return result
 

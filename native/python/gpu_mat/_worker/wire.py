@@ -1,11 +1,12 @@
 """The socket to the node, and the packets on it. lib/gpu_mat/python/wire.ex describes each."""
 
-import contextlib
 import io
 import os
+import select
 import socket
 import struct
 import sys
+import time
 from typing import NamedTuple, NoReturn
 
 PROTOCOL = 2
@@ -45,12 +46,20 @@ class Node:
                     break
                 self.socket.close()
         self._read = io.BufferedReader(io.FileIO(self.socket.fileno(), closefd=False), 1 << 16).read
+        self._poll = select.poll()
+        self._poll.register(self.socket, select.POLLIN)
         # A child that kept the socket open would hide this process's death from the node.
         os.register_at_fork(after_in_child=self.socket.close)
 
+    def linger(self, seconds: float) -> None:
+        """Polls for the next packet, which often comes sooner than this process could be woken."""
+        end = time.monotonic() + seconds
+        while time.monotonic() < end and not self._poll.poll(0):
+            os.sched_yield()
+
     def receive(self) -> Packet:
         """Exits if the node has closed the socket."""
-        with contextlib.suppress(ConnectionError, struct.error):
+        try:
             size, kind, request = _HEADER.unpack(self._read(_HEADER.size))
             size -= _COUNTED
             name, patience = b"", 0
@@ -60,6 +69,8 @@ class Node:
                 size -= _REQUEST.size + length
             if len(body := self._read(size)) == size:
                 return Packet(kind, request, body, name.decode(), patience or None)
+        except (ConnectionError, struct.error):
+            pass
         sys.exit()
 
     def send(self, kind: int, request: int, body: bytes = b"") -> None:
