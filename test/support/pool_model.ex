@@ -238,12 +238,14 @@ defmodule GpuMat.Test.PoolModel do
 
   defp step(world, event) do
     {actions, scheduler} = Scheduler.step(world.scheduler, event, world.now)
+    {again, actions} = Enum.split_with(actions, &(&1 == :look_ahead))
     world = Enum.reduce(actions, %{world | scheduler: scheduler}, &act/2)
     assert Queue.count(scheduler.queue) <= @max_queue and scheduler.queue.bytes <= @max_bytes
     assert Enum.all?(world.callers, &Scheduler.has?(scheduler, elem(&1, 0)))
     assert_no_idle_slot(world)
     killed = for {:kill, id} <- actions, do: id
-    Enum.reduce(killed, world, &dying(&2, &1))
+    world = Enum.reduce(killed, world, &dying(&2, &1))
+    Enum.reduce(again, world, &step(&2, &1))
   end
 
   # While a slot is free, a call waits only for its batch's `wait`, or behind one that is being prepared.

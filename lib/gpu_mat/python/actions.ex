@@ -62,7 +62,7 @@ defmodule GpuMat.Python.Actions do
     {job, %{state | jobs: jobs, batches: Map.delete(state.batches, job)}}
   end
 
-  @doc "Any action but `:kill` and `:drained`, which are the roster's."
+  @doc "Any action but `:kill`, `:drained` and `:look_ahead`, which are the pool's."
   @spec perform(Scheduler.action(), t(), Roster.t()) :: t()
   def perform({:prepare, job}, state, roster) do
     pid = Batch.start_link(job, roster.settings.batch[job.function])

@@ -83,17 +83,20 @@ defmodule GpuMat.Python.Batch do
     {Enum.map(Result.cut(round.result, counts), &share(&1, whole, round.failed?)), round.opened}
   end
 
+  defp share(rows, whole, true = _any_failed?) do
+    case Tree.leaves(rows, Error) do
+      [] -> share(rows, whole, false)
+      [error | _] -> {:error, error}
+    end
+  end
+
   defp share(rows, %{mats: [], values: values}, false),
     do: {:rows, Contents.pack(rows, values, [])}
 
-  defp share(rows, _whole, failed?) do
-    with [] <- if(failed?, do: Tree.leaves(rows, Error), else: []),
-         {:ok, rows} <- Buffer.retain_all(rows) do
+  defp share(rows, _whole, false) do
+    with {:ok, rows} <- Buffer.retain_all(rows) do
       %{mats: mats, values: values} = Contents.of(rows)
       {:rows, Contents.pack(rows, values, mats)}
-    else
-      [error | _] -> {:error, error}
-      {:error, _} = error -> error
     end
   end
 

@@ -10,19 +10,24 @@ defmodule GpuMat.Python.Directory do
 
   @typedoc """
   `batch` has each batched function's size and wait, and whether it has a `prepare`. `gauge` holds the
-  bits below, which the pool keeps up to date, so that a call that it would refuse costs it nothing.
+  bits below and the queue's length, which the pool keeps up to date, so that a call that it would
+  refuse costs it nothing. `coming` counts the calls that are on their way to it.
   """
   @type entry :: %{
           name: term(),
           batch: %{String.t() => {pos_integer(), non_neg_integer(), boolean()}},
           refusals: %{Scheduler.refusal() => GpuMat.Error.t()},
-          gauge: :atomics.atomics_ref()
+          max_queue: non_neg_integer(),
+          gauge: :atomics.atomics_ref(),
+          coming: :atomics.atomics_ref()
         }
 
   @ready 1
-  @full 2
-  @stopping 4
-  @answered_all 8
+  @stopping 2
+  @answered_all 4
+  @queued 8
+  # The calls that may be on their way beyond the queue's room, since some will not have to wait.
+  @leeway 64
 
   # Protocol: nodes find each other's pools by this name.
   @scope GpuMat.Python.Pools
@@ -42,7 +47,9 @@ defmodule GpuMat.Python.Directory do
       batch:
         Map.new(settings.batch, fn {f, it} -> {f, {it.size, it.wait, it.prepare != nil}} end),
       refusals: Errors.refusals(Errors.label(name || self()), settings),
-      gauge: :atomics.new(1, [])
+      max_queue: settings.max_queue,
+      gauge: :atomics.new(1, []),
+      coming: :atomics.new(1, [])
     }
 
     {:ok, _} = Registry.register(__MODULE__, self(), entry)
@@ -58,12 +65,14 @@ defmodule GpuMat.Python.Directory do
   defp group(name), do: name
 
   @spec publish(entry(), Scheduler.t()) :: :ok
-  def publish(%{gauge: gauge}, %Scheduler{} = it) do
-    # With a limit of 0, an idle worker still takes a call.
-    full? = map_size(it.queue.calls) >= max(it.max_queue, 1)
-    bits = bit(it.slots.total > 0, @ready) + bit(full?, @full) + bit(it.closed?, @stopping)
+  def publish(%{gauge: gauge} = entry, %Scheduler{} = it) do
+    bits = bit(it.slots.total > 0, @ready) + bit(it.closed?, @stopping)
+    {old, new} = {:atomics.get(gauge, 1), bits + @queued * map_size(it.queue.calls)}
+
+    # A caller that was killed on its way is still counted, so the count begins anew with each queue.
+    if old < @queued and new >= @queued, do: :atomics.put(entry.coming, 1, 0)
     # Every caller reads the gauge, and each write would take it out of their caches.
-    if :atomics.get(gauge, 1) == bits, do: :ok, else: :atomics.put(gauge, 1, bits)
+    if old == new, do: :ok, else: :atomics.put(gauge, 1, new)
   end
 
   @doc "Notes that a stopping pool has answered each call that it took, and will take no other."
@@ -71,18 +80,46 @@ defmodule GpuMat.Python.Directory do
   def answered_all(entry), do: :atomics.put(entry.gauge, 1, @stopping + @answered_all)
 
   @spec answered_all?(entry()) :: boolean()
-  def answered_all?(entry), do: :atomics.get(entry.gauge, 1) >= @answered_all
+  def answered_all?(entry), do: set?(:atomics.get(entry.gauge, 1), @answered_all)
 
   defp bit(set?, bit), do: if(set?, do: bit, else: 0)
+  defp set?(bits, bit), do: Bitwise.band(bits, bit) != 0
 
-  @doc "Why the pool would refuse a call now, if that is known without asking it."
-  @spec refusal(entry(), boolean()) :: Scheduler.refusal() | nil
-  def refusal(%{gauge: gauge}, movable?) do
-    case :atomics.get(gauge, 1) do
-      bits when bits >= @stopping -> :stopping
-      bits when movable? and Bitwise.band(bits, @ready) == 0 -> :not_ready
-      bits when bits >= @full -> :max_queue
-      _ -> nil
+  @doc """
+  Makes a call with `make`, unless it is known that the pool would refuse it. The call counts as being
+  on its way until `arrived/2`, so that a flood of callers does not all go for the same free place.
+  """
+  @spec admit(entry(), boolean(), (-> result)) :: result | Scheduler.refusal()
+        when result: tuple()
+  def admit(entry, movable?, make) do
+    with nil <- refusal(entry, movable?) do
+      :atomics.add(entry.coming, 1, 1)
+
+      try do
+        with {:error, _} = error <- make.(), do: tap(error, fn _ -> arrived(entry, 1) end)
+      rescue
+        malformed ->
+          arrived(entry, 1)
+          reraise malformed, __STACKTRACE__
+      end
+    end
+  end
+
+  @spec arrived(entry(), pos_integer()) :: :ok
+  def arrived(%{coming: coming}, count),
+    do: if(:atomics.sub_get(coming, 1, count) < 0, do: :atomics.put(coming, 1, 0), else: :ok)
+
+  defp refusal(%{max_queue: limit} = entry, movable?) do
+    bits = :atomics.get(entry.gauge, 1)
+    queued = div(bits, @queued)
+
+    cond do
+      set?(bits, @stopping) -> :stopping
+      movable? and not set?(bits, @ready) -> :not_ready
+      # Even with a limit of 0, an idle worker takes a call.
+      queued == 0 -> nil
+      queued >= limit or queued + :atomics.get(entry.coming, 1) >= limit + @leeway -> :max_queue
+      true -> nil
     end
   end
 

@@ -108,7 +108,8 @@ defmodule GpuMat.Python.Pool do
   defp route({:submit, call}, %{entry: entry} = state) do
     calls = [call | more_calls(@calls_at_once - 1)]
     calls = if Events.enabled?(), do: Enum.map(calls, &start_span(&1, entry)), else: calls
-    step(%{state | actions: Actions.watch(state.actions, calls)}, {:submit, calls})
+    state = step(%{state | actions: Actions.watch(state.actions, calls)}, {:submit, calls})
+    tap(state, fn _ -> Directory.arrived(entry, length(calls)) end)
   end
 
   defp route({kind, _id, _} = event, state) when kind in [:next, :leave], do: step(state, event)
@@ -244,7 +245,10 @@ defmodule GpuMat.Python.Pool do
     perform(actions, %{state | scheduler: scheduler}, state.actions, roster, [])
   end
 
-  # The roster's actions come last, since they lead to further steps.
+  # The actions that lead to further steps come last.
+  defp perform([:look_ahead | rest], state, done, roster, later),
+    do: perform(rest, state, done, roster, [:look_ahead | later])
+
   defp perform([{kind, _worker} = action | rest], state, done, roster, later)
        when kind in [:kill, :drained],
        do: perform(rest, state, done, roster, [action | later])
@@ -254,6 +258,7 @@ defmodule GpuMat.Python.Pool do
 
   defp perform([], state, done, _roster, later) do
     Enum.reduce(later, %{state | actions: done}, fn
+      :look_ahead, state -> step(state, :look_ahead)
       {:kill, worker}, state -> roster(state, &Roster.lost(&1, worker, 0))
       {:drained, worker}, state -> roster(state, &Roster.drained(&1, worker))
     end)

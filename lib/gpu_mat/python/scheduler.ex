@@ -5,7 +5,8 @@ defmodule GpuMat.Python.Scheduler do
   #
   # A call waits in the `Queue` until it is part of a `Job`, which then gets one of the `Slots`. A batch
   # that is not full is formed only for a free slot, so that it takes as many calls as it can and yet
-  # a lone call never waits. Full ones are prepared ahead, one for each slot.
+  # a lone call never waits. Full ones are prepared ahead, one for each slot. After a reply that is left
+  # to a step of its own, `:look_ahead`, so that the worker's next job does not wait for it.
 
   alias GpuMat.Error
   alias GpuMat.Python.{Call, Job, Queue, Slots, Sorted, Wire}
@@ -32,6 +33,7 @@ defmodule GpuMat.Python.Scheduler do
           | {:dying, Slots.worker()}
           | {:ended, Slots.worker(), Error.t()}
           | :tick
+          | :look_ahead
           | :close
           | {:stop, Error.t()}
 
@@ -49,6 +51,7 @@ defmodule GpuMat.Python.Scheduler do
           | {:next | :cancel, Slots.worker(), Job.id()}
           | {:kill | :drained, Slots.worker()}
           | {:alarm, time :: integer()}
+          | :look_ahead
 
   @type t :: %__MODULE__{}
 
@@ -83,7 +86,8 @@ defmodule GpuMat.Python.Scheduler do
 
   @spec step(t(), event(), integer()) :: {[action()], t()}
   def step(%__MODULE__{} = state, event, now) do
-    state = %{state | now: now} |> handle(event) |> dispatch() |> evict() |> set_alarm()
+    state = %{state | now: now} |> handle(event) |> dispatch(match?({:reply, _, _}, event))
+    state = state |> evict() |> set_alarm()
     {:lists.reverse(state.actions), %{state | actions: []}}
   end
 
@@ -173,6 +177,7 @@ defmodule GpuMat.Python.Scheduler do
   defp handle(state, :tick),
     do: expire(%{state | alarm: nil, queue: Queue.tick(state.queue, state.now)})
 
+  defp handle(state, :look_ahead), do: state
   defp handle(state, :close), do: %{state | closed?: true}
 
   # The time to stop is up. Each caller that has not been told of its call's end is told now.
@@ -199,7 +204,7 @@ defmodule GpuMat.Python.Scheduler do
       %{state | numbered: number + 1} |> act({:dequeued, [call], :ok}) |> start([call])
     else
       state = %{state | numbered: number + 1, queue: Queue.put(state.queue, call, now)}
-      if passed_limit(state), do: limit(dispatch(state), call), else: state
+      if passed_limit(state), do: limit(dispatch(state, false), call), else: state
     end
   end
 
@@ -246,12 +251,15 @@ defmodule GpuMat.Python.Scheduler do
 
   ## Choosing what runs
 
-  defp dispatch(%{slots: %{total: 0}} = state), do: state
+  defp dispatch(%{slots: %{total: 0}} = state, _hurry?), do: state
 
-  defp dispatch(%{queue: %{lanes: none}, ready: @empty} = state) when none == %{}, do: state
+  defp dispatch(%{queue: %{lanes: none}, ready: @empty} = state, _hurry?) when none == %{},
+    do: state
+
+  defp dispatch(%{slots: %{free: 0}} = state, true), do: act(state, :look_ahead)
 
   # The oldest thing that can go goes first.
-  defp dispatch(%{slots: %{free: free, total: total}} = state) do
+  defp dispatch(%{slots: %{free: free, total: total}} = state, hurry?) do
     groups =
       for {number, key, lane, full?} <- Queue.candidates(state.queue),
           Map.get(state.ahead, lane, 0) < free + if(full? and lane != :single, do: total, else: 0),
@@ -261,7 +269,7 @@ defmodule GpuMat.Python.Scheduler do
 
     case jobs ++ groups do
       [] -> state
-      candidates -> state |> go(:lists.min(candidates)) |> dispatch()
+      candidates -> state |> go(:lists.min(candidates)) |> dispatch(hurry?)
     end
   end
 

@@ -48,8 +48,9 @@ defmodule GpuMat.Python.Session do
   defp open(pool, entry, request, attempt) do
     patience = @patience * 2 ** min(attempt, 4)
 
-    with nil <- Directory.refusal(entry, request.movable?),
-         {:ok, call, handles} <- Submission.new(request, entry, patience) do
+    make = fn -> Submission.new(request, entry, patience) end
+
+    with {:ok, call, handles} <- Directory.admit(entry, request.movable?, make) do
       {answer, id} = ask(pool, &{:submit, %{call | id: &1}}, Deadline.left(request.deadline))
       session = %__MODULE__{pool: pool, id: id, handles: handles}
 

@@ -250,6 +250,25 @@ defmodule GpuMat.Python.BatchTest do
     assert Task.await(task) == [{1, "new"}, {2, "new"}, {3, "new"}]
   end
 
+  test "calls that fail before they are sent take no place in the queue", %{tmp_dir: dir} do
+    pool = start_pool(max_queue: 2, batch: [first: []])
+    released = tap(GpuMat.new!(:u8, {1}), &GpuMat.release!/1)
+
+    refused = fn ->
+      for _ <- 1..100 do
+        assert reason(Python.call(pool, :square, [released])) == :released
+        assert_raise ArgumentError, fn -> Python.call(pool, :first, [1]) end
+      end
+
+      Python.call(pool, :square, [3])
+    end
+
+    assert together(pool, dir, [fn -> Python.call(pool, :square, [2]) end, refused]) == [
+             ok: 4,
+             ok: 9
+           ]
+  end
+
   test "a call with many values reaches its batch and comes back whole" do
     {pool, mat} = {start_pool(batch: [first: []]), GpuMat.upload!("abc", :u8, {3})}
     numbers = Enum.to_list(1..50_000)

@@ -14,7 +14,7 @@ from gpu_mat._worker.arguments import Arguments
 from gpu_mat._worker.sources import Sources
 
 _DRAIN_MS = 10_000
-_LINGER_SECONDS = 200e-6
+_LINGER_SECONDS = 500e-6
 _SET_UP = 0
 
 # A packet's kind and its body.

@@ -35,9 +35,10 @@ def _mark(value: object, path: _Path, for_all: list[_Path], failures: list[_Fail
         if not any(issubclass(kind, BaseException) for kind in set(map(type, value))):
             return value
         failed = [(row, it) for row, it in enumerate(value) if isinstance(it, BaseException)]
-        # The script has caught an error after which no row can succeed.
-        if faults.cuda_breakage(failed[0][1]):
-            raise failed[0][1]
+        # The script may have caught an error after which no row can succeed.
+        caught = next((it for _, it in failed if it.__traceback__), None)
+        if caught and faults.cuda_breakage(caught):
+            raise caught
         failures.extend((path, row, *faults.describe(it)) for row, it in failed)
         return [None if isinstance(it, BaseException) else it for it in value]
     if isinstance(value, _values.ForAll):
