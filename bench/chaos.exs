@@ -1,7 +1,8 @@
 # Four nodes exchange, forward, revoke and decode mats while they are killed, stopped and
 # disconnected. A stall check piles up calls on a stopped node, and checks that other calls go on.
 # Each node publishes on a channel, and subscribes to the others'.
-# The nodes also call a Python pool, whose workers are killed, stopped and reloaded.
+# The nodes also call a supervised Python pool, which is reloaded, crashed and drained, and whose
+# workers are killed and stopped.
 #
 #     bin/chaos [--seed 1] [--hand-offs 1000000] [--kills 200] [--seconds N]
 Code.require_file("support/bench.exs", __DIR__)

@@ -6,7 +6,7 @@ from typing import Any
 
 # The graph, its input and its output, by their number of rows. A graph does not keep its model.
 graphs: dict[int, tuple[Any, Any, Any]] = {}
-models = []
+models: list[Any] = []
 
 
 def echo(numbers: list[int]) -> list[int | ValueError]:

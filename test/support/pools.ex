@@ -50,7 +50,8 @@ defmodule GpuMat.Test.Pools do
   @doc "Makes a worker busy until the result is called."
   def occupy(pool, dir) do
     path = Path.join(dir, "gate#{System.unique_integer([:positive])}")
-    task = Task.async(fn -> Python.call!(pool, :gate, [path], timeout: 60_000) && :ok end)
+    # The next call may kill the worker before this one's result has been opened.
+    task = Task.async(fn -> Python.call(pool, :gate, [path], timeout: 60_000) && :ok end)
     eventually(fn -> :busy in states(pool) end)
     fn -> File.touch!(path) && Task.await(task) end
   end

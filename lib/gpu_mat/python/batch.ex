@@ -188,8 +188,10 @@ defmodule GpuMat.Python.Batch do
     for {id, row} <- Enum.with_index(ids), List.keymember?(failures, row, 0), do: id
   end
 
-  defp checked(result, rows, maker),
-    do: with(:ok <- Result.check(result, rows, maker), do: result, else: (error -> ok!(error)))
+  defp checked(result, rows, maker) do
+    with {:error, error} <- Result.check(result, rows, maker), do: fail(error)
+    result
+  end
 
   defp in_parts(%{options: %{size: size}} = batch, args, kwargs, rows) do
     counts = for first <- 0..(rows - 1)//size, do: min(size, rows - first)

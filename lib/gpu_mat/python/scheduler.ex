@@ -5,7 +5,7 @@ defmodule GpuMat.Python.Scheduler do
   #
   # A call waits in the `Queue` until it is part of a `Job`, which then gets one of the `Slots`. A batch
   # that is not full is formed only for a free slot, so that it takes as many calls as it can and yet
-  # a lone call never waits. Full ones are prepared ahead, one for each slot. After a reply that is left
+  # a lone call never waits. Full ones are prepared ahead. After a reply that is left
   # to a step of its own, `:look_ahead`, so that the worker's next job does not wait for it.
 
   alias GpuMat.Error
@@ -81,6 +81,8 @@ defmodule GpuMat.Python.Scheduler do
     actions: []
   ]
 
+  # The full batches that are prepared for each slot. On a busy node, one alone is often late.
+  @ahead 2
   @empty Sorted.new()
   @dying %Error{reason: :worker_down, message: "the worker is dying"}
 
@@ -262,7 +264,8 @@ defmodule GpuMat.Python.Scheduler do
   defp dispatch(%{slots: %{free: free, total: total}} = state, hurry?) do
     groups =
       for {number, key, lane, full?} <- Queue.candidates(state.queue),
-          Map.get(state.ahead, lane, 0) < free + if(full? and lane != :single, do: total, else: 0),
+          spare = if(full? and lane != :single, do: @ahead * total, else: 0),
+          Map.get(state.ahead, lane, 0) < free + spare,
           do: {number, :group, key}
 
     jobs = for {number, id} <- [free > 0 && Sorted.first(state.ready)], do: {number, :job, id}
