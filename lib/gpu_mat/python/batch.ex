@@ -18,6 +18,7 @@ defmodule GpuMat.Python.Batch do
   @terms [ttl: :infinity, timeout: :infinity]
 
   # A heap of this size seldom has to grow.
+  @words 2_048
   @words_per_call 128
 
   @enforce_keys [:pool, :function, :options]
@@ -35,7 +36,7 @@ defmodule GpuMat.Python.Batch do
 
     :erlang.spawn_opt(fn -> run(batch, calls) end, [
       :link,
-      min_heap_size: @words_per_call * length(calls)
+      min_heap_size: @words + @words_per_call * length(calls)
     ])
   end
 
