@@ -39,7 +39,7 @@ defmodule GpuMat.Error do
   | `:shared` | Readers exclude this write, or writers this read handle |
   | `:system` | The operating system failed in some other way |
   | `:timeout` | The deadline passed |
-  | `:unavailable` | NVRTC is missing, or the JPEG back end that was named cannot do it |
+  | `:unavailable` | NVRTC or Evision is missing, or the JPEG back end that was named cannot do it |
   | `:unhealthy` | A check of `GpuMat.doctor/1` has failed |
   | `:unreachable` | The owner or receiver cannot be reached |
   | `:unsupported` | A peer runs an older GpuMat, which cannot do this |

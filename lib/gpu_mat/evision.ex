@@ -6,13 +6,10 @@ defmodule GpuMat.Evision do
       {:ok, handle} = Evision.CUDA.GpuMat.to_pointer(image)
       {:ok, mat} = GpuMat.Evision.from_pointer(handle, keep_alive: image)
 
-      GpuMat.Evision.with_pointer(mat, :local, fn handle ->
-        image = Evision.CUDA.GpuMat.from_pointer(handle, shape: mat.shape)
-        image |> Evision.CUDA.GpuMat.download()
-      end)
+      GpuMat.Evision.with_image(mat, &Evision.CUDA.GpuMat.download/1)
 
-  Evision pads the rows of its own images, but ignores `step` in what it is given. So `step` is
-  honoured on the way in, and the way out is always dense.
+  Evision pads the rows of its own images, but ignores `step` in a handle that it is given. So
+  `step` is honoured on the way in and by `with_image/3`, and a handle on the way out is dense.
 
       iex> mat = GpuMat.upload!(<<1, 2, 3, 4, 5, 6>>, :u8, {2, 1, 3}, pitch: :aligned)
       iex> handle = GpuMat.Evision.to_pointer!(mat)
@@ -23,7 +20,8 @@ defmodule GpuMat.Evision do
   """
 
   alias GpuMat.Args.{BarePointer, Layout, Options, Type}
-  alias GpuMat.Memory.{Buffer, Pointer}
+  alias GpuMat.Evision.Image
+  alias GpuMat.Memory.{Buffer, Data, Loan, Pointer, View}
   alias GpuMat.Native.{Call, Mat}
 
   @typedoc "An `%Evision.IPCHandle.Local{}` or an `%Evision.IPCHandle.CUDA{}`."
@@ -62,7 +60,8 @@ defmodule GpuMat.Evision do
 
   @doc """
   Calls `fun` with a handle that is valid for the call, and returns `{:ok, result}` once the GPU
-  work that `fun` has queued is done. Takes the options of `to_pointer/3` except `:pin`.
+  work that `fun` has queued is done. Takes the options of `to_pointer/3` except `:pin`. If the
+  handle is to a copy, that is copied back afterwards, so Evision's writes reach the mat.
 
       iex> GpuMat.Evision.with_pointer(GpuMat.new!(:f32, {4, 5}), :local, &{&1.type, &1.step})
       {:ok, {:f32, 20}}
@@ -75,10 +74,67 @@ defmodule GpuMat.Evision do
     Options.function!(fun)
 
     outward(mat, mode, opts, fn dense, stream, describe ->
-      try do
+      written_back(mat, dense, stream, fn ->
         Pointer.with_pointer(dense, mode, stream, &fun.(describe.(&1)))
-      after
-        if dense != mat, do: Buffer.release(dense)
+      end)
+    end)
+  end
+
+  @doc """
+  Calls `fun` with an `Evision.CUDA.GpuMat` on the mat's own memory, padded rows included, and
+  returns `{:ok, result}` once the GPU work that `fun` has queued is done.
+
+  The image is valid for the call. If the result holds it or a region of it, that is replaced by a
+  copy. A mat whose pixels are not side by side in each row is copied, and copied back afterwards.
+  Takes `:copy` and `:stream`, as `to_pointer/3` does. An image on a host mat serves tests, and
+  must not reach OpenCV's CUDA functions.
+  """
+  @spec with_image(GpuMat.t(), keyword(), (struct() -> value)) :: GpuMat.result(value)
+        when value: var
+  def with_image(mat, opts \\ [], fun) do
+    Options.check!(opts, [:copy, :stream])
+    Options.function!(fun)
+
+    with :ok <- Image.check_loaded() do
+      outward(mat, :local, opts, fn rows, stream, _describe ->
+        written_back(mat, rows, stream, fn -> lend(rows, stream, fun) end)
+      end)
+    end
+  end
+
+  defp lend(mat, stream, fun) do
+    with {:ok, %{rows: rows, step: step} = fields} <- pitched(mat) do
+      open = fn pointer, keeper ->
+        start = BarePointer.parse!(pointer, :local)
+
+        with {:ok, image} <- Image.on(start, fields, keeper),
+             do: {:ok, {image, start..(start + rows * step - 1)}}
+      end
+
+      Loan.during(mat, stream, open, &Image.release(elem(&1, 0)), fn {image, range} ->
+        Loan.detach(fun.(image), Evision.CUDA.GpuMat, &Image.copy_if_in(&1, range))
+      end)
+    end
+  end
+
+  defp pitched(mat) do
+    %{rows: rows, step: dense} = fields = fields!(mat)
+    step = if rows == 1, do: dense, else: elem(mat.strides, 0)
+
+    if step >= dense and View.contiguous?(View.slice(mat, [0])),
+      do: {:ok, %{fields | step: step}},
+      else: Call.error(:not_contiguous, "Evision needs each row's pixels side by side: clone it")
+  end
+
+  defp written_back(mat, mat, _stream, call), do: call.()
+
+  defp written_back(mat, copy, stream, call) do
+    Buffer.using(copy, fn _ ->
+      with {:ok, _} = ok <- call.() do
+        # A mat that must not be written, or that `fun` has released, takes nothing back.
+        if Data.check_writable(mat) == :ok,
+          do: with(:ok <- Data.copy(copy, mat, stream), do: ok),
+          else: ok
       end
     end)
   end
@@ -142,12 +198,19 @@ defmodule GpuMat.Evision do
   @doc """
   A `{rows, cols, channels}` mat on the memory of one of Evision's handles, with its `step`.
 
-  Evision's image must outlive the mat: pass it as `:keep_alive` if it is on this node. A CUDA
-  handle carries no offset, so one to a region of an image needs `:offset`. Takes the options of
+  Evision's memory must outlive the mat. If the image is on this node, pass it as `:keep_alive`,
+  which holds the memory even through the image's `release` or another `upload`. A CUDA handle
+  carries no offset, so one to a region of an image needs `:offset`. Takes the options of
   `GpuMat.from_pointer/4` except those for strides.
   """
-  @spec from_pointer(handle(), keyword()) :: GpuMat.result(GpuMat.t())
+  @spec from_pointer(handle() | {:error, term()}, keyword()) :: GpuMat.result(GpuMat.t())
   def from_pointer(handle, opts \\ [])
+
+  def from_pointer({:error, why}, _opts), do: Image.empty(why)
+
+  def from_pointer(%{rows: rows, cols: cols, step: step, handle: handle}, _opts)
+      when rows == 0 or cols == 0 or step == 0 or handle == 0,
+      do: Image.empty("#{rows} rows of #{step} bytes")
 
   def from_pointer(%{__struct__: kind} = it, opts)
       when kind in [Evision.IPCHandle.Local, Evision.IPCHandle.CUDA] do
@@ -196,6 +259,10 @@ defmodule GpuMat.Evision do
         when value: var
   def with_pointer!(mat, mode, opts \\ [], fun),
     do: Call.unwrap!(with_pointer(mat, mode, opts, fun))
+
+  @doc "Like `with_image/3`, but returns the bare result or raises."
+  @spec with_image!(GpuMat.t(), keyword(), (struct() -> value)) :: value when value: var
+  def with_image!(mat, opts \\ [], fun), do: Call.unwrap!(with_image(mat, opts, fun))
 
   @doc "Like `from_pointer/2`, but raises."
   @spec from_pointer!(handle(), keyword()) :: GpuMat.t()

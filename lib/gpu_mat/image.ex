@@ -116,7 +116,8 @@ defmodule GpuMat.Image do
 
     * `:format` - required. `:nv12` and `:i420` are `{height * 3 / 2, width}`, and `:yuyv` is
       `{height, width, 2}`
-    * `:matrix` - `:bt709` (default), as is usual for HD video, or `:bt601`
+    * `:matrix` - `:bt601` or `:bt709`. The default, `:auto`, chooses as players do: BT.709 for a
+      picture that is over 576 high or at least 1,280 wide, and BT.601 for a smaller one
     * `:range` - `:limited` (default) or `:full`
     * `:size` - the `{height, width}` of the picture at the top left of a padded frame
     * `:mode` - the order of the colours: `:rgb` (default) or `:bgr`

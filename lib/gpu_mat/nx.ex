@@ -3,8 +3,8 @@ defmodule GpuMat.Nx do
   Exchanges mats with Nx. GpuMat does not depend on it: add `:nx` to your own application, or the
   functions on tensors give `:no_nx`.
 
-  EXLA, and Torchx after 0.13.1, have pointers and share memory in place. Any other back end gets
-  the same values by copy.
+  EXLA, and Torchx after 0.13.1, have pointers, so the data stays on its device. Any other back end
+  gets the same values through the host.
 
       iex> mat = GpuMat.Nx.from_tensor!(Nx.tensor([[1, 2], [3, 4]], type: :u8))
       iex> GpuMat.Nx.with_tensor(mat, &(&1 |> Nx.sum() |> Nx.to_number()))
@@ -22,7 +22,7 @@ defmodule GpuMat.Nx do
   alias GpuMat.Args.{BarePointer, Layout, Options, Type}
   alias GpuMat.Memory.Pointer
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Nx.{Backend, Tensor}
+  alias GpuMat.Nx.{Backend, Scope, Tensor}
 
   @typedoc "An `%Nx.Tensor{}`."
   @type tensor :: struct()
@@ -32,39 +32,40 @@ defmodule GpuMat.Nx do
   @doc """
   A mat with the tensor's values.
 
-  Where the back end has pointers, the mat borrows the tensor's memory and keeps the tensor alive.
-  It is then read-only, since Nx takes tensors to be immutable. EXLA frees the memory all the same
-  if the tensor is transferred, deallocated, exported as `:ipc` or donated with `Nx.donatable/1`,
-  so do none of these meanwhile, or pass `copy: :always`. Without pointers, the mat is a writable
-  copy. Its `origin` says which.
+  From Torchx, the mat borrows the tensor's memory and keeps it alive. It is then read-only, since
+  Nx takes tensors to be immutable. From any other back end it is a writable copy, made on the
+  device if the back end has pointers. Its `origin` says which.
 
   This waits until the back end has written the tensor, which EXLA does in the background.
 
-    * `:copy` - `:auto` (default), `:always`, or `:never`, which gives `:not_exportable` or
-      `:wrong_device` instead
+    * `:copy` - `:auto` (default), `:always` or `:never`. `:never` borrows from EXLA too, or gives
+      `:not_exportable` or `:wrong_device`. EXLA frees that memory under the mat if you transfer,
+      deallocate or donate the tensor, or export it as `:ipc`
     * `:device` - where the mat must be. A tensor on another device is copied
-    * `:access` - `:write` lets a borrowed mat change the tensor
+    * `:access` - `:write` borrows where it can, so that the mat changes the tensor. EXLA's host
+      client gives `:read_only`, since its tensor may be an Erlang binary
     * `:into`, `:stream` - as for `GpuMat.clone/2`
   """
   @spec from_tensor(tensor(), keyword()) :: GpuMat.result(GpuMat.t())
   defdelegate from_tensor(tensor, opts \\ []), to: Tensor
 
   @doc """
-  Calls `fun` with a tensor on the mat's own memory, and returns `{:ok, result}` once the GPU work
-  that `fun` has queued is done.
+  Calls `fun` with a tensor that has the mat's values, and returns `{:ok, result}` once the GPU
+  work that `fun` has queued is done.
 
-  The tensor is valid for the call only. If the result holds it or a view of it, in any list,
-  tuple or map, that is replaced by a copy. One that leaves in another way, such as a message,
-  dangles. Do not donate it with `Nx.donatable/1`: the memory is the mat's.
+  Use the tensor in this call only, or return it: if the result holds a tensor on the mat's memory,
+  in any list, tuple or map, that is replaced by a copy. If the caller is killed or raises while
+  another process has the tensor, as `Nx.Serving` may, the memory stays until that one drops it.
 
     * `:backend`, `:names` - as for `to_tensor/2`
-    * `:copy` - `:auto` (default) passes a copy if the back end has no pointers or is on another
-      device, or the mat is strided or not aligned. `:never` gives an error that says which
+    * `:copy` - `:auto` (default) uses the mat's own memory where nothing that `fun` does can go
+      wrong, and otherwise passes a copy. `:never` always uses the mat's memory, or gives an error
+      that says why it cannot. [The manual](libraries.md#nx) has the cases of each
     * `:stream` - the stream on which the back end works; otherwise this waits for the whole GPU
   """
   @spec with_tensor(GpuMat.t(), keyword(), (tensor() -> value)) :: GpuMat.result(value)
         when value: var
-  defdelegate with_tensor(mat, opts \\ [], fun), to: Tensor
+  defdelegate with_tensor(mat, opts \\ [], fun), to: Scope
 
   @doc """
   A tensor that owns a copy of the mat. Where the back end has pointers, the copy does not leave
@@ -125,8 +126,20 @@ defmodule GpuMat.Nx do
     Options.check!(opts, Pointer.described_options())
     bytes = Layout.bytes(Type.normalize!(type), Layout.shape!(shape))
 
-    for {:keep_alive, %{__struct__: Nx.Tensor} = tensor} <- opts, do: Backend.await(tensor)
+    tensors = for {:keep_alive, %{__struct__: Nx.Tensor} = tensor} <- opts, do: tensor
+    Enum.each(tensors, &Backend.await/1)
 
+    case Enum.find(tensors, &Backend.in_binary?/1) do
+      nil ->
+        borrow(pointer, {type, shape, bytes}, opts)
+
+      tensor ->
+        with :ok <- Backend.check_access(tensor, opts[:access]),
+             do: borrow(pointer, {type, shape, bytes}, opts ++ [access: :read])
+    end
+  end
+
+  defp borrow(pointer, {type, shape, bytes}, opts) do
     case Backend.bare(pointer) do
       %{__struct__: Nx.Pointer, data_size: ^bytes} = pointer ->
         {source, defaults} = source!(pointer)

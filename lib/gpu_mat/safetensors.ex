@@ -21,7 +21,8 @@ defmodule GpuMat.Safetensors do
 
     * a file
     * an index of shards, such as `model.safetensors.index.json`. The tensors are those that it lists
-    * a folder with `model.safetensors` or its index, or else with just one file or index
+    * a folder with `model.safetensors` or its index, or else with just one file or index, which
+      may be a variant's, such as `model.safetensors.index.fp16.json`
     * a model's folder in the Hugging Face cache, `models--owner--name`, for its main branch
 
   A file, shard or tensor that is missing gives `:not_found`. A file that is damaged, in another
@@ -30,9 +31,11 @@ defmodule GpuMat.Safetensors do
 
   alias GpuMat.Native
   alias GpuMat.Args.{Device, Options, Placement}
+  alias GpuMat.Memory.Buffer
   alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Deadline
   alias GpuMat.Safetensors.Loader
-  alias GpuMat.Sharing.Tree
+  alias GpuMat.Sharing.{Share, Tree}
 
   @type tensors :: %{String.t() => GpuMat.t()}
 
@@ -89,7 +92,7 @@ defmodule GpuMat.Safetensors do
 
   @doc """
   Writes a map of names to mats as one file. The mats can be any views, on any devices, of any type
-  but `{:c, 128}`, which the format lacks.
+  but `{:c, 128}`, which the format lacks. Until this returns, a write to one of them gives `:shared`.
 
   A reader of `path` gets the old file or the new one, never a part: the bytes go to a temporary
   file in the same folder, named `.gpu_mat-*`, which is renamed once it is on the disk.
@@ -104,8 +107,29 @@ defmodule GpuMat.Safetensors do
     unless is_map(tensors) and not is_struct(tensors),
       do: Options.malformed!("a map of names to mats", tensors)
 
-    with {:ok, items} <- Tree.map_ok(Map.to_list(tensors), &tensor!/1),
-         do: Call.done(Call.run(&Native.save_weights(&1, path, staged(items ++ metadata))))
+    with {:ok, _checked} <- Tree.map_ok(Map.to_list(tensors), &tensor!/1) do
+      frozen = for {name, mat} <- tensors, do: {name, freeze(mat)}
+      item = fn {name, result} -> with {:ok, mat} <- result, do: tensor!({name, mat}) end
+
+      try do
+        with {:ok, items} <- Tree.map_ok(frozen, item),
+             do: Call.done(Call.run(&Native.save_weights(&1, path, staged(items ++ metadata))))
+      after
+        Buffer.release_all(frozen, [])
+      end
+    end
+  end
+
+  # A reference that keeps writers out. Another library's read-only memory has none to keep out, and
+  # writers that share a buffer coordinate among themselves.
+  defp freeze(%{origin: :borrowed, access: :read} = mat), do: Buffer.retain(mat)
+
+  defp freeze(mat) do
+    case Share.freeze_all([mat], Deadline.new(Deadline.default_timeout())) do
+      {:ok, [frozen]} -> {:ok, frozen}
+      {:error, %{reason: :shared}} -> Buffer.retain(mat)
+      error -> error
+    end
   end
 
   @doc "Like `save/3`, but raises."

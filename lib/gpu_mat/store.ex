@@ -81,7 +81,8 @@ defmodule GpuMat.Store do
 
   `load` runs in the caller, and returns `{:ok, term}` or `{:error, exception}`. However many ask at
   once, one loads and the others wait. If that one fails, exits or loses its link to the store, the
-  next in line calls its own `load`. A `put/4` that comes meanwhile wins.
+  next in line calls its own `load`. A `put/4` that comes meanwhile wins. After a `delete/3` meanwhile,
+  the loader gets its own term, which is not stored.
 
   `:timeout` limits the wait for the store and for others' loads, and is 300,000 by default. It
   does not cut your own `load` short.

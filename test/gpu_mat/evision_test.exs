@@ -2,6 +2,9 @@ defmodule GpuMat.EvisionTest do
   # The test kit stands in for Evision: it pitches its own images, and reads ours as dense.
   use GpuMat.Test.Case, peer: true
   import GpuMat.Evision
+  alias Evision.CUDA.GpuMat, as: Image
+
+  @compile {:no_warn_undefined, Image}
 
   defp local(fields), do: Map.new([__struct__: Evision.IPCHandle.Local] ++ fields)
 
@@ -106,6 +109,64 @@ defmodule GpuMat.EvisionTest do
              } = handle
 
       assert run(b, fn -> GpuMat.download!(from_pointer!(handle)) end) == GpuMat.download!(mat)
+    end
+  end
+
+  test "writes through the handle to a dense copy reach the mat, if it takes writes" do
+    mat = GpuMat.new!(:u8, {2, 3}, pitch: 8)
+    with_pointer!(mat, :local, &GpuMat.fill!(from_pointer!(&1), 7))
+    assert GpuMat.download!(mat) == <<7, 7, 7, 7, 7, 7>>
+
+    handle = GpuMat.share!(mat)
+    with_pointer!(mat, :local, &GpuMat.fill!(from_pointer!(&1), 9))
+    assert read!(handle) == <<7, 7, 7, 7, 7, 7>>
+  end
+
+  test "a failed upload is named" do
+    empty = local(handle: 0, step: 0, rows: 4, cols: 4, channels: 3, type: :u8, device_id: nil)
+
+    for handle <- [empty, %{empty | rows: 0, cols: 0}, {:error, "out of memory"}] do
+      assert {:error, %{reason: :invalid_pointer, message: message}} = from_pointer(handle)
+      assert message =~ "upload failed"
+    end
+  end
+
+  describe "with Evision," do
+    setup %{b: b}, do: run(b, &GpuMat.Test.StandIns.evision/0)
+
+    @tag needs(:foreign)
+    test ":keep_alive holds the memory through the image's release", %{b: b} do
+      run(b, fn ->
+        {own, _} = noise_mat({4, 5, 3})
+        image = Image.on(own)
+        mat = from_pointer!(to_pointer!(own), keep_alive: image)
+        GpuMat.unpin(own)
+        Image.release(image)
+        GpuMat.release!(mat)
+        assert stat(:live_buffers) == 1
+
+        other = to_pointer!(GpuMat.new!(:u8, {1}))
+        assert reason(from_pointer(other, keep_alive: image)) == :invalid_pointer
+      end)
+    end
+
+    test "with_image lends a pitched mat in place, for the call", %{b: b} do
+      run(b, fn ->
+        mat = GpuMat.from_list!([[[1, 2], [3, 4]], [[5, 6], [7, 8]]], :f32)
+        pitched = GpuMat.clone!(mat, pitch: 64)
+        both = &{Image.cudaPtr(&1), Image.gpuMat(&1, {0, 1, 2, 1}), keep(:image, &1) && :kept}
+        {start, row, :kept} = with_image!(pitched, [copy: :never], both)
+        GpuMat.fill!(pitched, 0)
+
+        assert start == address(GpuMat.slice(pitched, [0]))
+        assert GpuMat.to_list!(Image.mat(row)) == [[[5.0, 6.0], [7.0, 8.0]]]
+        assert Image.mat(kept(:image)) == nil
+
+        turned = GpuMat.permute(mat, [1, 0, 2])
+        assert reason(with_image(turned, [copy: :never], & &1)) == :not_contiguous
+        with_image!(turned, &GpuMat.fill!(GpuMat.slice(Image.mat(&1), [0]), 0))
+        assert floats(mat) == [0.0, 0.0, 3.0, 4.0, 0.0, 0.0, 7.0, 8.0]
+      end)
     end
   end
 

@@ -28,6 +28,9 @@ defmodule GpuMat.NxTest do
   defp tensor(bytes, type, shape, backend),
     do: bytes |> Nx.from_binary(type, backend: backend) |> Nx.reshape(shape)
 
+  defp in_place(Nx.BinaryBackend), do: []
+  defp in_place(_backend), do: [copy: :never]
+
   defp address_of(tensor), do: GpuMat.Nx.Backend.address(tensor)
 
   @tag needs(:no_nx)
@@ -89,7 +92,7 @@ defmodule GpuMat.NxTest do
         {mat, bytes} = noise_mat({64, 64})
 
         {same, [%{flat: flat}], row, twice} =
-          with_tensor!(mat, [backend: backend, names: [:y, :x]], fn tensor ->
+          with_tensor!(mat, [backend: backend, names: [:y, :x]] ++ in_place(backend), fn tensor ->
             {tensor, [%{flat: Nx.flatten(tensor)}], tensor[1], Nx.transpose(tensor)}
           end)
 
@@ -183,14 +186,19 @@ defmodule GpuMat.NxTest do
       assert {mat.origin, mat.device, address(mat)} == {:borrowed, device, address_of(tensor)}
       assert reason(GpuMat.fill(mat, 9)) == :read_only
       GpuMat.release!(mat)
-      GpuMat.fill!(from_tensor!(tensor, access: :write), 9)
-      assert Nx.to_binary(tensor) == <<9, 9, 9>>
+
+      if {elem(backend, 0), device} == {EXLA.Backend, :host} do
+        assert reason(from_tensor(tensor, access: :write)) == :read_only
+      else
+        GpuMat.fill!(from_tensor!(tensor, access: :write), 9)
+        assert Nx.to_binary(tensor) == <<9, 9, 9>>
+      end
     end
 
     @tag needs(:nx_pointers)
     test "the mat keeps its tensor alive", %{backend: backend} do
       bytes = noise(4_000_000)
-      mat = in_process(fn -> from_tensor!(tensor(bytes, :u8, {4_000_000}, backend)) end)
+      mat = in_process(fn -> from_tensor!(tensor(bytes, :u8, {4_000_000}, backend), copy: :never) end)
       collect_everything()
       for _ <- 1..4, do: tensor(noise(4_000_000, 1), :u8, {4_000_000}, backend)
       assert GpuMat.download!(mat) == bytes

@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 import threading
@@ -108,6 +109,50 @@ def test_a_buffer_that_was_computed_from_a_parameter_is_refused():
 
     with pytest.raises(ValueError, match="no value.*Linear.twice"):
         gpu_mat.torch.attach(build, {"weight": torch.ones(1, 1)})
+
+
+KEEPERS = {
+    "view": lambda net: (lambda it: lambda: it)(net.layer.weight.T[1:]),
+    "data": lambda net: functools.partial(torch.clone, net.layer.weight.data[1]),
+    "list": lambda net: [net.layer.weight].pop,
+    "buffer": lambda net: net.ramp[1:].clone,
+    "original": lambda net: net.original.detach,
+}
+
+
+@pytest.mark.parametrize("keep", KEEPERS)
+def test_what_a_module_keeps_of_a_parameter_shows_the_weights(keep, device):
+    class Keeping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.scale = nn.Linear(3, 2), (scale := nn.Parameter(torch.rand(2)))
+            self.register_buffer("ramp", torch.rand(3))
+            if keep == "original":
+                vars(self)["original"] = scale
+            self.kept = KEEPERS[keep](self)
+
+    trained = Keeping()
+    tensors = {k: v.to("cpu" if device == "host" else device) for k, v in trained.state_dict().items()}
+    net = gpu_mat.torch.attach(Keeping, gpu_mat.loads(gpu_mat.dumps(tensors, move=True)))
+    kept = net.kept()
+    assert kept.device == net.scale.device and not kept.requires_grad
+    assert torch.equal(kept.cpu(), trained.kept())
+
+
+@pytest.mark.parametrize(
+    "name", ["swin_tiny_patch4_window7_224", "swinv2_tiny_window8_256", "vit_tiny_r_s16_p8_224"]
+)
+def test_a_constructor_may_run_layers_and_ask_for_their_device(name):
+    build = functools.partial(pytest.importorskip("timm").create_model, name)
+    plain = build().eval()
+    pixels = torch.rand(1, *plain.default_cfg["input_size"])
+    assert torch.equal(gpu_mat.torch.attach(build, plain.state_dict())(pixels), plain(pixels))
+
+
+def test_a_recurrent_layer_is_built_once():
+    built, plain, steps = [], nn.LSTM(2, 3), torch.rand(4, 2)
+    net = gpu_mat.torch.attach(lambda: built.append(1) or nn.LSTM(2, 3), plain.state_dict())
+    assert built == [1] and torch.equal(net(steps)[0], plain(steps)[0])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
-# The little of EXLA that GpuMat calls, with the two habits that matter to it:
+# The little of Nx and EXLA that GpuMat calls, with the habits that matter to it:
 #
-#   * An upload is only queued. It happens when the back end itself next reads the tensor, which is
-#     the latest moment that XLA allows.
+#   * An upload, or a copy to another device, is only queued. It happens when the back end itself
+#     next reads the tensor, which is the latest moment that XLA allows.
+#   * A tensor from a pointer keeps nothing alive, and a deallocated one raises.
+#   * A computation waits for the device, so each is counted. One on a donated tensor writes its
+#     result over that.
 #   * A client starts when it is first used, and fails if its platform is missing.
 #
 # Its memory is GpuMat's own. All of its state is in the calling process's dictionary.
@@ -17,69 +20,116 @@ defmodule EXLA.Client do
   def fetch!(name) do
     Process.put(:clients, Enum.uniq([name | Process.get(:clients, [])]))
     platform = Application.fetch_env!(:exla, :clients)[name][:platform]
-    unless get_supported_platforms()[platform], do: raise("EXLA.Client has crashed")
-    platform
+    count = get_supported_platforms()[platform] || raise("EXLA.Client has crashed")
+    %{platform: platform, device_count: count}
   end
 end
 
+defmodule Nx.Tensor do
+  defstruct [:type, :shape, :data, donatable?: false]
+end
+
+defmodule Nx.Pointer do
+  defstruct [:kind, :address, :data_size, :handle]
+end
+
+defmodule Nx.BinaryBackend do
+  defstruct [:state]
+  def init(opts), do: Keyword.validate!(opts, [])
+end
+
 defmodule EXLA.Backend do
-  @compile {:no_warn_undefined, [Nx, Nx.BinaryBackend]}
   defstruct [:buffer]
 
   def init(opts), do: Keyword.validate!(opts, [:client, :device_id])
 
-  def constant(out, number, opts),
-    do: from_binary(out, Nx.to_binary(Nx.BinaryBackend.constant(out, number, [])), opts)
-
-  def from_binary(out, binary, opts), do: queue(out, opts, fn -> binary end)
-
-  def backend_copy(tensor, __MODULE__, opts), do: queue(tensor, opts, fn -> read(tensor) end)
-
-  def to_binary(%{type: {_, bits}} = tensor, limit) do
-    bytes = read(tensor)
-    Process.put(:downloaded, Process.get(:downloaded, 0) + byte_size(bytes))
-    binary_part(bytes, 0, limit * div(bits, 8))
-  end
-
-  def broadcast(out, tensor, shape, axes), do: compute(:broadcast, out, tensor, [shape, axes])
-  def reshape(out, tensor), do: compute(:reshape, out, tensor, [])
-
-  def slice(out, tensor, starts, lengths, strides),
-    do: compute(:slice, out, tensor, [starts, lengths, strides])
-
-  def backend_deallocate(tensor), do: GpuMat.release(tensor.data.buffer.mat)
-
-  def to_pointer(%{data: %{buffer: %{mat: mat}}}, _opts),
-    do: GpuMat.Nx.to_pointer!(mat, :local, pin: false)
-
-  def from_pointer(pointer, type, shape, backend_opts, _opts) do
-    {buffer, device} = buffer(backend_opts)
-    mat = GpuMat.Nx.from_pointer!(pointer, type, shape, device: device)
-    %{Nx.template(shape, type) | data: %__MODULE__{buffer: Map.put(buffer, :mat, mat)}}
-  end
-
-  defp buffer(opts) do
+  def at(tensor, address, opts) do
     {name, id} = {opts[:client] || EXLA.Client.default_name(), opts[:device_id] || 0}
-    device = if EXLA.Client.fetch!(name) == :cuda, do: {:cuda, id}, else: :host
-    {%{client_name: name, device_id: id, ref: make_ref()}, device}
+    device = if EXLA.Client.fetch!(name).platform == :cuda, do: {:cuda, id}, else: :host
+    buffer = %{client_name: name, device_id: id, ref: make_ref(), device: device, address: address}
+    %{tensor | data: %__MODULE__{buffer: buffer}}
   end
 
-  defp queue(out, opts, source) do
-    {buffer, device} = buffer(opts)
+  def queue(tensor, opts, source) do
+    %{data: %{buffer: buffer}} = at(tensor, nil, opts)
+    mat = GpuMat.new!(tensor.type, tensor.shape, device: buffer.device)
+    buffer = Map.merge(buffer, %{address: GpuMat.Test.Helpers.address(mat), own: mat})
     Process.put({:queued, buffer.ref}, source)
-    mat = GpuMat.new!(out.type, out.shape, device: device)
-    %{out | data: %__MODULE__{buffer: Map.put(buffer, :mat, mat)}}
+    %{tensor | data: %__MODULE__{buffer: buffer}}
   end
 
-  defp read(%{data: %{buffer: %{ref: ref, mat: mat}}}) do
+  def buffer!(%{data: %{buffer: buffer}}) do
+    if Process.get({:deleted, buffer.ref}), do: raise("the buffer was deleted or donated")
+    buffer
+  end
+
+  def read(tensor) do
+    %{ref: ref, address: address, device: device} = buffer!(tensor)
+    mat = GpuMat.from_pointer!(address, tensor.type, tensor.shape, device: device)
     if source = Process.delete({:queued, ref}), do: GpuMat.write!(mat, source.())
-    GpuMat.download!(mat)
+    tap(GpuMat.download!(mat), fn _ -> GpuMat.release!(mat) end)
   end
 
-  defp compute(operation, out, %{data: %{buffer: buffer}} = tensor, arguments) do
-    input = Nx.BinaryBackend.from_binary(tensor, read(tensor), [])
-    if Map.get(tensor, :donatable?), do: backend_deallocate(tensor)
-    result = apply(Nx.BinaryBackend, operation, [out, input | arguments])
-    from_binary(out, Nx.to_binary(result), client: buffer.client_name)
+  def deallocate(%{data: %{buffer: buffer}}) do
+    Process.put({:deleted, buffer.ref}, true)
+    if own = buffer[:own], do: GpuMat.fill(own, 0) && GpuMat.release(own)
   end
+
+  def compute(%{data: %{buffer: buffer}} = tensor, shape, fun) do
+    Process.put(:computations, Process.get(:computations, 0) + 1)
+    {bytes, opts} = {fun.(read(tensor)), [client: buffer.client_name]}
+    out = %{tensor | shape: shape, donatable?: false}
+
+    if tensor.donatable? do
+      Process.put({:deleted, buffer.ref}, true)
+      result = at(out, buffer.address, opts)
+      Process.put({:queued, result.data.buffer.ref}, fn -> bytes end)
+      tap(result, &read/1)
+    else
+      queue(out, opts, fn -> bytes end)
+    end
+  end
+end
+
+defmodule Nx do
+  alias EXLA.Backend
+
+  if Process.get(:donation), do: def(donatable(tensor), do: %{tensor | donatable?: true})
+
+  def default_backend, do: {Backend, []}
+  def devectorize(tensor), do: tensor
+  def tensor(0, opts), do: from_binary(<<0::size(elem(opts[:type], 1))>>, opts[:type], opts)
+
+  def from_binary(bytes, {_, bits} = type, opts) do
+    data = %Nx.BinaryBackend{state: bytes}
+    tensor = %Nx.Tensor{type: type, shape: {div(bit_size(bytes), bits)}, data: data}
+    backend_transfer(tensor, opts[:backend])
+  end
+
+  def backend_transfer(tensor, Nx.BinaryBackend), do: tensor
+  def backend_transfer(tensor, backend), do: backend_copy(tensor, backend)
+  def backend_copy(tensor, {Backend, opts}), do: Backend.queue(tensor, opts, fn -> to_binary(tensor) end)
+  def backend_deallocate(tensor), do: Backend.deallocate(tensor)
+
+  def to_binary(tensor, opts \\ [])
+  def to_binary(%{data: %Nx.BinaryBackend{state: bytes}}, _opts), do: bytes
+  def to_binary(tensor, _opts), do: Backend.read(tensor)
+
+  def reshape(%{data: %Nx.BinaryBackend{}} = tensor, shape), do: %{tensor | shape: shape}
+  def broadcast(%{shape: {1}} = tensor, shape) when shape in [{}, {1}], do: %{tensor | shape: shape}
+  def broadcast(tensor, shape), do: Backend.compute(tensor, shape, &:binary.copy(&1, Tuple.product(shape)))
+
+  def slice(%{type: {_, bits}} = tensor, _starts, ones),
+    do: Backend.compute(tensor, List.to_tuple(ones), &binary_part(&1, 0, div(bits, 8)))
+
+  def bitwise_not(tensor),
+    do: Backend.compute(tensor, tensor.shape, &for(<<byte <- &1>>, into: "", do: <<255 - byte>>))
+
+  def to_pointer(%{type: {_, bits}} = tensor, _opts \\ []) do
+    size = Tuple.product(tensor.shape) * div(bits, 8)
+    %Nx.Pointer{kind: :local, address: Backend.buffer!(tensor).address, data_size: size}
+  end
+
+  def from_pointer({Backend, opts}, pointer, type, shape),
+    do: Backend.at(%Nx.Tensor{type: type, shape: shape}, pointer.address, Backend.init(opts))
 end

@@ -90,7 +90,7 @@ defmodule GpuMat.Test.Needs do
     Enum.find_value([torchx: Torchx.Backend, exla: EXLA.Backend], fn {app, module} ->
       with {:ok, _} <- Application.ensure_all_started(app),
            {backend, true} <- Backend.place({module, []}, device),
-           %{} = tensor <- Backend.blank(backend, {:u, 8}, {1}),
+           tensor = Backend.nx(:from_binary, [<<0>>, :u8, [backend: backend]]),
            do: Backend.address(tensor) && backend,
            else: (_ -> nil)
     end)

@@ -19,13 +19,9 @@ def setup(init):
 
         model = gpu_mat.torch.attach(lambda: timm.create_model("resnet18"), init["weights"])
     else:
-        from transformers import AutoConfig, AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM
 
-        model = gpu_mat.torch.attach(
-            lambda: AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)),
-            init["weights"],
-            ignore=["*.attn.bias"],
-        )
+        model = gpu_mat.torch.from_pretrained(AutoModelForCausalLM, folder, init["weights"])
         assert model.lm_head.weight is model.transformer.wte.weight
     addresses = {torch.from_dlpack(mat).data_ptr() for mat in init["weights"].values()}
     assert all(it.data_ptr() in addresses for it in model.state_dict().values())

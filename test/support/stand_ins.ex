@@ -25,14 +25,21 @@ defmodule GpuMat.Test.StandIns do
     :ok
   end
 
-  @doc "Replaces a real EXLA too, since the tests steer it. Each call resets it."
-  def exla do
-    Application.ensure_all_started(:nx)
-    Code.put_compiler_option(:ignore_module_conflict, true)
-    Code.require_file("exla_stand_in.exs", "test/support")
+  @doc "Replaces a real Nx and EXLA too, since the tests steer them. Each call resets them."
+  def exla(opts \\ []) do
+    Process.put(:donation, opts[:donation])
+    load("exla_stand_in.exs")
     Application.put_env(:exla, :clients, cuda: [platform: :cuda], host: [platform: :host])
     Application.delete_env(:exla, :default_client)
-    Enum.each([:platforms, :clients, :downloaded], &Process.delete/1)
+    Enum.each([:platforms, :clients, :computations], &Process.delete/1)
+  end
+
+  def evision, do: load("evision_stand_in.exs")
+
+  defp load(file) do
+    Code.put_compiler_option(:ignore_module_conflict, true)
+    Code.eval_file(file, "test/support")
+    :ok
   end
 
   def kino do

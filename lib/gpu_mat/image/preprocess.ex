@@ -37,7 +37,7 @@ defmodule GpuMat.Image.Preprocess do
     places = Enum.zip_reduce(sizes, fits, <<>>, &place(&3, {0, 0}, &1, &2))
 
     with {:ok, batch} <-
-           batch({mats, places, yuv}, List.first(mats, pictures), length(sizes), size, opts),
+           batch({mats, sizes, places, yuv}, List.first(mats, pictures), length(sizes), size, opts),
          do: {:ok, batch, Enum.zip_with(sizes, fits, &Fit.placement/2)}
   end
 
@@ -50,7 +50,7 @@ defmodule GpuMat.Image.Preprocess do
 
     with {:ok, boxes} <- Boxes.clamp(boxes, sides, @max_batch, opts),
          places = Enum.reduce(boxes, <<>>, &place_box(&2, &1, size, fit)),
-         {:ok, batch} <- batch({[mat], places, yuv}, mat, length(boxes), size, opts),
+         {:ok, batch} <- batch({[mat], [sides], places, yuv}, mat, length(boxes), size, opts),
          # The GPU is already at work while the placements are made.
          do: {:ok, batch, Enum.map(boxes, &box_placement(&1, size, fit))}
   end
@@ -81,7 +81,7 @@ defmodule GpuMat.Image.Preprocess do
   end
 
   # `like` is a mat on the device of the result, or `[]`. An empty batch has no picture to say so.
-  defp batch({mats, _places, yuv} = job, like, n, {height, width}, opts) do
+  defp batch({mats, _sizes, _places, yuv} = job, like, n, {height, width}, opts) do
     layout = Options.get!(opts, :layout, :nchw, {:in, [:nchw, :nhwc]})
 
     counts = counts(if(mats == [], do: like, else: mats), yuv, opts)
@@ -110,7 +110,7 @@ defmodule GpuMat.Image.Preprocess do
       )
 
     places = place(<<>>, {0, 0}, size, Fit.place(size, size, :stretch))
-    run({[frame], places, yuv}, frame, {frame.type, {h, w, 3}}, &as_batch/1, recipe, opts)
+    run({[frame], [size], places, yuv}, frame, {frame.type, {h, w, 3}}, &as_batch/1, recipe, opts)
   end
 
   @spec resize(term(), term(), keyword()) :: Call.result(GpuMat.t())
@@ -127,7 +127,7 @@ defmodule GpuMat.Image.Preprocess do
 
     recipe = recipe!(channels!(counts([picture], nil, opts), nil), {mat.type, mat.type}, opts)
     places = place(<<>>, {0, 0}, {h, w}, Fit.place({h, w}, size, Fit.options!(opts)))
-    run({[picture], places, nil}, picture, {mat.type, shape}, &as_batch/1, recipe, opts)
+    run({[picture], [{h, w}], places, nil}, picture, {mat.type, shape}, &as_batch/1, recipe, opts)
   end
 
   defp as_batch(picture) do
@@ -135,16 +135,33 @@ defmodule GpuMat.Image.Preprocess do
     %{picture | shape: {1, c, h, w}, strides: {0, channel, row, column}}
   end
 
-  defp run({mats, places, yuv}, like, output, as_nchw, recipe, opts) do
-    {stream, frames} = {CudaStream.option!(opts), yuv && Tuple.delete_at(yuv, 3)}
+  defp run({mats, sizes, places, yuv}, like, output, as_nchw, recipe, opts) do
+    stream = CudaStream.option!(opts)
+    codings = if yuv, do: Enum.map(sizes, &Yuv.coding(yuv, &1)), else: []
 
     with {:ok, refs, layouts} <- pack(mats, [], <<>>),
          {:ok, device} <- if(like == [], do: {:ok, Device.option!([])}, else: Mat.device(like)) do
       sources = {if(mats == [], do: {:u, 8}, else: hd(mats).type), refs, layouts, places}
 
+      write = fn {sources, dst, coding} ->
+        Data.change(dst, &Native.preprocess(&1, sources, &2, recipe, coding, stream))
+      end
+
       Buffer.produce(output, device, opts, fn dst ->
-        Data.change(as_nchw.(dst), &Native.preprocess(&1, sources, &2, recipe, frames, stream))
+        sources |> calls(as_nchw.(dst), codings) |> Stream.map(write) |> Enum.find(:ok, &(&1 != :ok))
       end)
+    end
+  end
+
+  # The frames of one call of the NIF share their matrix, so a mix of SD and HD takes a call for each.
+  defp calls({type, refs, layouts, places} = sources, dst, codings) do
+    if match?([_, _ | _], Enum.dedup(codings)) do
+      part = &binary_part(&1, &2 * div(byte_size(&1), length(refs)), div(byte_size(&1), length(refs)))
+
+      for {{ref, coding}, at} <- Enum.with_index(Enum.zip(refs, codings)),
+          do: {{type, [ref], part.(layouts, at), part.(places, at)}, View.slice(dst, [at..at]), coding}
+    else
+      [{sources, dst, List.first(codings)}]
     end
   end
 

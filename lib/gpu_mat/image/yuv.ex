@@ -14,7 +14,7 @@ defmodule GpuMat.Image.Yuv do
   }
 
   @typedoc "The format, the matrix, whether the range is full, and the size that is shown."
-  @type t :: {:nv12 | :i420 | :yuyv, :bt601 | :bt709, boolean(), Picture.size() | nil}
+  @type t :: {:nv12 | :i420 | :yuyv, :bt601 | :bt709 | :auto, boolean(), Picture.size() | nil}
 
   @spec keys() :: [atom()]
   def keys, do: [:format, :matrix, :range, :size]
@@ -24,10 +24,19 @@ defmodule GpuMat.Image.Yuv do
     Options.check!(opts, keys())
 
     {Options.cast!(opts[:format], {:in, [:nv12, :i420, :yuyv]}, :format),
-     Options.get!(opts, :matrix, :bt709, {:in, [:bt601, :bt709]}),
+     Options.get!(opts, :matrix, :auto, {:in, [:auto, :bt601, :bt709]}),
      Options.get!(opts, :range, :limited, {:in, [:limited, :full]}) == :full,
      if(opts[:size] != nil, do: Picture.size!(opts[:size]))}
   end
+
+  @doc "What the NIF is told of a picture of this size. Players choose the matrix in this way."
+  @spec coding(t() | nil, Picture.size()) :: {atom(), :bt601 | :bt709, boolean()} | nil
+  def coding(nil, _size), do: nil
+
+  def coding({format, :auto, full?, _}, {height, width}),
+    do: {format, if(height > 576 or width >= 1280, do: :bt709, else: :bt601), full?}
+
+  def coding({format, matrix, full?, _}, _size), do: {format, matrix, full?}
 
   @doc "Whether a mat has an axis more than a frame has."
   @spec batch?(term(), t()) :: boolean()

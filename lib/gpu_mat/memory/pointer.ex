@@ -5,8 +5,10 @@ defmodule GpuMat.Memory.Pointer do
 
   alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.{BarePointer, Device, Layout, Options, Type}
+  alias GpuMat.Evision.Image
   alias GpuMat.Memory.{Buffer, Pressure}
   alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Sharing.Tree
 
   @modes [:local, :cuda_ipc]
 
@@ -84,15 +86,14 @@ defmodule GpuMat.Memory.Pointer do
     layout = {type, shape, strides!(type, shape, opts), offset!(opts)}
     access = Options.get!(opts, :access, nil, {:in, [:read, :write]})
 
-    lifetime =
-      {Keyword.get_values(opts, :keep_alive), Options.get!(opts, :notify, nil, :local_pid)}
-
+    notify = Options.get!(opts, :notify, nil, :local_pid)
     {device, stream} = {Device.named!(opts), CudaStream.option!(opts)}
 
-    with {:ok, made} <-
+    with {:ok, kept} <- Tree.map_ok(Keyword.get_values(opts, :keep_alive), &Image.keeper/1),
+         {:ok, made} <-
            Pressure.acquire(
              Layout.bytes(type, shape),
-             &Native.borrow(&1, pointer, layout, {device, access, stream}, lifetime)
+             &Native.borrow(&1, pointer, layout, {device, access, stream}, {kept, notify})
            ) do
       {:ok, Mat.from_native(made, layout)}
     end

@@ -15,6 +15,17 @@ defmodule GpuMat.Native.Mark do
   @spec new() :: t()
   def new, do: :binary.copy(@zeroes)
 
+  @doc "A mark of another size, for `spread?/1`."
+  @spec tracer() :: t()
+  def tracer, do: :binary.copy(<<0>>, @bytes + 6)
+
+  @doc "Whether another process may have a copy of the caller's tracer."
+  @spec spread?(t()) :: boolean()
+  def spread?(tracer) do
+    {:binary, binaries} = Process.info(self(), :binary)
+    Enum.any?(binaries, fn {_id, bytes, holders} -> bytes == byte_size(tracer) and holders > 1 end)
+  end
+
   @spec mark_self() :: :ok
   def mark_self do
     Process.get(__MODULE__) || Process.put(__MODULE__, new())

@@ -220,6 +220,9 @@ defmodule GpuMat.Native do
   @spec driver(tag()) :: answer({pos_integer(), [{String.t(), pos_integer()}]})
   def driver(_tag), do: :erlang.nif_error(:not_loaded)
 
+  @spec gpu_numbering(tag()) :: answer([{String.t(), String.t() | nil}])
+  def gpu_numbering(_tag), do: :erlang.nif_error(:not_loaded)
+
   @spec devices(tag()) :: answer([map()])
   def devices(_tag), do: :erlang.nif_error(:not_loaded)
 

@@ -31,11 +31,19 @@ defmodule GpuMat.Nx.Backend do
 
   @spec option!(keyword()) :: t()
   def option!(opts) do
-    case opts[:backend] || nx(:default_backend, []) do
-      {module, options} when is_atom(module) and is_list(options) -> {module, options}
-      module when is_atom(module) -> {module, []}
-      other -> Options.malformed!(":backend to be a module or {module, options}", other)
-    end
+    {module, options} =
+      case opts[:backend] || nx(:default_backend, []) do
+        {module, options} when is_atom(module) and is_list(options) -> {module, options}
+        module when is_atom(module) -> {module, []}
+        other -> Options.malformed!(":backend to be a module or {module, options}", other)
+      end
+
+    unless Code.ensure_loaded?(module) and function_exported?(module, :init, 1),
+      do: Options.malformed!(":backend to be a back end of Nx", module)
+
+    # The back end raises for an option that it does not know.
+    module.init(options)
+    {module, options}
   end
 
   @spec bare(term()) :: term()
@@ -99,25 +107,102 @@ defmodule GpuMat.Nx.Backend do
   @spec alignment() :: pos_integer()
   def alignment, do: 64
 
-  @doc "A tensor on the memory of a `pointer/3`, or nil."
-  @spec wrap(t(), GpuMat.Nx.pointer(), GpuMat.type(), GpuMat.shape()) :: tensor() | nil
+  @doc """
+  Whether a tensor on a mat's memory is safe, whatever is done with it. Torchx makes views, which
+  would not keep that memory. An unknown back end might too.
+  """
+  @spec confines?(t()) :: boolean()
+  def confines?({EXLA.Backend, options}), do: Exla.confines?(options)
+  def confines?(_backend), do: false
+
+  @doc "A tensor on the memory of a `pointer/3`."
+  @spec wrap(t(), GpuMat.Nx.pointer(), GpuMat.type(), GpuMat.shape()) :: Call.result(tensor())
   def wrap({module, options}, pointer, type, shape) do
     options =
       for {key, value} <- options,
           do: {if(key == :client and is_list(pointer), do: :client_name, else: key), value}
 
-    with {:error, _} <- attempt(:from_pointer, [{module, options}, pointer, type, shape]), do: nil
+    case attempt(:from_pointer, [{module, options}, pointer, type, shape]) do
+      {:error, cause} -> no_pointers(module, type, cause)
+      tensor -> {:ok, tensor}
+    end
   end
 
-  @doc "A new tensor that may have a pointer, or nil."
+  @doc "Puts a term where it travels with the tensor's memory. EXLA passes its buffers on alone."
+  @spec keep(tensor(), term()) :: tensor()
+  def keep(%{data: %{__struct__: EXLA.Backend, buffer: buffer} = data} = tensor, keeper),
+    do: %{tensor | data: %{data | buffer: Map.put(buffer, __MODULE__, keeper)}}
+
+  def keep(tensor, keeper), do: %{tensor | data: Map.put(tensor.data, __MODULE__, keeper)}
+
+  @doc "Raises if a tensor on a mat's memory is EXLA's, and not the one that `keep/2` marked."
+  @spec check_not_donated!(tensor()) :: :ok
+  def check_not_donated!(%{data: %{__struct__: EXLA.Backend, buffer: buffer}})
+      when not is_map_key(buffer, __MODULE__) do
+    raise ArgumentError,
+          "the tensor was donated, so EXLA has written its result over the mat: " <>
+            "leave out Nx.donatable/1, or copy: :never"
+  end
+
+  def check_not_donated!(_tensor), do: :ok
+
+  @doc "Says why `address/1` gave nil. A tensor that cannot be read at all raises Nx's own error."
+  @spec why_no_pointer(tensor()) :: {:error, GpuMat.Error.t()}
+  def why_no_pointer(%{data: %{__struct__: module}, type: type} = tensor) do
+    nx(:to_binary, [tensor, [limit: 1]])
+
+    case attempt(:to_pointer, [tensor, [mode: :local]]) do
+      {:error, cause} -> no_pointers(module, type, cause)
+      _padded -> no_pointers(module, type, nil)
+    end
+  end
+
+  @spec no_pointers(module(), GpuMat.type(), term()) :: {:error, GpuMat.Error.t()}
+  def no_pointers(module, type, cause) do
+    said = if is_exception(cause), do: " (#{Exception.message(cause)})"
+
+    Call.error(
+      :not_exportable,
+      "#{inspect(module)} has no pointers to #{inspect(type)} data on this device#{said}: " <>
+        "allow a copy"
+    )
+  end
+
+  @doc "A new tensor that may have a pointer to write through, or nil."
   @spec blank(t(), GpuMat.type(), GpuMat.shape()) :: tensor() | nil
   def blank({Nx.BinaryBackend, _}, _type, _shape), do: nil
 
-  def blank(backend, type, shape) do
-    with %{} = zero <- attempt(:tensor, [0, [type: type, backend: backend]]),
+  def blank({module, options} = backend, type, shape) do
+    with false <- module == EXLA.Backend and Exla.on_host?(options),
+         %{} = zero <- attempt(:tensor, [0, [type: type, backend: backend]]),
          do: nx(:broadcast, [zero, shape]),
          else: (_ -> nil)
   end
+
+  @doc "The back end for a binary: on the mat's device, unless `blank/3` has failed there."
+  @spec for_upload(t(), t(), tensor() | nil) :: t()
+  def for_upload({module, _} = given, placed, blank),
+    do: if(blank || module == EXLA.Backend, do: placed, else: given)
+
+  @doc "Refuses to write to memory that may be an Erlang binary's."
+  @spec check_access(tensor(), GpuMat.access() | nil) :: GpuMat.status()
+  def check_access(tensor, access) do
+    if access == :write and in_binary?(tensor) do
+      Call.error(
+        :read_only,
+        "EXLA may keep a host tensor in the Erlang binary that it was made from, which must " <>
+          "not change: write to a copy, and make a new tensor with to_tensor/2"
+      )
+    else
+      :ok
+    end
+  end
+
+  @spec in_binary?(tensor()) :: boolean()
+  def in_binary?(%{data: %{__struct__: EXLA.Backend, buffer: %{client_name: client}}}),
+    do: Exla.on_host?(client: client)
+
+  def in_binary?(_tensor), do: false
 
   @doc "The address of a tensor's dense data, or nil. Torchx pads some unsigned types."
   @spec address(tensor()) :: non_neg_integer() | nil
@@ -138,7 +223,8 @@ defmodule GpuMat.Nx.Backend do
 
   XLA queues uploads and copies from a thread pool, so waiting for the GPU can miss them. Nx has no
   call that only waits, so this reads an element. EXLA downloads the whole tensor for any read,
-  hence the slice. Torchx queues its work before it returns.
+  hence the slice on a GPU. On the host a slice would wait for every other computation. Torchx
+  queues its work before it returns.
   """
   @spec await(tensor()) :: :ok
   def await(%{data: %{__struct__: module}}) when module in [Torchx.Backend, Nx.BinaryBackend],
@@ -152,7 +238,7 @@ defmodule GpuMat.Nx.Backend do
     each_axis = &List.duplicate(&1, tuple_size(shape))
 
     probe =
-      if Tuple.product(shape) * bits > @download_bytes * 8,
+      if Tuple.product(shape) * bits > @download_bytes * 8 and not in_binary?(tensor),
         do: nx(:slice, [tensor, each_axis.(0), each_axis.(1)]),
         else: tensor
 
@@ -180,6 +266,10 @@ defmodule GpuMat.Nx.Backend do
       _ -> [:auto, :host]
     end
   end
+
+  @doc "Whether `keeper/2` outlasts anything that is done with the tensor."
+  @spec keeps?(tensor()) :: boolean()
+  def keeps?(%{data: %{__struct__: module}}), do: module == Torchx.Backend
 
   @doc """
   What keeps the memory at `address/1`. Torchx's "copy" to the same device is a second reference,

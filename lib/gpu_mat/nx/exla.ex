@@ -40,6 +40,18 @@ defmodule GpuMat.Nx.Exla do
     end
   end
 
+  @spec on_host?(keyword()) :: boolean()
+  def on_host?(options), do: platform(client(options)) == :host
+
+  @doc """
+  Whether the client only reads a tensor, and only until the call returns. A donated tensor is
+  overwritten, and a copy to another of the client's devices goes on in the background.
+  """
+  @spec confines?(keyword()) :: boolean()
+  def confines?(options) do
+    not function_exported?(Nx, :donatable, 1) and ask(:fetch!, [client(options)]).device_count == 1
+  end
+
   defp client(options), do: options[:client] || ask(:default_name)
 
   defp platform(name) do
@@ -50,5 +62,5 @@ defmodule GpuMat.Nx.Exla do
   defp gpus, do: Map.get(ask(:get_supported_platforms), :cuda, 0)
 
   # EXLA is not there when this is compiled.
-  defp ask(function), do: apply(EXLA.Client, function, [])
+  defp ask(function, arguments \\ []), do: apply(EXLA.Client, function, arguments)
 end

@@ -4,15 +4,12 @@ defmodule GpuMat.Nx.Tensor do
   # data is copied.
 
   import GpuMat.Nx.Backend, only: [nx: 2]
-  alias GpuMat.Args.{BarePointer, Device, Layout, Options, Type}
+  alias GpuMat.Args.{Device, Layout, Options, Type}
   alias GpuMat.Memory.{Buffer, Data, Pointer, View}
   alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Nx.Backend
 
   @typep tensor :: GpuMat.Nx.tensor()
-
-  # Why memory cannot be shared in place.
-  @obstacles [:not_exportable, :not_contiguous, :wrong_device]
 
   @spec from_tensor(term(), keyword()) :: Call.result(GpuMat.t())
   def from_tensor(tensor, opts) do
@@ -28,16 +25,20 @@ defmodule GpuMat.Nx.Tensor do
     with :ok <- Backend.check_nx() do
       %{type: type, shape: shape} = tensor = tensor!(tensor)
 
-      case borrow(tensor, access) do
+      copy? = mode == :always or opts[:into] != nil
+      # A caller who wants to write to the tensor can have no use for a copy.
+      copy? = copy? or (mode == :auto and access == :read and not Backend.keeps?(tensor))
+
+      case borrow(tensor, if(copy?, do: :read, else: access)) do
         nil when mode == :never ->
-          no_pointers(tensor.data.__struct__, type)
+          Backend.why_no_pointer(tensor)
 
         nil ->
           Buffer.upload(nx(:to_binary, [tensor]), type, shape, making)
 
         {:ok, %{device: device} = mat} ->
           cond do
-            wanted in [nil, device] and mode != :always and !opts[:into] -> {:ok, mat}
+            wanted in [nil, device] and not copy? -> {:ok, mat}
             mode == :never -> Buffer.using(mat, &other_device(&1.device, wanted))
             true -> Buffer.using(mat, &Buffer.clone(&1, making))
           end
@@ -58,7 +59,8 @@ defmodule GpuMat.Nx.Tensor do
   defp borrow(%{type: type, shape: shape} = tensor, access) do
     with address when address != nil <- Backend.address(tensor),
          device when device != nil <-
-           Enum.find_value(Backend.devices(tensor), &locate(address, &1)) do
+           Enum.find_value(Backend.devices(tensor), &locate(address, &1)),
+         :ok <- Backend.check_access(tensor, access) do
       Backend.await(tensor)
       opts = [device: device, access: access, keep_alive: Backend.keeper(tensor, device)]
       Pointer.wrap(address, type, shape, opts)
@@ -82,8 +84,10 @@ defmodule GpuMat.Nx.Tensor do
       case blank && borrow(blank, :write) do
         nil ->
           with {:ok, binary} <- Data.download(mat, stream) do
-            flat = nx(:from_binary, [binary, type, [backend: if(blank, do: placed, else: given)]])
-            {:ok, named(nx(:reshape, [flat, shape]), opts)}
+            # Only `Nx.BinaryBackend` reshapes without a computation, which could wait for others.
+            flat = nx(:from_binary, [binary, type, [backend: Nx.BinaryBackend]])
+            tensor = named(nx(:reshape, [flat, shape]), opts)
+            {:ok, nx(:backend_transfer, [tensor, Backend.for_upload(given, placed, blank)])}
           end
 
         {:ok, target} ->
@@ -97,53 +101,6 @@ defmodule GpuMat.Nx.Tensor do
       end
     end
   end
-
-  @spec with_tensor(term(), keyword(), (tensor() -> result)) :: Call.result(result)
-        when result: var
-  def with_tensor(mat, opts, fun) do
-    Options.check!(opts, [:backend, :names, :copy, :stream])
-    mode = Options.get!(opts, :copy, :auto, {:in, [:auto, :never]})
-    Options.function!(fun)
-
-    with {:ok, mat} <- source(mat),
-         {:error, %{reason: reason}} when reason in @obstacles and mode == :auto <-
-           in_place(mat, opts, fun),
-         {:ok, tensor} <- to_tensor(mat, Keyword.delete(opts, :copy)) do
-      {:ok, fun.(tensor)}
-    end
-  end
-
-  defp in_place(%{type: type, shape: shape, device: device} = mat, opts, fun) do
-    {{module, _} = backend, here?} = Backend.place(Backend.option!(opts), device)
-    {bytes, stream} = {Layout.bytes(type, shape), Keyword.take(opts, [:stream])}
-
-    call = fn list ->
-      start = BarePointer.parse!(list, :local)
-
-      with :ok <- check_aligned(start, Backend.alignment(backend, type)),
-           %{} = tensor <-
-             Backend.wrap(backend, Backend.pointer(list, bytes, device), type, shape) ||
-               no_pointers(module, type) do
-        try do
-          {:ok, detach(fun.(named(tensor, opts)), backend, start..(start + bytes - 1))}
-        after
-          nx(:backend_deallocate, [tensor])
-        end
-      end
-    end
-
-    with :ok <- Backend.check_usable(backend),
-         :ok <- check_backend(backend, here?, mat),
-         :ok <- check_dense(mat),
-         {:ok, result} <- Pointer.with_pointer(mat, :local, stream, call),
-         do: result
-  end
-
-  defp check_backend({Nx.BinaryBackend = module, _}, _here?, mat),
-    do: no_pointers(module, mat.type)
-
-  defp check_backend(_backend, true, _mat), do: :ok
-  defp check_backend(backend, false, mat), do: other_device(mat.device, backend)
 
   @spec check_dense(GpuMat.t()) :: GpuMat.status()
   def check_dense(mat) do
@@ -162,36 +119,9 @@ defmodule GpuMat.Nx.Tensor do
     )
   end
 
-  # Makes `fun`'s result independent of the mat's memory, whose addresses are `range`. A tensor in
-  # that memory is replaced by a copy, and a transfer to another device is waited for.
-  defp detach(
-         %{__struct__: Nx.Tensor, data: %{__struct__: module}} = it,
-         {module, _} = backend,
-         range
-       ) do
-    flat = nx(:devectorize, [it])
-
-    if Backend.address(flat) in range do
-      view = Call.unwrap!(from_tensor(flat, []))
-      %{it | data: Call.unwrap!(Buffer.using(view, &to_tensor(&1, backend: backend))).data}
-    else
-      Backend.await_transfer(flat, backend)
-      it
-    end
-  end
-
-  defp detach([head | tail], backend, range),
-    do: [detach(head, backend, range) | detach(tail, backend, range)]
-
-  defp detach(tuple, backend, range) when is_tuple(tuple),
-    do: tuple |> Tuple.to_list() |> detach(backend, range) |> List.to_tuple()
-
-  defp detach(%{} = map, backend, range),
-    do: :maps.map(fn _key, value -> detach(value, backend, range) end, map)
-
-  defp detach(other, _backend, _range), do: other
-
-  defp source(mat) do
+  @doc "The mat as Nx sees it."
+  @spec source(term()) :: Call.result(GpuMat.t())
+  def source(mat) do
     with :ok <- Backend.check_nx(), {:ok, device} <- Mat.device(mat) do
       # Nx's masks are bytes of 0 and 1.
       type = with {:bool, 8} <- mat.type, do: {:u, 8}
@@ -205,17 +135,12 @@ defmodule GpuMat.Nx.Tensor do
       else: Options.malformed!("a shape with no zero, since Nx has no empty tensors", mat.shape)
   end
 
-  defp named(tensor, opts),
+  @spec named(tensor(), keyword()) :: tensor()
+  def named(tensor, opts),
     do: if(opts[:names], do: nx(:rename, [tensor, opts[:names]]), else: tensor)
 
-  defp no_pointers(module, type) do
-    Call.error(
-      :not_exportable,
-      "#{inspect(module)} has no pointers to #{inspect(type)} data on this device: allow a copy"
-    )
-  end
-
-  defp other_device(device, wanted) do
+  @spec other_device(GpuMat.device(), term()) :: {:error, GpuMat.Error.t()}
+  def other_device(device, wanted) do
     Call.error(
       :wrong_device,
       "the data is on #{inspect(device)}, and only a copy can reach #{inspect(wanted)}"

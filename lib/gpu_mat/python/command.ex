@@ -8,6 +8,7 @@ defmodule GpuMat.Python.Command do
 
   # Each descendant of a launcher inherits this variable, whose value names that launcher.
   @marker "GPU_MAT_WORKER"
+  @visible "CUDA_VISIBLE_DEVICES"
 
   @doc "A value for `open/3` and `kill/2` that no other launcher on this machine has."
   @spec marker() :: String.t()
@@ -88,22 +89,24 @@ defmodule GpuMat.Python.Command do
       "#{python} was not found: install Python 3.11 or later, or name an interpreter with :python"
 
   defp device_variables(:host), do: [{"GPU_MAT_DEVICE", "host"}]
-  defp device_variables({:cuda, 0}), do: [{"GPU_MAT_DEVICE", "cuda:0"}]
 
-  # The worker sees every GPU that the node does, so that it can open any mat, but its own first.
+  # The worker sees the GPUs that the node does, so that it can open any mat, but its own first. The
+  # node's variables may have changed since its driver read them.
   defp device_variables({:cuda, ordinal}) do
-    gpus =
-      case {System.get_env("CUDA_VISIBLE_DEVICES"), Call.run(&Native.driver/1)} do
-        {nil, {:ok, {_, gpus}}} -> Enum.map(0..(length(gpus) - 1), &to_string/1)
-        {visible, _} -> String.split(visible || "", ",", trim: true)
-      end
-
-    case List.pop_at(gpus, ordinal) do
-      {nil, _} ->
-        [{"GPU_MAT_DEVICE", "cuda:#{ordinal}"}]
-
-      {own, others} ->
-        [{"GPU_MAT_DEVICE", "cuda:0"}, {"CUDA_VISIBLE_DEVICES", Enum.join([own | others], ",")}]
+    with {:ok, variables} <- Call.run(&Native.gpu_numbering/1),
+         {:ok, {_version, gpus}} when ordinal < length(gpus) <- Call.run(&Native.driver/1) do
+      variables = Map.new([{"GPU_MAT_DEVICE", "cuda:0"} | variables])
+      Map.to_list(Map.update!(variables, @visible, &put_first(&1, ordinal, length(gpus))))
+    else
+      _no_such_gpu -> [{"GPU_MAT_DEVICE", "cuda:#{ordinal}"}]
     end
+  end
+
+  defp put_first(visible, 0, _count), do: visible
+
+  defp put_first(visible, ordinal, count) do
+    gpus = if visible, do: String.split(visible, ","), else: 0..(count - 1)
+    {own, others} = gpus |> Enum.take(count) |> List.pop_at(ordinal)
+    Enum.join([own | others], ",")
   end
 end

@@ -23,8 +23,8 @@ defmodule GpuMat.Store.Entry do
   @spec fetch(pid(), GenServer.from(), pid()) :: term()
   def fetch(entry, from, ticket), do: send(entry, {:fetch, from, ticket})
 
-  @doc "Releases the mats, and then answers `from` with `:ok`."
-  @spec retire(pid(), GenServer.from()) :: term()
+  @doc "Releases the mats, and then answers `from`, if any, with `:ok`."
+  @spec retire(pid(), GenServer.from() | nil) :: term()
   def retire(entry, from), do: send(entry, {:retire, from})
 
   @spec run(pid(), Parcel.t()) :: :ok
@@ -55,7 +55,7 @@ defmodule GpuMat.Store.Entry do
 
       {:retire, from} ->
         Buffer.release_all(mats, [])
-        Distribution.reply(from, :ok)
+        if from, do: Distribution.reply(from, :ok), else: :ok
 
       {:DOWN, _, _, _store, _} ->
         :ok

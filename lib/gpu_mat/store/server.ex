@@ -19,9 +19,10 @@ defmodule GpuMat.Store.Server do
        entries: %{},
        # The put behind each entry that is still opening its mats.
        opening: %{},
-       # For each key that is being loaded, the callers in line. The first is the loader.
+       # For each key that is being loaded: the loader's monitor and ticket, and a tree of the callers
+       # that wait, by their numbers.
        lines: %{},
-       # What each monitor of a ticket stands for: `{:opening, entry}` or `{:line, key}`.
+       # What each monitor of a ticket stands for: `{:opening, entry}` or `{:line, key, number}`.
        tickets: %{}
      }}
   end
@@ -47,14 +48,14 @@ defmodule GpuMat.Store.Server do
       )
 
   defp request({:fetch_or_wait, key, ticket}, from, state) do
-    {ref, state} = watch(state, ticket, {:line, key})
-    line = Map.get_lazy(state.lines, key, &:queue.new/0)
-    if :queue.is_empty(line), do: Distribution.reply(from, :load)
+    number = System.unique_integer([:monotonic])
+    {ref, state} = watch(state, ticket, {:line, key, number})
+    caller = %{ref: ref, from: from, ticket: ticket}
 
-    put_in(
-      state.lines[key],
-      :queue.in(%{ref: ref, from: from, ticket: ticket, loading?: :queue.is_empty(line)}, line)
-    )
+    case state.lines[key] do
+      nil -> next_loader(state, key, :gb_trees.from_orddict([{number, caller}]))
+      line -> put_in(state.lines[key].waiting, :gb_trees.insert(number, caller, line.waiting))
+    end
   end
 
   defp request({verb, key, ticket, parcel}, from, state) when verb in [:put, :put_new] do
@@ -65,6 +66,8 @@ defmodule GpuMat.Store.Server do
 
   defp request({:delete, key}, from, state) do
     {entry, state} = pop_in(state.entries[key])
+    # A load that began before the delete must not bring the key back.
+    state = if line = state.lines[key], do: replace_loader(state, key, line), else: state
     retire(state, entry, from)
   end
 
@@ -105,23 +108,37 @@ defmodule GpuMat.Store.Server do
   defp install(state, %{verb: :put, key: key, from: from}, entry),
     do: retire(put_in(state.entries[key], entry), state.entries[key], from)
 
-  defp install(state, %{verb: :put_new, key: key} = put, entry) do
-    if is_map_key(state.entries, key), do: Process.exit(entry, :kill)
-    entries = Map.put_new(state.entries, key, entry)
-    Entry.fetch(entries[key], put.from, put.ticket)
-    %{state | entries: entries}
+  defp install(state, %{verb: :put_new, key: key, ticket: ticket} = put, entry) do
+    Entry.fetch(state.entries[key] || entry, put.from, ticket)
+
+    if match?(%{loader: %{ticket: ^ticket}}, state.lines[key]),
+      do: put_in(state.entries[key], entry),
+      else: tap(state, fn _ -> Entry.retire(entry, nil) end)
   end
 
   defp retire(state, nil, from), do: reply(state, from, :ok)
   defp retire(state, entry, from), do: tap(state, fn _ -> Entry.retire(entry, from) end)
 
-  defp answer_line(state, key) do
-    {line, lines} = Map.pop(state.lines, key, :queue.new())
+  defp answer_line(%{entries: entries, lines: lines} = state, key)
+       when is_map_key(entries, key) and is_map_key(lines, key) do
+    {line, lines} = Map.pop!(lines, key)
+    waiting = :gb_trees.values(line.waiting)
+    Enum.each(waiting, &Entry.fetch(entries[key], &1.from, &1.ticket))
+    Enum.reduce([line.loader | waiting], %{state | lines: lines}, &unwatch(&2, &1.ref))
+  end
 
-    Enum.reduce(:queue.to_list(line), %{state | lines: lines}, fn caller, state ->
-      unless caller.loading?, do: Entry.fetch(state.entries[key], caller.from, caller.ticket)
-      unwatch(state, caller.ref)
-    end)
+  defp answer_line(state, _key), do: state
+
+  defp replace_loader(state, key, line),
+    do: state |> unwatch(line.loader.ref) |> next_loader(key, line.waiting)
+
+  defp next_loader(state, key, waiting) do
+    if :gb_trees.is_empty(waiting) do
+      %{state | lines: Map.delete(state.lines, key)}
+    else
+      {_number, loader, waiting} = :gb_trees.take_smallest(waiting)
+      put_in(reply(state, loader.from, :load).lines[key], %{loader: loader, waiting: waiting})
+    end
   end
 
   defp abandon(state, {:opening, entry}, _ref) do
@@ -129,14 +146,10 @@ defmodule GpuMat.Store.Server do
     %{state | opening: Map.delete(state.opening, entry)}
   end
 
-  defp abandon(state, {:line, key}, ref) do
-    case :queue.out(:queue.delete_with(&(&1.ref == ref), state.lines[key])) do
-      {:empty, _} ->
-        %{state | lines: Map.delete(state.lines, key)}
-
-      {{:value, first}, rest} ->
-        unless first.loading?, do: Distribution.reply(first.from, :load)
-        put_in(state.lines[key], :queue.in_r(%{first | loading?: true}, rest))
+  defp abandon(state, {:line, key, number}, ref) do
+    case state.lines[key] do
+      %{loader: %{ref: ^ref}} = line -> replace_loader(state, key, line)
+      line -> put_in(state.lines[key].waiting, :gb_trees.delete(number, line.waiting))
     end
   end
 

@@ -40,7 +40,7 @@ pub use holder::Collected;
 pub use ipc::{Event, Site};
 pub use memory::cuda::module::{Function, Grid, Module, Ptx, RawStream, capability};
 pub use memory::cuda::{driver_info, keeping_context};
-pub use memory::host::system::check_room as check_host_room;
+pub use memory::host::room::check_room as check_host_room;
 pub use memory::{
     Access, Device, DeviceInfo, IpcHandle, Memory, Source, device_info, devices, gpu_count, locate,
 };
@@ -48,6 +48,7 @@ pub use node::{
     Allocation, Borrow, BufferInfo, Foreign, Node, OpenOptions, ShareOptions, Shares, Shortage,
     Stats,
 };
+pub use os::environment::{read_variables_with, variable};
 pub use os::fork::PerProcess;
 pub use os::ids::unique_id;
 pub use os::promise::{LONG_LIST, Promise};

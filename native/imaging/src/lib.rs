@@ -5,11 +5,13 @@
 
 mod checks;
 mod cores;
+mod exif;
 pub mod formats;
 pub mod jpeg;
 mod nvidia;
 mod ops;
 mod picture;
+mod scratch;
 
 pub use ops::cloud::transform;
 pub use ops::convert::convert;

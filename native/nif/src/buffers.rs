@@ -131,7 +131,7 @@ fn download<'a>(
 }
 
 /// Rustler's own constructor aborts the VM when memory is short.
-fn filled_binary(
+pub fn filled_binary(
     len: u64,
     fill: impl FnOnce(&mut [MaybeUninit<u8>]) -> Result<()>,
 ) -> Result<OwnedBinary> {

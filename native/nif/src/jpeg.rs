@@ -7,8 +7,9 @@ use gpu_mat_imaging::jpeg::{
     self, Admission, Backend, Client, Decoded, Decoding, Encoding, Header, Input, Mode,
 };
 use parking_lot::Mutex;
-use rustler::{Atom, Binary, Encoder, Env, NifTuple, NifUnitEnum, OwnedBinary, OwnedEnv, Term};
+use rustler::{Atom, Binary, Encoder, Env, NifTuple, NifUnitEnum, OwnedEnv, Term};
 
+use crate::buffers::filled_binary;
 use crate::call::{Caller, checked, later, later_with};
 use crate::resource::{self, Maker};
 use crate::runtime::node;
@@ -173,7 +174,11 @@ fn jpeg_encode<'a>(
                 Encoding { mode: mode.into(), quality, subsample },
                 stream.as_ref(),
             )?;
-            Ok((OwnedBinary::from_slice(&bytes), Plain(why.map(|why| why.to_string()))))
+            let file = filled_binary(bytes.len() as u64, |out| {
+                out.iter_mut().zip(&bytes).for_each(|(out, &byte)| _ = out.write(byte));
+                Ok(())
+            })?;
+            Ok((file, Plain(why.map(|why| why.to_string()))))
         }))
     })
 }

@@ -20,6 +20,16 @@ fn driver(tag: Term<'_>) -> Term<'_> {
     later(tag, || gpu_mat_core::driver_info().map(Plain))
 }
 
+/// `[{name, value}]`: the variables by which the driver has numbered the GPUs, once it has started.
+#[rustler::nif]
+fn gpu_numbering(tag: Term<'_>) -> Term<'_> {
+    let read = |name| (name, std::env::var(name).ok());
+    later(tag, move || {
+        gpu_mat_core::gpu_count()?;
+        Ok(Plain(Vec::from(["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"].map(read))))
+    })
+}
+
 #[rustler::nif]
 fn devices(tag: Term<'_>) -> Term<'_> {
     later(tag, gpu_mat_core::devices)

@@ -41,6 +41,11 @@ __all__ = [
 ]
 
 atexit.register(_native.exiting)
+os.register_at_fork(
+    before=_native.before_fork,
+    after_in_parent=_native.forked_in_parent,
+    after_in_child=_native.forked_in_child,
+)
 
 
 def __getattr__(name: str) -> ModuleType:
@@ -94,7 +99,7 @@ def share(
     """A handle that shows every write queued so far, and keeps the memory until it is used up.
 
     A `Mat`, or any library's view of one, is shared in place: do not write to it while it has
-    readers. Any other array is copied once on its device, so it sees no writes from holders.
+    readers. Any other array is copied once on its device, and so cannot be shared for writing.
 
     access: "read" by default, and never wider than the mat's own.
     opens: how often the handle can be opened.

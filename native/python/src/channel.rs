@@ -89,9 +89,11 @@ impl Publisher {
             return publish(&mat.get().anchor()?.0);
         }
         let array = protocols::import(frame, stream)?;
+        let place = || (array.address, array.layout.clone());
+        let device = array.device;
         // SAFETY: `array` keeps the memory until after the release below, and nothing writes to it.
-        let view = unsafe { node.borrow_array(array.address, array.layout.clone(), array.device) }
-            .or_raise()?;
+        let borrow = |wait| unsafe { node.borrow_array(place(), device, wait) };
+        let view = soon(py, borrow).or_raise()?;
         let published = publish(&view);
         let stream = runtime::stream(py, stream, array.device).unwrap_or(None);
         _ = soon(py, |wait| node.release(&view.reference, stream.as_ref(), wait).map(drop));

@@ -31,7 +31,10 @@ mod _native {
     #[pymodule_export]
     use crate::message::{dumps, loads_with_mats};
     #[pymodule_export]
-    use crate::process::{drain, exiting, gpu_count, set_memory_limit, stats, trim};
+    use crate::process::{
+        before_fork, drain, exiting, forked_in_child, forked_in_parent, gpu_count,
+        set_memory_limit, stats, trim,
+    };
     #[pymodule_export]
     use crate::read_only::explain_cuda_code;
     #[pymodule_export]

@@ -1,9 +1,13 @@
-//! The package's functions about the whole process: its counters, its limits and its exit.
+//! The package's functions about the whole process: its counters, its limits, its forks and its exit.
 
+use std::cell::Cell;
+use std::os::fd::OwnedFd;
+
+use gpu_mat_core::Node;
 use pyo3::prelude::*;
 
 use crate::read_only;
-use crate::runtime::{OrRaise, begin_exit, blocking, deadline, node, resolve};
+use crate::runtime::{OrRaise, begin_exit, blocking, deadline, node, resolve, started};
 
 /// Runs from `atexit`. Waits for the core's threads, which must not call CUDA while it shuts down.
 #[pyfunction]
@@ -12,6 +16,25 @@ pub fn exiting(py: Python<'_>) {
         blocking(py, || node.settle());
         read_only::explain_at_exit(py);
     }
+}
+
+thread_local!(static FORKING: Cell<Option<OwnedFd>> = const { Cell::new(None) });
+
+/// Runs from `os.register_at_fork`, as do the next two.
+#[pyfunction]
+pub fn before_fork() -> PyResult<()> {
+    FORKING.set(started().map_or(Ok(None), Node::keep_for_child).or_raise()?);
+    Ok(())
+}
+
+#[pyfunction]
+pub fn forked_in_parent() {
+    FORKING.set(None);
+}
+
+#[pyfunction]
+pub fn forked_in_child() {
+    std::mem::forget(FORKING.take());
 }
 
 #[pyfunction]

@@ -40,6 +40,11 @@ pub fn node() -> PyResult<&'static Node> {
     NODE.get().get_or_try_init(start).copied().or_raise()
 }
 
+/// The node, if anything has used it.
+pub fn started() -> Option<&'static Node> {
+    NODE.get().get().copied()
+}
+
 pub fn is_exiting() -> bool {
     EXITING.get().load(SeqCst)
 }
@@ -47,7 +52,7 @@ pub fn is_exiting() -> bool {
 /// Records that the interpreter is exiting, and gives the node if one was ever started.
 pub fn begin_exit() -> Option<&'static Node> {
     EXITING.get().store(true, SeqCst);
-    NODE.get().get().copied()
+    started()
 }
 
 /// Turns the core's errors into exceptions.

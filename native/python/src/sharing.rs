@@ -149,7 +149,9 @@ impl<'a> Held<'a, '_> {
                 let node = node()?;
                 // SAFETY: the source outlives `self`, and so keeps the memory until after the
                 // release. Foreign memory is only ever the source of a copy.
-                unsafe { node.borrow_array(*address, layout.clone(), *device) }.or_raise()?
+                let borrow =
+                    |wait| unsafe { node.borrow_array((*address, layout.clone()), *device, wait) };
+                soon(self.py, borrow).or_raise()?
             }
         };
         self.own.push(mat.reference.clone());

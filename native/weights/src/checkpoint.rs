@@ -119,7 +119,8 @@ fn find_in(folder: &Path) -> Result<PathBuf> {
     let names: BTreeSet<_> =
         entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
     let ending = |end| names.iter().map(String::as_str).filter(|it| it.ends_with(end)).collect();
-    let (indexes, files): (Vec<_>, Vec<_>) = (ending(INDEX), ending(FILE));
+    let indexes: Vec<_> = names.iter().map(String::as_str).filter(|it| is_index(it)).collect();
+    let files: Vec<_> = ending(FILE);
     let usual = USUAL_NAMES.into_iter().find(|&name| names.contains(name));
     let why = match (usual, &indexes[..], &files[..]) {
         (Some(name), ..) | (_, &[name], _) => return Ok(folder.join(name)),
@@ -138,6 +139,12 @@ fn find_in(folder: &Path) -> Result<PathBuf> {
         }
     };
     Err(Reason::NotFound.because(format!("{} {why}", folder.display())))
+}
+
+/// Transformers puts a variant, such as `fp16`, before the last dot. Diffusers once put it earlier.
+fn is_index(name: &str) -> bool {
+    let parts: Vec<_> = name.split('.').skip_while(|&it| it != "safetensors").skip(1).collect();
+    matches!(parts[..], ["index", "json"] | ["index", _, "json"] | [_, "index", "json"])
 }
 
 fn read_index(path: &Path) -> Result<Index> {

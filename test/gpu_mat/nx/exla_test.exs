@@ -2,7 +2,7 @@ defmodule GpuMat.Nx.ExlaTest do
   # What is particular to EXLA, against the stand-in in test/support/exla_stand_in.exs.
   use GpuMat.Test.Case, peer: true
 
-  import GpuMat.Nx, only: [from_tensor!: 2, to_tensor!: 2, with_tensor: 3, with_tensor!: 3]
+  import GpuMat.Nx, only: [from_tensor: 2, from_tensor!: 2, to_tensor!: 2, with_tensor: 3, with_tensor!: 3]
   alias GpuMat.Nx.Backend
 
   @compile {:no_warn_undefined, Nx}
@@ -10,9 +10,14 @@ defmodule GpuMat.Nx.ExlaTest do
   @cpu_only %{host: 1}
   @two_gpus %{host: 1, cuda: 2}
 
-  setup %{b: b} do
-    run(b, &GpuMat.Test.StandIns.exla/0)
+  @bytes {:u, 8}
+  @in_place [backend: @host, copy: :never]
+
+  setup %{b: b} = context do
+    run(b, fn -> GpuMat.Test.StandIns.exla(donation: context[:donation]) end)
   end
+
+  defp tensor(bytes), do: Nx.from_binary(bytes, @bytes, backend: @host)
 
   defp place(options, device) do
     {{EXLA.Backend, placed}, here?} = Backend.place({EXLA.Backend, options}, device)
@@ -50,7 +55,6 @@ defmodule GpuMat.Nx.ExlaTest do
     end)
   end
 
-  @tag needs(:nx)
   test "no CUDA client starts where EXLA lacks one or defaults to the host", %{b: b} do
     run(b, fn ->
       {mat, bytes} = noise_mat({4, 16})
@@ -67,43 +71,124 @@ defmodule GpuMat.Nx.ExlaTest do
     end)
   end
 
-  @tag needs(:nx)
   test "a mat shows an upload that EXLA had only queued", %{b: b} do
     run(b, fn ->
       for size <- [1, 64, 2_000_000], opts <- [[copy: :never], [copy: :always]] do
-        tensor = Nx.from_binary(noise(size), :u8, backend: @host)
+        tensor = tensor(noise(size))
         assert GpuMat.download!(from_tensor!(tensor, opts)) == noise(size)
       end
 
-      tensor = Nx.from_binary("abcd", :u8, backend: @host)
+      tensor = tensor("abcd")
       opts = [device: :host, keep_alive: tensor]
       mat = GpuMat.Nx.from_pointer!(Nx.to_pointer(tensor), :u8, {4}, opts)
       assert GpuMat.download!(mat) == "abcd"
     end)
   end
 
-  @tag needs(:nx)
-  test "the wait neither downloads a large tensor nor donates it", %{b: b} do
+  test "nothing on the host computes, which would wait for other callers", %{b: b} do
     run(b, fn ->
       bytes = noise(2_000_000)
-      tensor = Map.replace(Nx.from_binary(bytes, :u8, backend: @host), :donatable?, true)
-      assert GpuMat.download!(from_tensor!(tensor, copy: :never)) == bytes
-      assert Process.get(:downloaded) == 1
-      assert Nx.to_binary(tensor) == bytes
+      mat = from_tensor!(%{tensor(bytes) | donatable?: true}, copy: :never)
+      assert Nx.to_binary(to_tensor!(mat, backend: @host)) == bytes
+      assert Process.get(:computations) == nil
     end)
   end
 
-  @tag needs(:nx)
+  @tag needs(:gpu)
   test "the zeroes of a new tensor do not land on top of the mat's values", %{b: b} do
     run(b, fn ->
+      Process.put(:platforms, %{cuda: 1})
+
       for shape <- [{}, {1}, {1, 1}] do
-        tensor = to_tensor!(GpuMat.upload!("abcd", :u32, shape), backend: @host)
-        assert {Nx.shape(tensor), Nx.to_binary(tensor)} == {shape, "abcd"}
+        tensor = to_tensor!(GpuMat.upload!("abcd", :u32, shape), backend: EXLA.Backend)
+        assert {tensor.shape, Nx.to_binary(tensor)} == {shape, "abcd"}
       end
     end)
   end
 
-  @tag needs(:nx)
+  test "a mat outlasts its tensor's deallocation, and cannot write to a binary", %{b: b} do
+    run(b, fn ->
+      tensor = tensor("abcd")
+      pointer = &GpuMat.Nx.from_pointer(Nx.to_pointer(tensor), :u8, {4}, [keep_alive: tensor] ++ &1)
+      assert reason(from_tensor(tensor, access: :write)) == :read_only
+      assert reason(pointer.(device: :host, access: :write)) == :read_only
+      assert {:ok, %{access: :read}} = pointer.(device: :host)
+
+      mat = from_tensor!(tensor, [])
+      Nx.backend_deallocate(tensor)
+      assert {mat.device, GpuMat.download!(mat)} == {:host, "abcd"}
+    end)
+  end
+
+  test "copy: :never names the real cause", %{b: b} do
+    run(b, fn ->
+      gone = tap(tensor("abcd"), &Nx.backend_deallocate/1)
+      assert_raise RuntimeError, ~r/deleted/, fn -> from_tensor(gone, copy: :never) end
+
+      assert_raise ArgumentError, ~r/clint/, fn ->
+        with_tensor(GpuMat.new!(:u8, {1}), [backend: {EXLA.Backend, clint: :host}, copy: :never], & &1)
+      end
+    end)
+  end
+
+  test "the default is the mat's own memory, which is let go of at once", %{b: b} do
+    run(b, fn ->
+      collect_everything()
+      {mat, _} = noise_mat({64}, device: :host)
+      assert with_tensor!(mat, [backend: @host], &Nx.to_pointer(&1).address) == address(mat)
+      assert Enum.all?(GpuMat.buffers(), &(&1.references == 1))
+    end)
+  end
+
+  for ending <- [:killed, :raises] do
+    test "a buffer that another process has keeps its memory, when the caller #{ending}", %{b: b} do
+      run(b, fn ->
+        me = self()
+
+        {caller, ref} =
+          spawn_monitor(fn ->
+            mat = GpuMat.upload!(noise(4096), :u8, {4096}, device: :host)
+
+            with_tensor(mat, @in_place, fn tensor ->
+              send(me, tensor.data.buffer)
+              GpuMat.release!(mat)
+              if unquote(ending == :killed), do: Process.exit(self(), :kill), else: exit(:timeout)
+            end)
+          end)
+
+        assert_receive {:DOWN, ^ref, _, ^caller, _}, 10_000
+        assert_received %{address: _} = buffer
+        collect_everything()
+        GpuMat.trim()
+        for _ <- 1..8, do: GpuMat.fill!(GpuMat.new!(:u8, {4096}, device: :host), 0)
+        assert Nx.to_binary(%{type: @bytes, shape: {4096}, data: %{buffer: buffer}}) == noise(4096)
+      end)
+    end
+  end
+
+  @tag donation: true
+  test "a donation leaves the mat as it was, or is an error under copy: :never", %{b: b} do
+    run(b, fn ->
+      mat = GpuMat.upload!(<<1, 2>>, :u8, {2}, device: :host)
+      invert = &Nx.bitwise_not(Nx.donatable(&1))
+      assert with_tensor!(mat, [backend: @host], &Nx.to_binary(invert.(&1))) == <<254, 253>>
+      assert GpuMat.download!(mat) == <<1, 2>>
+      assert_raise ArgumentError, ~r/donated/, fn -> with_tensor(mat, @in_place, invert) end
+    end)
+  end
+
+  test "a copy to another device that leaves in a message shows no later write", %{b: b} do
+    run(b, fn ->
+      Process.put(:platforms, %{host: 2})
+      {mat, bytes} = noise_mat({64}, device: :host)
+      move = &send(self(), {:copy, Nx.backend_copy(&1, {EXLA.Backend, device_id: 1})})
+      with_tensor!(mat, [backend: @host], &(move.(&1) && :sent))
+      GpuMat.fill!(mat, 0)
+      assert_received {:copy, copy}
+      assert Nx.to_binary(copy) == bytes
+    end)
+  end
+
   test "with_tensor waits for a copy to another of EXLA's devices", %{b: b} do
     run(b, fn ->
       {mat, bytes} = noise_mat({64}, device: :host)

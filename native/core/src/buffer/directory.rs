@@ -46,6 +46,10 @@ impl<T> Directory<T> {
         }
     }
 
+    pub fn all(&self) -> Vec<Arc<T>> {
+        self.0.lock().entries.values().filter_map(Weak::upgrade).collect()
+    }
+
     /// The entries under an IPC handle, or all those that start close enough before an address
     /// to contain it.
     pub fn candidates(&self, key: Key) -> Vec<Arc<T>> {

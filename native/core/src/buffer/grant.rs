@@ -135,6 +135,11 @@ impl Grant {
         found
     }
 
+    /// The grants whose memory foreign code may name.
+    pub fn listed() -> Vec<Arc<Self>> {
+        DIRECTORY.get().all()
+    }
+
     fn list_under(self: &Arc<Self>, key: Key) {
         DIRECTORY.get().insert(key, self.id, self.window.end - self.window.start, self);
     }

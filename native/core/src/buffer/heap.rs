@@ -234,22 +234,26 @@ impl Heap {
     /// Wraps a mapping of a peer's block.
     pub fn adopt(&'static self, device: Device, region: Box<dyn Region>, len: u64) -> Arc<Buffer> {
         let mut state = self.state.lock();
-        state.mappings.entry(region.address()).or_insert((len, 0)).1 += 1;
-        state.mapped_bytes += len;
+        let whole = region.shared_len().unwrap_or(len);
+        let (_, opens) = state.mappings.entry(region.address()).or_insert((whole, 0));
+        *opens += 1;
+        if *opens == 1 {
+            state.mapped_bytes += whole;
+        }
         Arc::new(Buffer::new(self, device, region.address(), len, Source::Mapped(region)))
     }
 
     fn unmap(&self, region: Box<dyn Region>) {
         let mut state = self.state.lock();
         let (len, opens) = state.mappings.get_mut(&region.address()).expect("listed by `adopt`");
-        let len = *len;
         *opens -= 1;
+        let freed = if *opens == 0 { *len } else { 0 };
         if *opens == 0 {
             state.mappings.remove(&region.address());
         }
         drop(state);
         drop(region);
-        self.state.lock().mapped_bytes -= len;
+        self.state.lock().mapped_bytes -= freed;
     }
 
     /// Whether the address is in memory that this node may free or unmap.

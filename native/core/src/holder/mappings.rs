@@ -86,6 +86,10 @@ impl Region for Noticed {
         self.0.address()
     }
 
+    fn shared_len(&self) -> Option<u64> {
+        self.0.shared_len()
+    }
+
     fn opened_by(&self) -> Option<IpcHandle> {
         self.0.opened_by()
     }

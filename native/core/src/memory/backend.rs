@@ -35,6 +35,11 @@ pub(crate) trait Region: Send + Sync {
         0
     }
 
+    /// The length of the whole mapping, if other regions use it too.
+    fn shared_len(&self) -> Option<u64> {
+        None
+    }
+
     /// The IPC handle that this region is a mapping of, if any.
     fn opened_by(&self) -> Option<IpcHandle> {
         None

@@ -4,6 +4,7 @@ mod buffers;
 mod channels;
 mod data;
 mod facade;
+mod forking;
 mod freezing;
 mod handles;
 mod loading;

@@ -140,17 +140,31 @@ impl Node {
         Ok(reference)
     }
 
-    /// Wraps an array that another library describes, without asking the kernel or the driver.
+    /// Wraps an array that another library describes, and takes its word for the bounds.
     ///
     /// # Safety
     /// The array is readable memory of `device` until [`Node::release`] of the result has returned,
     /// and is written only if it is this node's own.
-    pub unsafe fn borrow_array(&self, address: u64, layout: Layout, device: Device) -> Result<Mat> {
+    pub unsafe fn borrow_array(
+        &self,
+        (address, layout): (u64, Layout),
+        device: Device,
+        wait: Wait,
+    ) -> Result<Mat> {
         let pointer = Foreign::Address(address);
         let borrow = Borrow { pointer, layout, device: Some(device), access: None, stream: None };
-        let grant = self.find_known(&borrow)?.unwrap_or_else(|| {
-            self.grant_foreign(&borrow.layout, (device, address), Access::Write, None)
-        });
+        let grant = match self.find_known(&borrow)? {
+            Some(grant) => grant,
+            // The driver can copy between contexts, but only a kernel can gather.
+            None if cuda::foreign::finish_elsewhere(address, wait)?
+                && !borrow.layout.is_contiguous() =>
+            {
+                return Err(Reason::NotContiguous.because(
+                    "this array is strided and in a CUDA context of its own: make a dense copy",
+                ));
+            }
+            None => self.grant_foreign(&borrow.layout, (device, address), Access::Write, None),
+        };
         let reference = Reference::new(grant);
         reference.acquire()?.expose(None);
         Ok(Mat { reference, layout: borrow.layout })
@@ -225,6 +239,9 @@ impl Node {
                 (Device::Host, region.address(), allowed, Some(region))
             }
         };
+        if mapping.is_none() {
+            cuda::foreign::finish_elsewhere(address, Wait::Yes)?;
+        }
         let access = borrow.access.unwrap_or(allowed);
         if access > allowed {
             return Err(

@@ -182,6 +182,12 @@ impl Node {
         }
         let is_foreign = matches!(buffer.source, Source::Borrowed(_));
         // A copy would lose the writes that a write handle is for.
+        if is_foreign && options.terms.access == Access::Write && !options.terms.moved {
+            return Err(Reason::NotExportable.because(
+                "another library's memory can be shared only as a copy, which would lose the \
+                 holder's writes: put the data into a mat of GpuMat's own, and share that",
+            ));
+        }
         let is_orphan = options.terms.access == Access::Read
             && using.lease().and_then(|it| it.remote_owner()).is_some_and(|it| it.is_down());
         let memory = options.copy.filter(|_| is_foreign || is_orphan || (options.also_copy)(mat));

@@ -3,16 +3,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use gpu_mat_core::{
-    Allocation, DType, Device, Layout, Mat, Memory, Node, Note, Reason, Result, Stream, Tuple,
-    Wait, check_host_room,
+    Allocation, DType, Device, Layout, Mat, Memory, Node, Note, Reason, Result, Stream, Tuple, Wait,
 };
-use parking_lot::{Condvar, Mutex};
 
 use super::file::File;
 use crate::picture::Mode;
-
-/// The host memory for all files in progress. A file that needs more is decoded alone.
-const WORKING_BYTES: u64 = 2 << 30;
+use crate::scratch::Share;
 
 /// How to decode.
 pub struct Decoding {
@@ -64,8 +60,7 @@ pub fn decode(
         ..Allocation::like(&layout, device)?
     };
     let mat = {
-        let _share = Share::wait_for(file.working_bytes());
-        check_host_room(file.working_bytes())?;
+        let _share = Share::wait_for(file.working_bytes())?;
         let pixels = guarded(|| file.read(how.mode))?;
         let mat = node.allocate(&wanted, None, Wait::Yes)?;
         node.initialize(&mat.reference, 0, &pixels)?;
@@ -82,28 +77,4 @@ fn guarded<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| {
         Err(Reason::InvalidImage.because("the picture cannot be decoded: its data is damaged"))
     })
-}
-
-/// A part of `WORKING_BYTES`, until it is dropped.
-struct Share(u64);
-
-static TAKEN: Mutex<u64> = Mutex::new(0);
-static RETURNED: Condvar = Condvar::new();
-
-impl Share {
-    fn wait_for(bytes: u64) -> Self {
-        // Held while waiting, so that small files cannot keep overtaking a large one.
-        static TURN: Mutex<()> = Mutex::new(());
-        let (_turn, mut taken) = (TURN.lock(), TAKEN.lock());
-        RETURNED.wait_while(&mut taken, |taken| *taken > 0 && *taken + bytes > WORKING_BYTES);
-        *taken += bytes;
-        Self(bytes)
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        *TAKEN.lock() -= self.0;
-        RETURNED.notify_all();
-    }
 }

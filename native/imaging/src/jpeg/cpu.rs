@@ -2,7 +2,7 @@
 
 use std::panic::catch_unwind;
 
-use gpu_mat_core::{Reason, Result, check_host_room};
+use gpu_mat_core::{Reason, Result};
 use jpeg_encoder::{ColorType, Encoder, SamplingFactor};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::bytestream::ZCursor;
@@ -10,18 +10,39 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
 use super::file::File;
-use super::header::{Colour, Header};
+use super::header::{Colour, Header, invalid};
 use super::libjpeg;
+use super::mend::mended;
 use super::verify::{Form, lossless_pixels};
-use crate::picture::{Encoding, Mode};
+use crate::picture::{Encoding, Mode, to_rgb};
+use crate::scratch::Share;
 
 /// Gives dense rows of pixels, without applying the EXIF orientation.
 pub fn decode(file: &File, mode: Mode) -> Result<Vec<u8>> {
+    let _share = Share::wait_for(working_bytes(file.pixels(), file.header.is_progressive()))?;
+    pixels(file, mode)
+}
+
+/// The RGB pixels of a JPEG that is a part of another file, if it has this width and at most this
+/// height. The caller has a share of the working memory.
+pub fn decode_part(bytes: Vec<u8>, [height, width]: [u64; 2]) -> Result<Vec<u8>> {
+    let header = Header::parse(&bytes)?;
+    if header.height > height || header.width != width {
+        return Err(invalid("it does not fit its place in the picture"));
+    }
+    header.check(&bytes)?;
+    let bytes = mended(&bytes, &header).unwrap_or(bytes);
+    pixels(&File::new(Box::new(bytes), header), Mode::Rgb)
+}
+
+/// For the pixels as stored and as RGB, and for all the coefficients of a progressive file.
+pub fn working_bytes(pixels: u64, is_progressive: bool) -> u64 {
+    pixels * if is_progressive { 15 } else { 7 }
+}
+
+fn pixels(file: &File, mode: Mode) -> Result<Vec<u8>> {
     let (bytes, header) = (file.bytes(), &file.header);
-    // The pixels, and for a progressive file all of its coefficients.
-    check_host_room(file.pixels() * if header.is_progressive() { 12 } else { 4 })?;
-    let luma = header.colour == Colour::Gray;
-    let mut pixels = match (with_zune(bytes, header), file.verdict()?) {
+    let pixels = match (with_zune(bytes, header), file.verdict()?) {
         (Some(pixels), Form::Baseline | Form::Standard) => pixels,
         _ if header.is_lossless() => lossless_pixels(bytes, header)?,
         (unused, _) => {
@@ -29,13 +50,11 @@ pub fn decode(file: &File, mode: Mode) -> Result<Vec<u8>> {
             libjpeg::decode(bytes, header)?
         }
     };
-    match (luma, mode) {
-        (true, Mode::Gray) | (false, Mode::Rgb) => {}
-        (true, _) => pixels = pixels.iter().flat_map(|&level| [level; 3]).collect(),
-        (false, Mode::Bgr) => pixels.chunks_exact_mut(3).for_each(<[u8]>::reverse),
-        (false, Mode::Gray) => pixels = pixels.chunks_exact(3).map(rec_601).collect(),
+    match (header.colour, mode) {
+        (Colour::Gray, Mode::Gray) => Ok(pixels),
+        (Colour::Gray, _) => to_rgb(&pixels, |[level]| [level; 3]),
+        _ => Ok(mode.convert(pixels)),
     }
-    Ok(pixels)
 }
 
 /// zune-jpeg is the faster, because libjpeg's vector code needs an assembler to build. It gets only
@@ -55,15 +74,6 @@ fn with_zune(bytes: &[u8], header: &Header) -> Option<Vec<u8>> {
     let decode = || JpegDecoder::new_with_options(ZCursor::new(bytes), options).decode();
     let len = header.height * header.width * if luma { 1 } else { 3 };
     catch_unwind(decode).ok()?.ok().filter(|pixels| pixels.len() as u64 == len)
-}
-
-fn rec_601(rgb: &[u8]) -> u8 {
-    let sum: u32 = rgb
-        .iter()
-        .zip([19_595, 38_470, 7_471])
-        .map(|(&level, weight)| u32::from(level) * weight)
-        .sum();
-    ((sum + 0x8000) >> 16) as u8
 }
 
 pub fn encode(pixels: &[u8], [height, width]: [u16; 2], encoding: Encoding) -> Result<Vec<u8>> {

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gpu_mat_core::{
-    Allocation, DType, Device, Error, Mat, Node, Reason, Result, Stream, Wait, check_host_room,
-};
+use gpu_mat_core::{Allocation, DType, Device, Error, Mat, Node, Reason, Result, Stream, Wait};
 use parking_lot::Mutex;
 
 use super::cpu;
 use crate::checks::require;
 use crate::nvidia::nvjpeg::{self, Encoder, Planes};
 use crate::picture::Encoding;
+use crate::scratch::Share;
 
 /// libjpeg reads no larger picture, although the format allows 65,535.
 const MOST_SIDE: u64 = 65_500;
@@ -39,7 +38,9 @@ pub fn encode(
             result => return result.map(|bytes| (bytes, None)),
         },
     };
-    mat.check().and(check_host_room(layout.bytes()))?;
+    mat.check()?;
+    // The pixels, and a file that may be larger than they are, in a vector that doubles.
+    let _share = Share::wait_for(5 * layout.bytes())?;
     let len = layout.bytes() as usize;
     let mut pixels = Vec::with_capacity(len);
     node.read(mat, 0, &mut pixels.spare_capacity_mut()[..len], stream)?;

@@ -31,7 +31,7 @@ pub struct Header {
     pub height: u64,
     /// As stored.
     pub width: u64,
-    /// EXIF's, from 1 to 8.
+    /// EXIF's or XMP's, from 1 to 8.
     pub orientation: u8,
     /// As libjpeg would take it.
     pub colour: Colour,
@@ -59,7 +59,7 @@ impl Header {
             return Err(not_a_jpeg(bytes));
         }
         let (mut at, mut frame, mut segments) = (2, None, Vec::new());
-        let (mut orientation, mut jfif, mut adobe) = (None, false, None);
+        let (mut exif, mut xmp, mut jfif, mut adobe) = (None, None, false, None);
         let (mut quantisers, mut codes, mut is_coarse) = (Vec::new(), Vec::new(), false);
         let scan = loop {
             at = next_marker(bytes, at).ok_or_else(truncated)?;
@@ -82,7 +82,10 @@ impl Header {
                 0xc0..=0xcf if frame.is_some() => return Err(invalid("it has two frame headers")),
                 marker @ 0xc0..=0xcf => frame = Some((marker, body)),
                 0xe0 => jfif |= body.starts_with(b"JFIF\0"),
-                0xe1 => orientation = orientation.or_else(|| exif_orientation(body)),
+                0xe1 => {
+                    exif = exif.or(body.strip_prefix(b"Exif\0\0"));
+                    xmp = body.strip_prefix(b"http://ns.adobe.com/xap/1.0/\0").or(xmp);
+                }
                 0xee if body.starts_with(b"Adobe") => adobe = body.get(11).copied(),
                 _ => {}
             }
@@ -129,7 +132,7 @@ impl Header {
         Ok(Self {
             height,
             width,
-            orientation: orientation.unwrap_or(1),
+            orientation: crate::exif::orientation(exif, xmp),
             colour,
             sampling,
             frame,
@@ -242,22 +245,6 @@ fn list_tables(mut body: &[u8], ids: &mut Vec<u8>, mut len: impl FnMut(&[u8]) ->
         }
         body = rest;
     }
-}
-
-fn exif_orientation(segment: &[u8]) -> Option<u8> {
-    let tiff = segment.strip_prefix(b"Exif\0\0")?;
-    let number = |at: usize, len: usize| {
-        let (bytes, push) =
-            (tiff.get(at..at + len)?.iter(), |sum, &byte| sum << 8 | usize::from(byte));
-        Some(if tiff.starts_with(b"MM") { bytes.fold(0, push) } else { bytes.rev().fold(0, push) })
-    };
-    let directory = number(4, 4)?;
-    let entry = (0..number(directory, 2)?)
-        .map(|index| directory + 2 + 12 * index)
-        .find(|&at| number(at, 2) == Some(0x112))?;
-    // The type should be a short, but some writers use a long.
-    let value = number(entry + 8, if number(entry + 2, 2)? == 4 { 4 } else { 2 })?;
-    (1..=8).contains(&value).then_some(value as u8)
 }
 
 fn not_a_jpeg(bytes: &[u8]) -> Error {

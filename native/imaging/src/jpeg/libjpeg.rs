@@ -12,6 +12,8 @@ use mozjpeg_sys::{
 };
 
 use super::header::{Header, invalid};
+use crate::picture::{to_rgb, without_ink};
+use crate::scratch;
 
 /// `JMSG_LENGTH_MAX`. The binding's type says 80, which is too short.
 const MESSAGE_BYTES: usize = 200;
@@ -21,7 +23,7 @@ const MESSAGE_BYTES: usize = 200;
 pub fn decode(bytes: &[u8], header: &Header) -> Result<Vec<u8>> {
     let channels = header.sampling.len();
     let row = header.width as usize * channels;
-    let mut pixels = vec![0; row * header.height as usize];
+    let mut pixels = scratch::zeroed(row * header.height as usize)?;
     // SAFETY: zeros are valid for both structs, which stay in place until the decoder is destroyed.
     // Each row has the length that the decoder has been checked to write. libjpeg is built to let
     // `fail` unwind through it, and may be destroyed in any state.
@@ -54,17 +56,14 @@ pub fn decode(bytes: &[u8], header: &Header) -> Result<Vec<u8>> {
         outcome
     };
     match outcome {
-        Ok(true) if channels == 4 => Ok(pixels.chunks_exact(4).flat_map(without_ink).collect()),
+        // A JPEG stores its inks inverted.
+        Ok(true) if channels == 4 => {
+            to_rgb(&pixels, |inks: [u8; 4]| without_ink(inks.map(|it| !it)))
+        }
         Ok(true) => Ok(pixels),
         Ok(false) => Err(invalid("its data does not match its header")),
         Err(why) => Err(invalid(why.downcast_ref::<String>().map_or("it is damaged", |it| it))),
     }
-}
-
-/// Pillow's conversion of CMYK, which a JPEG stores inverted.
-fn without_ink(inverted: &[u8]) -> [u8; 3] {
-    let white = u32::from(inverted[3]);
-    [0, 1, 2].map(|ink| (white - (u32::from(255 - inverted[ink]) * white + 127) / 255) as u8)
 }
 
 /// libjpeg's handler of errors must not return. This one unwinds, without printing a panic.

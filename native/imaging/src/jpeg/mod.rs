@@ -22,6 +22,7 @@ mod verify;
 pub use crate::picture::{Encoding, Mode};
 pub use admission::Admission;
 pub use backend::Backend;
+pub(crate) use cpu::{decode_part, working_bytes};
 pub use decode::decode;
 pub use encode::encode;
 pub use file::Bytes;

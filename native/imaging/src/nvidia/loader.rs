@@ -1,6 +1,5 @@
 //! Finds one of NVIDIA's libraries at run time, and looks up its functions.
 
-use std::env;
 use std::path::PathBuf;
 
 use gpu_mat_core::{Device, Reason, Result, capability, driver_info};
@@ -13,7 +12,8 @@ const OLDEST_FOR_13: i32 = 75;
 /// newest version that the driver and every GPU support: from `CUDA_HOME`, or else from the loader's
 /// path or the toolkit's usual folder. It is never unloaded.
 pub fn load(name: &str, variable: &str) -> Result<&'static Library> {
-    let set = |variable| env::var_os(variable).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let set =
+        |variable| gpu_mat_core::variable(variable).filter(|it| !it.is_empty()).map(PathBuf::from);
     // SAFETY: these libraries' initialisers ask nothing of their host.
     let open = |path: &PathBuf| unsafe { Library::new(path) }.ok();
     let first =

@@ -1,13 +1,16 @@
 //! What the driver can tell about an address that someone else allocated.
 
 use std::ops::Range;
+use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 
+use super::context;
 use super::driver::cu;
 use super::gpu::{Gpu, gpu, gpus};
+use super::library::status;
 use crate::memory::IpcHandle;
-use crate::{Error, Reason, Result};
+use crate::{Error, Reason, Result, Wait};
 
 /// Finds the GPU that holds `address`, and checks that `len` bytes from there are mapped.
 pub(crate) fn probe(address: u64, len: u64) -> Result<&'static Gpu> {
@@ -48,6 +51,45 @@ pub(crate) fn probe(address: u64, len: u64) -> Result<&'static Gpu> {
         )));
     }
     Ok(gpu)
+}
+
+/// Waits for the work on another library's memory that a wait for its own GPU would miss: a copy to
+/// pinned or managed memory, which any context may have queued, and work in a context other than the
+/// primary one. Returns whether this is GPU memory of such a context, which our kernels cannot reach.
+///
+/// It never starts CUDA: if nobody has, nothing can be pending.
+pub(crate) fn finish_elsewhere(address: u64, wait: Wait) -> Result<bool> {
+    let (mut kind, mut managed) = (0u32, 0u32);
+    let [mut owner, mut current]: [sys::CUcontext; 2] = [null_mut(); 2];
+    let mut attributes = [
+        Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        Attribute::CU_POINTER_ATTRIBUTE_CONTEXT,
+    ];
+    let mut values = [(&raw mut kind).cast(), (&raw mut managed).cast(), (&raw mut owner).cast()];
+    // SAFETY: each value points to a local of its attribute's type. These two calls only fail in a
+    // process that has not started the driver.
+    unsafe {
+        status!(cuPointerGetAttributes(3, attributes.as_mut_ptr(), values.as_mut_ptr(), address));
+        if kind == 0 {
+            return Ok(false);
+        }
+        status!(cuCtxGetCurrent(&mut current));
+    }
+    wait.allowed()?;
+    let mut primary = Vec::new();
+    for gpu in gpus()? {
+        primary.extend(gpu.active_context()?);
+    }
+    let is_on_gpu = kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 && managed == 0;
+    let is_other = |context: &sys::CUcontext| !context.is_null() && !primary.contains(context);
+    let others = [owner, current].into_iter().filter(is_other);
+    for context in others.chain(primary.iter().copied().filter(|_| !is_on_gpu)) {
+        context::save();
+        // SAFETY: the context has live memory, is the thread's own, or has been retained.
+        unsafe { cu!(cuCtxSetCurrent(context)).and_then(|()| cu!(cuCtxSynchronize()))? };
+    }
+    Ok(is_on_gpu && is_other(&owner))
 }
 
 /// The allocation or mapping around an address.

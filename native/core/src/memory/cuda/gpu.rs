@@ -10,10 +10,26 @@ use super::context;
 use super::driver::{check, cu};
 use super::library::{self, status};
 use crate::memory::Device;
-use crate::os::fork;
+use crate::os::{environment, fork};
 use crate::{Reason, Result};
 
 const OLDEST_DRIVER: i32 = 12_000;
+/// The variables that the driver reads as it starts.
+const DRIVER_VARIABLES: &[&str] = &[
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_CACHE_DISABLE",
+    "CUDA_CACHE_MAXSIZE",
+    "CUDA_CACHE_PATH",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "CUDA_DISABLE_PTX_JIT",
+    "CUDA_FORCE_PTX_JIT",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_MODULE_LOADING",
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+    "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+    "CUDA_MPS_PIPE_DIRECTORY",
+];
 
 /// One GPU. Its context is made when first needed, and is the primary one, so that pointers can
 /// be exchanged with other libraries in this process.
@@ -82,7 +98,12 @@ fn discover() -> Result<Vec<Gpu>> {
         )));
     }
     // SAFETY: the library has answered, and the pointer is to a local.
-    unsafe { cu!(cuInit(0)).and_then(|()| cu!(cuDeviceGetCount(&mut count)))? };
+    unsafe {
+        if status!(cuDeviceGetCount(&mut count)) == sys::CUresult::CUDA_ERROR_NOT_INITIALIZED {
+            environment::export(DRIVER_VARIABLES);
+        }
+        cu!(cuInit(0)).and_then(|()| cu!(cuDeviceGetCount(&mut count)))?;
+    }
     if count == 0 {
         return Err(Reason::NoCuda.because("the NVIDIA driver sees no GPU"));
     }
@@ -116,17 +137,32 @@ impl Gpu {
         Device::Cuda(self.ordinal)
     }
 
-    /// Makes this GPU's context current on the calling thread, as every other call needs.
-    pub(super) fn bind(&self) -> Result<()> {
-        let context = self.context.get_or_try_init(|| {
+    fn primary_context(&self) -> Result<sys::CUcontext> {
+        let retain = || {
             let mut context = std::ptr::null_mut();
             // SAFETY: the device is valid. The context is never released.
             unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, self.raw)) }
                 .map(|()| context as usize)
-        })?;
+        };
+        self.context.get_or_try_init(retain).map(|&context| context as sys::CUcontext)
+    }
+
+    /// The primary context, if any library in this process has made it.
+    pub(super) fn active_context(&self) -> Result<Option<sys::CUcontext>> {
+        let (mut flags, mut active) = (0, self.context.get().is_some().into());
+        if active == 0 {
+            // SAFETY: the device is valid, and the pointers are to locals.
+            unsafe { cu!(cuDevicePrimaryCtxGetState(self.raw, &mut flags, &mut active))? };
+        }
+        (active != 0).then(|| self.primary_context()).transpose()
+    }
+
+    /// Makes this GPU's context current on the calling thread, as every other call needs.
+    pub(super) fn bind(&self) -> Result<()> {
+        let context = self.primary_context()?;
         context::save();
-        // SAFETY: the context was retained above.
-        unsafe { cu!(cuCtxSetCurrent(*context as sys::CUcontext)) }
+        // SAFETY: the context has been retained.
+        unsafe { cu!(cuCtxSetCurrent(context)) }
     }
 
     /// Waits for everything that this process has queued on the GPU, on any stream.

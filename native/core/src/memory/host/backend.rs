@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use super::room::{self, Taken};
 use super::{copy, shm, slab, system};
 use crate::memory::{
     Access, Backend, Device, DeviceInfo, Export, Fence, Memory, Queue, Region, Source, Span, chunks,
@@ -20,6 +21,7 @@ pub(crate) struct Host;
 struct Allocation {
     mapping: shm::Mapping,
     file: Arc<Descriptor>,
+    _taken: Taken,
 }
 
 /// How many `Allocation`s exist.
@@ -81,20 +83,23 @@ impl Backend for Host {
         // error. So check that there is room, and take the pages straight away. Large
         // allocations take turns, or two of them could count on the same room.
         static COMMITTING: PerProcess<Mutex<()>> = PerProcess::new();
-        let _turn = (len >= system::LARGE).then(|| COMMITTING.get().lock());
-        system::check_room(len)?;
+        let _turn = (len >= room::STEP).then(|| COMMITTING.get().lock());
+        let _taken = Taken::new(len)?;
         let file = shm::create("gpu_mat", len)?;
         shm::commit(file.as_fd(), len)?;
         let mapping = shm::Mapping::new(file.as_fd(), len, Access::Write)?;
         FILES.get().fetch_add(1, Relaxed);
-        Ok(Box::new(Allocation { mapping, file: Arc::new(file) }))
+        Ok(Box::new(Allocation { mapping, file: Arc::new(file), _taken }))
     }
 
     fn import(&'static self, export: &Export, len: u64, access: Access) -> Result<Box<dyn Region>> {
         let Export::Descriptor(file) = export else {
             return Err(Reason::InvalidHandle.because("host memory came without a descriptor"));
         };
-        Ok(Box::new(shm::Mapping::new(file.as_fd(), len, access)?))
+        match slab::import(file.as_fd(), len, access)? {
+            Some(slab) => Ok(Box::new(slab)),
+            None => Ok(Box::new(shm::Mapping::new(file.as_fd(), len, access)?)),
+        }
     }
 
     fn queue(&'static self) -> Result<Arc<dyn Queue>> {

@@ -1,16 +1,17 @@
 //! Packs small host blocks into shared files, so that each does not take a descriptor.
 //!
 //! A slab is one file, cut into slots of one size. To everything above, a slot is a block like any
-//! other, with an id, readers and writers of its own. A peer maps the slab's file once for each
-//! slot that it opens, so peers that know nothing of slabs can open them too.
+//! other, with an id, readers and writers of its own. A peer is sent the slab's file for each slot
+//! that it opens, and maps it once.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Weak};
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, fstat};
 
+use super::room::Taken;
 use super::shm::{self, Mapping};
 use crate::memory::{Access, Export, Region};
 use crate::os::fork::Descriptor;
@@ -45,12 +46,13 @@ struct Vacancies {
 pub(super) struct Slot {
     slab: Arc<Slab>,
     offset: u64,
+    _taken: Taken,
 }
 
 impl Slot {
     /// `len` is a multiple of `ALIGNMENT`, and at most `LARGEST`.
     pub fn new(len: u64) -> Result<Self> {
-        let mut with_room = WITH_ROOM.get().lock();
+        let (_taken, mut with_room) = (Taken::new(len)?, WITH_ROOM.get().lock());
         let oldest = with_room.range((len, 0)..=(len, u64::MAX)).next().map(|(&key, _)| key);
         let mut vacancies = match oldest.and_then(|key| with_room.remove(&key)) {
             Some(vacancies) => vacancies,
@@ -64,7 +66,7 @@ impl Slot {
         if !vacancies.freed.is_empty() || vacancies.fresh + len <= SLAB_BYTES {
             with_room.insert(slab.key, vacancies);
         }
-        Ok(Self { slab, offset })
+        Ok(Self { slab, offset, _taken })
     }
 
     /// Gives whole pages back to the kernel, which makes them zeroes. A smaller slot is overwritten.
@@ -118,6 +120,55 @@ impl Drop for Slot {
         if vacancies.freed.len() as u64 * len == vacancies.fresh {
             // This was its last slot, so the slab goes with it.
             with_room.remove(&key);
+        }
+    }
+}
+
+/// A file's device and inode. No other file gets those while this one is mapped.
+type Key = (u64, u64, Access);
+
+/// The slabs of peers that this process has mapped.
+static IMPORTED: PerProcess<Mutex<BTreeMap<Key, Weak<Imported>>>> = PerProcess::new();
+
+/// The one mapping of a peer's slab, which all of its open slots share.
+pub(super) struct Imported {
+    key: Key,
+    mapping: Mapping,
+}
+
+/// The mapping for a block that ends after `len` bytes of a file. `None` if that is no slab.
+pub(super) fn import(file: BorrowedFd, len: u64, access: Access) -> Result<Option<Arc<Imported>>> {
+    let is_slab = |size| size == SLAB_BYTES as i64 && len <= SLAB_BYTES;
+    let Some(stat) = fstat(file).ok().filter(|it| is_slab(it.st_size)) else { return Ok(None) };
+    let (key, mut imported) = ((stat.st_dev, stat.st_ino, access), IMPORTED.get().lock());
+    if let Some(slab) = imported.get(&key).and_then(Weak::upgrade) {
+        return Ok(Some(slab));
+    }
+    let slab = Arc::new(Imported { key, mapping: Mapping::new(file, SLAB_BYTES, access)? });
+    imported.insert(key, Arc::downgrade(&slab));
+    Ok(Some(slab))
+}
+
+impl Region for Arc<Imported> {
+    fn address(&self) -> u64 {
+        self.mapping.address()
+    }
+
+    fn shared_len(&self) -> Option<u64> {
+        Some(SLAB_BYTES)
+    }
+
+    fn outside_users(&self) -> Option<&AtomicUsize> {
+        self.mapping.outside_users()
+    }
+}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        let mut imported = IMPORTED.get().lock();
+        // Another thread may have mapped the slab again by now.
+        if imported.get(&self.key).is_some_and(|it| it.strong_count() == 0) {
+            imported.remove(&self.key);
         }
     }
 }

@@ -10,10 +10,6 @@ use rustix::process::{Resource, getrlimit};
 use super::cgroup;
 use crate::{Access, Error, Reason, Result};
 
-/// Allocations of this size or more are checked against the available memory, which takes time.
-pub(crate) const LARGE: u64 = 16 << 20;
-/// Memory left to the rest of the system.
-const SPARE_BYTES: u64 = 64 << 20;
 /// Descriptors left to the rest of the process, which needs some even to report an error.
 const SPARE_DESCRIPTORS: u64 = 32;
 
@@ -31,20 +27,6 @@ fn machine_room() -> Option<u64> {
     let text = std::fs::read_to_string("/proc/meminfo").ok()?;
     let kib = text.split_once("MemAvailable:")?.1.split_whitespace().next()?;
     kib.parse().ok().map(|kib: u64| kib << 10)
-}
-
-/// Refuses an allocation of host memory that would make the kernel kill a process for memory.
-pub fn check_room(len: u64) -> Result<()> {
-    if len < LARGE {
-        return Ok(());
-    }
-    let available = available_bytes().saturating_sub(SPARE_BYTES);
-    if len <= available {
-        return Ok(());
-    }
-    let reason = if len > total_bytes() { Reason::TooLarge } else { Reason::OutOfMemory };
-    Err(reason
-        .because(format!("cannot allocate {len} bytes on the host: {available} are available")))
 }
 
 pub(crate) fn descriptor_limit() -> u64 {

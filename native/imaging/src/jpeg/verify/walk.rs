@@ -287,7 +287,7 @@ impl<'a> Walk<'a> {
             let members = members.map(|(index, dc, _)| Ok((index, table(0, dc)?)));
             let members = members.collect::<Result<_>>()?;
             let coding = Coding { members, channels, width, predictor, shift };
-            self.pixels.resize(units * channels, 0);
+            crate::scratch::grow(&mut self.pixels, units * channels)?;
             data.each(|bits, units| coding.read(bits, units, &mut self.pixels))?;
         } else if !self.header.is_progressive() {
             let tables = members.map(|(_, dc, ac)| Ok((table(0, dc)?, table(1, ac)?)));
@@ -314,7 +314,7 @@ impl<'a> Walk<'a> {
             let (index, _, ac) = scan.members[0];
             let (table, nonzero) = (table(1, ac)?, &mut self.components[index].nonzero);
             // The DC scan had a bit for each block, so the file's length bounds this.
-            nonzero.resize(units, 0);
+            crate::scratch::grow(nonzero, units)?;
             let step = if scan.refines { blocks::refined_ac } else { blocks::first_ac };
             data.each(|bits, units| step(bits, table, scan.band, &mut nonzero[units]))?;
         }

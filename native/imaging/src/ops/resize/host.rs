@@ -1,23 +1,27 @@
 //! Runs a plan on the CPU, one image per thread, with the same arithmetic as the kernels.
 
+use std::borrow::Cow;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use gpu_mat_core::{DType, Result, check_host_room};
+use gpu_mat_core::{DType, Result};
 
 use super::plan::{Image, Plan};
 use super::taps::Taps;
 use super::yuv::Yuv;
 use crate::cores::cores;
 use crate::ops::element::{load, store};
+use crate::scratch;
+
+/// For the source rows of one output row. OpenCV's filters always need less.
+const MOST_KEPT_BYTES: u64 = 8 << 20;
 
 /// # Safety
 /// The addresses are those of the mats that the plan was made from.
 pub unsafe fn run(plan: &Plan, pictures: &[u64], dst: u64) -> Result<()> {
     if plan.wide {
         // SAFETY: the caller's promise.
-        unsafe { resize_wide(plan, pictures[0], dst) };
-        return Ok(());
+        return unsafe { resize_wide(plan, pictures[0], dst) };
     }
     let next = AtomicUsize::new(0);
     let work = || loop {
@@ -45,7 +49,7 @@ unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64)
         unsafe { convert::<C>(plan, image, yuv, src, dst) };
         return Ok(());
     }
-    let ([y, x], recipe) = (&taps(plan, image), &plan.recipe);
+    let ([y, x], recipe) = (&taps(plan, image)?, &plan.recipe);
     let picture = &plan.pictures[image.picture];
     let channels = recipe.channels.map(|channel| channel * picture.channel);
     let (two_taps, width) = (recipe.filter.has_two_taps(), x.visible.len());
@@ -66,15 +70,22 @@ unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64)
             std::array::from_fn(|c| i32::from(unsafe { ((at + channels[c]) as *const u8).read() }))
         })
     };
+    // A tall source and a wide output would make those far larger than either. Then none is kept, and
+    // each is resized again for the few output rows that need it.
+    let row_bytes = (width * size_of::<[i32; C]>()) as u64;
+    let all_rows = u64::from(image.fits[0].most_sources(recipe.filter, 1)) * row_bytes;
+    let keeps_rows = all_rows <= MOST_KEPT_BYTES;
+    scratch::check(2 * row_bytes + if keeps_rows { all_rows } else { 0 })?;
     let mut levels = vec![[0; C]; width];
     for row in 0..plan.shape[2] as usize {
         let inside = y.visible.contains(&row);
         if inside {
             let j = row - y.visible.start;
             let sources = y.sources(j);
-            check_host_room((sources.len() * width * size_of::<[i32; C]>()) as u64)?;
             rows = rows.split_off(&sources.start);
-            sources.clone().for_each(|row| _ = rows.entry(row).or_insert_with(|| resized(row)));
+            for row in sources.clone().filter(|_| keeps_rows) {
+                rows.entry(row).or_insert_with(|| resized(row));
+            }
             if two_taps {
                 let (pairs, weights) = (
                     rows[&sources.start].iter().zip(&rows[&(sources.end - 1)]),
@@ -89,9 +100,10 @@ unsafe fn resize<const C: usize>(plan: &Plan, image: &Image, src: u64, dst: u64)
                 levels.fill([HALF; C]);
                 for (tap, source) in sources.enumerate() {
                     let weight = y.weight(j, tap);
+                    let row = rows.get(&source).map_or_else(|| resized(source).into(), Cow::from);
                     levels
                         .iter_mut()
-                        .zip(&rows[&source])
+                        .zip(&*row)
                         .for_each(|(sum, &pixel)| *sum = add(*sum, pixel, weight));
                 }
                 levels.iter_mut().for_each(|sum| *sum = sum.map(clip));
@@ -168,9 +180,9 @@ unsafe fn convert<const C: usize>(plan: &Plan, image: &Image, yuv: Yuv, src: u64
 
 /// # Safety
 /// As for `run`. The source's elements are aligned.
-unsafe fn resize_wide(plan: &Plan, src: u64, dst: u64) {
+unsafe fn resize_wide(plan: &Plan, src: u64, dst: u64) -> Result<()> {
     let (image, recipe) = (&plan.pictures[0], &plan.recipe);
-    let [y, x] = &taps(plan, &plan.images[0]);
+    let [y, x] = &taps(plan, &plan.images[0])?;
     // Pillow keeps whole numbers between its two passes, and OpenCV does not.
     let whole = plan.dtype == DType::U16 && !recipe.filter.has_two_taps();
     let [_, channels, height, width] = plan.shape.map(|size| size as usize);
@@ -191,6 +203,7 @@ unsafe fn resize_wide(plan: &Plan, src: u64, dst: u64) {
             unsafe { store(start + column as u64 * plan.strides[3], plan.dtype, value.into()) };
         }
     }
+    Ok(())
 }
 
 /// The value at a visible position of a wide image. A tap without weight is left out, so that a NaN
@@ -203,8 +216,9 @@ fn mix(taps: &Taps, position: usize, value: impl Fn(u64) -> f32) -> f32 {
     })
 }
 
-fn taps(plan: &Plan, image: &Image) -> [Taps; 2] {
-    image.fits.map(|fit| Taps::new(fit, plan.recipe.filter, plan.wide))
+fn taps(plan: &Plan, image: &Image) -> Result<[Taps; 2]> {
+    let [y, x] = image.fits.map(|fit| Taps::new(fit, plan.recipe.filter, plan.wide));
+    Ok([y?, x?])
 }
 
 const HALF: i32 = 1 << 21;

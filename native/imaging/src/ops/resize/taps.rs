@@ -4,6 +4,10 @@
 
 use std::ops::Range;
 
+use gpu_mat_core::Result;
+
+use crate::scratch;
+
 /// How pixels are mixed. `common.cuh` has these in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Filter {
@@ -65,10 +69,11 @@ pub(super) struct Taps {
 }
 
 impl Taps {
-    pub fn new(fit: Fit, filter: Filter, wide: bool) -> Self {
+    pub fn new(fit: Fit, filter: Filter, wide: bool) -> Result<Self> {
         let (visible, mut weights) = (fit.visible(), Vec::new());
         let len = visible.len();
-        let mut table = vec![0; (2 + fit.most_sources(filter, 1) as usize) * len];
+        let mut table = Vec::new();
+        scratch::grow(&mut table, (2 + fit.most_sources(filter, 1) as usize) * len)?;
         let entry = |&weight: &f64| match (wide, filter.has_two_taps()) {
             (true, _) => (weight as f32).to_bits().cast_signed(),
             (false, true) => (weight * 2048.0).round_ties_even() as i32,
@@ -86,7 +91,7 @@ impl Taps {
                 .chain(weights.iter().map(entry));
             column.enumerate().for_each(|(row, value)| table[row * len + index] = value);
         }
-        Self { visible, table }
+        Ok(Self { visible, table })
     }
 
     /// The source pixels that make an output pixel. `index` counts from the first visible one.
