@@ -448,8 +448,9 @@ defmodule GpuMat do
     * `:watch` - a pid whose exit revokes it, or `false`; the caller if `:ttl` is `:infinity`
     * `:move` - `true` hands over write access and releases `mat`, which must be the sole
       reference and not pinned. On failure nothing changes
-    * `:copy` - foreign memory is copied once on its device, since its real owner could free it,
-      so a holder's writes do not reach the original. `:never` gives `:not_exportable` instead
+    * `:copy` - foreign memory is copied once on its device, since its real owner could free it.
+      `:never` gives `:not_exportable` instead, and so does `access: :write`, whose writes a copy
+      would lose
     * `:timeout` - the ms to wait for the owner when forwarding: 5,000 by default
 
   ## Examples

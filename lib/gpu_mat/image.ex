@@ -43,12 +43,12 @@ defmodule GpuMat.Image do
   @type boxes :: [box()] | GpuMat.t()
 
   @doc """
-  A `{height, width, channels}` mat of `:u8` from a JPEG, PNG, WebP, GIF or BMP file, which is
+  A `{height, width, channels}` mat of `:u8` from a JPEG, PNG, WebP, GIF, BMP or TIFF file, which is
   recognised by its content. Takes the options of `GpuMat.JPEG.decode/2`, and gives its errors.
   Other formats give `:invalid_image`.
 
   The picture is what Pillow's `exif_transpose` and `convert("RGB")` give: alpha is dropped, and an
-  animation gives its first frame. The manual lists [the exceptions](decoding.md#other-formats). Only
+  animation gives its first frame. The manual lists [the details](decoding.md#other-formats). Only
   JPEGs are decoded on a GPU; the others are decoded on the CPU and uploaded.
 
       iex> png = GpuMat.Image.to_png!(GpuMat.upload!(<<10, 20>>, :u8, {1, 2}))
@@ -67,7 +67,7 @@ defmodule GpuMat.Image do
       iex> files = [GpuMat.Image.to_png!(picture), "%PDF-1.7", GpuMat.JPEG.encode!(picture)]
       iex> [{:ok, _}, {:error, error}, {:ok, _}] = GpuMat.Image.decode_batch(files)
       iex> error.message
-      "this is a PDF file, not a JPEG, PNG, WebP, GIF or BMP"
+      "this is a PDF file, not a JPEG, PNG, WebP, GIF, BMP or TIFF"
   """
   @spec decode_batch([iodata()], keyword()) :: [GpuMat.result(GpuMat.t())]
   defdelegate decode_batch(files, opts \\ []), to: Decode

@@ -134,16 +134,14 @@ defmodule GpuMat.EvisionTest do
   describe "with Evision," do
     setup %{b: b}, do: run(b, &GpuMat.Test.StandIns.evision/0)
 
-    @tag needs(:foreign)
     test ":keep_alive holds the memory through the image's release", %{b: b} do
       run(b, fn ->
-        {own, _} = noise_mat({4, 5, 3})
-        image = Image.on(own)
-        mat = from_pointer!(to_pointer!(own), keep_alive: image)
-        GpuMat.unpin(own)
+        {own, bytes} = noise_mat({4, 5, 3})
+        {image, handle} = {Image.on(own), to_pointer!(own)}
+        headers = Image.headers()
+        mat = from_pointer!(handle, keep_alive: image)
         Image.release(image)
-        GpuMat.release!(mat)
-        assert stat(:live_buffers) == 1
+        assert {Image.headers(), GpuMat.download!(mat)} == {headers, bytes}
 
         other = to_pointer!(GpuMat.new!(:u8, {1}))
         assert reason(from_pointer(other, keep_alive: image)) == :invalid_pointer

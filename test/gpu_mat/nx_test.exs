@@ -198,7 +198,10 @@ defmodule GpuMat.NxTest do
     @tag needs(:nx_pointers)
     test "the mat keeps its tensor alive", %{backend: backend} do
       bytes = noise(4_000_000)
-      mat = in_process(fn -> from_tensor!(tensor(bytes, :u8, {4_000_000}, backend), copy: :never) end)
+
+      mat =
+        in_process(fn -> from_tensor!(tensor(bytes, :u8, {4_000_000}, backend), copy: :never) end)
+
       collect_everything()
       for _ <- 1..4, do: tensor(noise(4_000_000, 1), :u8, {4_000_000}, backend)
       assert GpuMat.download!(mat) == bytes

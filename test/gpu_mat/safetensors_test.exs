@@ -14,6 +14,22 @@ defmodule GpuMat.SafetensorsTest do
     [path: Path.join(dir, "model.safetensors")]
   end
 
+  test "a save has each mat as it was at one moment", %{path: path} do
+    mat = GpuMat.new!(:u8, {48 * @mib})
+    ends = GpuMat.slice(mat, [0..-1//(48 * @mib - 1)])
+    save = Task.async(fn -> Safetensors.save(%{"a" => mat}, path) end)
+
+    writes =
+      Stream.cycle(1..255)
+      |> Stream.take_while(fn _ -> Process.alive?(save.pid) end)
+      |> Enum.map(&with({:error, error} <- GpuMat.fill(ends, &1), do: error.reason))
+
+    assert {Task.await(save, 30_000), :shared in writes} == {:ok, true}
+    saved = Safetensors.load!(path)["a"]
+    assert [same, same] = GpuMat.to_list!(GpuMat.slice(saved, [0..-1//(48 * @mib - 1)]))
+    assert GpuMat.fill(mat, 0) == :ok
+  end
+
   # Written by hand, so that `load` is not checked against `save` alone.
   defp file(json, data), do: <<byte_size(json)::64-little, json::binary, data::binary>>
 
@@ -219,6 +235,12 @@ defmodule GpuMat.SafetensorsTest do
       assert bytes!(context.folder, only: ["c"]) == %{"c" => "ccc"}
       File.rm!(context.index)
       assert refused(context.folder) =~ ~r/^not_found: .* but not their index/
+    end
+
+    test "finds a variant's index", %{folder: folder, index: index} do
+      expected = Map.keys(Safetensors.load!(folder))
+      File.rename!(index, Path.join(folder, "model.safetensors.index.fp16.json"))
+      assert Map.keys(Safetensors.load!(folder)) == expected
     end
 
     test "refuses an index that is wrong", context do

@@ -18,11 +18,12 @@ defmodule GpuMat.StoreTest do
   defp bytes(other), do: other
   defp get(store, key, opts \\ []), do: bytes(Store.fetch(store, key, opts))
 
-  defp await_line(key, count),
-    do:
-      eventually(fn ->
-        :queue.len(Map.get(:sys.get_state(Weights).lines, key, :queue.new())) == count
-      end)
+  defp await_line(key, count) do
+    eventually(fn ->
+      line = :sys.get_state(Weights).lines[key]
+      count == if(line, do: 1 + :gb_trees.size(line.waiting), else: 0)
+    end)
+  end
 
   # A caller whose loader reports `{:loading, pid}`, and then runs the function that it is sent.
   defp asker(store, key, test, opts \\ []) do
@@ -191,6 +192,32 @@ defmodule GpuMat.StoreTest do
     send(loader, fn -> {:ok, mat("loaded")} end)
     assert_receive {:got, ^loader, "put"}, 10_000
     eventually(fn -> stat(:live_buffers) == 1 end)
+  end
+
+  test "a load that began before a delete is not stored", %{store: store} do
+    for put_first? <- [true, false] do
+      loader = asker(store, :key, self())
+      assert_receive {:loading, ^loader}
+      if put_first?, do: put!(store, :key, "new")
+      Store.delete!(store, :key)
+      send(loader, fn -> {:ok, mat("old")} end)
+      assert_receive {:got, ^loader, "old"}
+      assert reason(get(store, :key)) == :not_found
+    end
+  end
+
+  test "a caller that leaves a long line costs what one of a short line does", %{store: store} do
+    [short, long] =
+      for count <- [200, 4_000] do
+        waiters = for _ <- 1..count, do: asker(store, count, self())
+        await_line(count, count)
+        {:reductions, before} = Process.info(store, :reductions)
+        waiters |> Enum.shuffle() |> Enum.each(&Process.exit(&1, :kill))
+        await_line(count, 0)
+        (elem(Process.info(store, :reductions), 1) - before) / count
+      end
+
+    assert long < 3 * short
   end
 
   test "a put of a stopped node's mat delays nothing else, and ends at its deadline" do

@@ -132,7 +132,9 @@ def test_what_a_module_keeps_of_a_parameter_shows_the_weights(keep, device):
             self.kept = KEEPERS[keep](self)
 
     trained = Keeping()
-    tensors = {k: v.to("cpu" if device == "host" else device) for k, v in trained.state_dict().items()}
+    tensors = {
+        k: v.to("cpu" if device == "host" else device) for k, v in trained.state_dict().items()
+    }
     net = gpu_mat.torch.attach(Keeping, gpu_mat.loads(gpu_mat.dumps(tensors, move=True)))
     kept = net.kept()
     assert kept.device == net.scale.device and not kept.requires_grad

@@ -275,3 +275,28 @@ def test_jax_reads_in_place_and_is_read(jax, torch, device, name):
         seen = jax.numpy.from_dlpack(mat)
         assert seen.unsafe_buffer_pointer() == address(torch, mat)
     assert (seen.dtype, seen.tolist()) == (values.dtype, values.tolist())
+
+
+def test_a_pinned_tensor_is_shared_once_its_download_has_ended(torch, gpu):
+    for value in range(1, 4):
+        late = torch.zeros(1024, dtype=torch.uint8, device="cuda")
+        torch.cuda._sleep(SECOND_IN_CYCLES // 10)
+        pinned = late.fill_(value).to("cpu", non_blocking=True)
+        with gpu_mat.open(gpu_mat.share(pinned)) as mat:
+            assert mat.tobytes() == bytes([value]) * 1024
+
+
+def test_an_array_of_another_context_is_shared_once_it_is_written(gpu, python):
+    owner = python("""
+        import ctypes as c, types
+        gpu_mat.empty(1, "uint8").release()
+        cuda, context, address, size = c.CDLL("libcuda.so.1"), c.c_void_p(), c.c_uint64(), c.c_size_t(1 << 30)
+        assert not (cuda.cuCtxCreate_v2(c.byref(context), 0, 0) or cuda.cuMemAlloc_v2(c.byref(address), size))
+        for value in [0] * 200 + [7]:
+            cuda.cuMemsetD8Async(address, value, size, None)
+        interface = {"shape": (4,), "typestr": "|u1", "data": (address.value, False), "version": 3}
+        send(gpu_mat.share(types.SimpleNamespace(__cuda_array_interface__=interface)))
+        receive()
+    """)
+    with gpu_mat.open(owner.receive()) as mat:
+        assert mat.tobytes() == bytes([7]) * 4

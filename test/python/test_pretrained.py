@@ -97,7 +97,9 @@ def test_a_model_answers_as_its_own_loading_does_on_shared_memory(name, tmp_path
     addresses = {torch.from_dlpack(mat).data_ptr() for mat in weights.values()}
     own = [key for key, it in model.named_parameters() if it.data_ptr() not in addresses]
     assert own == [key for key, _ in model.named_parameters() if copied and copied in key]
-    assert {(type(it), it.requires_grad) for it in model.parameters()} == {(torch.nn.Parameter, False)}
+    assert {(type(it), it.requires_grad) for it in model.parameters()} == {
+        (torch.nn.Parameter, False)
+    }
     lines = [it.message for it in caplog.records if it.name == "gpu_mat"]
     assert [it.split()[0] for it in lines] == ([str(len(own))] if copied else [])
 
@@ -118,7 +120,9 @@ def test_attach_answers_the_same_or_points_to_from_pretrained(name, tmp_path, de
 def test_options_mean_what_they_mean_to_transformers(tmp_path, device):
     kind, weights = save("llama", tmp_path / "inner", device)
     (tmp_path / "inner/generation_config.json").unlink()
-    options = dict(subfolder="inner", dtype=torch.float32, attn_implementation="eager", rms_norm_eps=1.0)
+    options = dict(
+        subfolder="inner", dtype=torch.float32, attn_implementation="eager", rms_norm_eps=1.0
+    )
     model = gpu_mat.torch.from_pretrained(kind, tmp_path, weights, **options)
     usual = kind.from_pretrained(tmp_path, **options).to(model.device)
     assert (model.dtype, model.config._attn_implementation) == (torch.float32, "eager")

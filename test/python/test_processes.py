@@ -153,6 +153,43 @@ def test_a_forked_child_cannot_use_or_release_its_parents_lease(python):
     assert holder.receive() == b"abcd"
 
 
+def test_a_forked_childs_array_keeps_its_lease_until_the_child_exits(python, eventually):
+    parent = python("""
+        view = memoryview(gpu_mat.open(receive()))
+        gate, opener = os.pipe()
+        if os.fork() == 0:
+            os.read(gate, 1)
+            send(view)
+            os._exit(0)
+        del view
+        send(b"dropped"), receive()
+        os.write(opener, b".")
+        os.wait(), receive()
+    """)
+    parent.send(gpu_mat.share(b"a" * 9000))
+    assert parent.receive() == b"dropped"
+    for _ in range(4):
+        gpu_mat.revoke(gpu_mat.share(b"b" * 9000))
+    parent.send()
+    assert parent.receive() == b"a" * 9000
+    eventually(lambda: stat("leases") == 0)
+
+
+def test_a_foreign_array_cannot_be_shared_for_writing():
+    assert reason(gpu_mat.share, np.zeros(2), access="write") == "not_exportable"
+
+
+def test_many_small_arrays_map_their_slab_once(python):
+    owner = python("""
+        import numpy as np
+        send(gpu_mat.dumps([np.array([it]) for it in range(2000)]))
+        receive()
+    """)
+    mats = gpu_mat.loads(owner.receive())
+    assert [int(np.from_dlpack(it)[0]) for it in mats] == list(range(2000))
+    assert stat("mapped_bytes") < 20 << 20
+
+
 def test_a_forked_child_keeps_only_the_memory_that_its_arrays_point_at(python):
     parent = python("""
         def held():

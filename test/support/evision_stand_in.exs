@@ -10,6 +10,7 @@ defmodule Evision.CUDA.GpuMat do
   defstruct [:ref]
 
   def on(mat), do: tap(%__MODULE__{ref: make_ref()}, &Process.put(&1.ref, mat))
+  def headers, do: Enum.count(Process.get_keys(), &is_reference/1)
   def mat(image), do: Process.get(image.ref)
 
   def gpuMat(image, {x, y, width, height}) do
@@ -23,7 +24,9 @@ defmodule Evision.CUDA.GpuMat do
   def download(image), do: GpuMat.download!(mat(image))
 
   def cudaPtr(image) do
-    <<address::64-little>> = :binary.list_to_bin(GpuMat.to_pointer!(mat(image), :local, pin: false, strided: true))
+    <<address::64-little>> =
+      :binary.list_to_bin(GpuMat.to_pointer!(mat(image), :local, pin: false, strided: true))
+
     address
   end
 end

@@ -46,7 +46,15 @@ defmodule EXLA.Backend do
   def at(tensor, address, opts) do
     {name, id} = {opts[:client] || EXLA.Client.default_name(), opts[:device_id] || 0}
     device = if EXLA.Client.fetch!(name).platform == :cuda, do: {:cuda, id}, else: :host
-    buffer = %{client_name: name, device_id: id, ref: make_ref(), device: device, address: address}
+
+    buffer = %{
+      client_name: name,
+      device_id: id,
+      ref: make_ref(),
+      device: device,
+      address: address
+    }
+
     %{tensor | data: %__MODULE__{buffer: buffer}}
   end
 
@@ -108,7 +116,10 @@ defmodule Nx do
 
   def backend_transfer(tensor, Nx.BinaryBackend), do: tensor
   def backend_transfer(tensor, backend), do: backend_copy(tensor, backend)
-  def backend_copy(tensor, {Backend, opts}), do: Backend.queue(tensor, opts, fn -> to_binary(tensor) end)
+
+  def backend_copy(tensor, {Backend, opts}),
+    do: Backend.queue(tensor, opts, fn -> to_binary(tensor) end)
+
   def backend_deallocate(tensor), do: Backend.deallocate(tensor)
 
   def to_binary(tensor, opts \\ [])
@@ -116,8 +127,12 @@ defmodule Nx do
   def to_binary(tensor, _opts), do: Backend.read(tensor)
 
   def reshape(%{data: %Nx.BinaryBackend{}} = tensor, shape), do: %{tensor | shape: shape}
-  def broadcast(%{shape: {1}} = tensor, shape) when shape in [{}, {1}], do: %{tensor | shape: shape}
-  def broadcast(tensor, shape), do: Backend.compute(tensor, shape, &:binary.copy(&1, Tuple.product(shape)))
+
+  def broadcast(%{shape: {1}} = tensor, shape) when shape in [{}, {1}],
+    do: %{tensor | shape: shape}
+
+  def broadcast(tensor, shape),
+    do: Backend.compute(tensor, shape, &:binary.copy(&1, Tuple.product(shape)))
 
   def slice(%{type: {_, bits}} = tensor, _starts, ones),
     do: Backend.compute(tensor, List.to_tuple(ones), &binary_part(&1, 0, div(bits, 8)))

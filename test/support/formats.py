@@ -1,4 +1,4 @@
-"""Generated PNG, WebP, GIF and BMP files."""
+"""Generated PNG, WebP, GIF, BMP and TIFF files."""
 
 import io
 import random
@@ -7,7 +7,7 @@ import zlib
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
@@ -73,6 +73,62 @@ def top_down():
     return overwritten(saved(picture(), "BMP"), 22, struct.pack("<i", -37))
 
 
+# Orientation 6 as a LONG, where a SHORT is usual.
+WIDE_EXIF = b"II*\0" + struct.pack("<IHHHIII", 8, 1, 0x112, 4, 1, 6, 0)
+XMP = '<x:xmpmeta><rdf:Description tiff:Orientation="8"/></x:xmpmeta>'
+SIDES = (52).to_bytes(3, "little") + (36).to_bytes(3, "little")
+
+
+def with_text(keyword, text):
+    info = PngImagePlugin.PngInfo()
+    info.add_text(keyword, text, zip=True)
+    return saved(picture(), "PNG", pnginfo=info)
+
+
+def riff(name, *parts):
+    body = b"".join(parts)
+    return name + struct.pack("<I", len(body)) + body + bytes(len(body) % 2)
+
+
+def extended_webp(flags, *chunks):
+    return riff(b"RIFF", b"WEBP", riff(b"VP8X", struct.pack("<I", flags), SIDES), *chunks)
+
+
+def blended_webp():
+    pixels = saved(picture("RGBA"), "WEBP", lossless=True, exact=True)[12:]
+    frame = riff(b"ANMF", bytes(6), SIDES, b"d\0\0\0", pixels)
+    return extended_webp(0x12, riff(b"ANIM", bytes(6)), frame, frame)
+
+
+def gif_with(extra):
+    file = saved(picture("P"), "GIF")
+    at = 13 + (6 << (file[10] & 7))
+    return file[:at] + extra + file[at:]
+
+
+def gif_on_a_screen(width, height):
+    return overwritten(saved(picture("P"), "GIF"), 6, struct.pack("<HH", width, height))
+
+
+def bmp(bits, compression, extra, data, width=53, height=37):
+    fields = struct.pack("<IiiHHI20x", 40, width, height, 1, bits, compression)
+    return b"BM" + struct.pack("<8xI", 54 + len(extra)) + fields + extra + data
+
+
+def bmp_of_runs():
+    row = b"\x1e\x05" + b"\0\x17" + bytes(range(23)) + b"\0" + b"\0\0"
+    return bmp(8, 1, random.Random(0).randbytes(1024), row * 37 + b"\0\1")
+
+
+def bmp_of_16_bits(compression, masks):
+    return bmp(16, compression, masks, random.Random(0).randbytes(108 * 37))
+
+
+def deep_tiff():
+    pixels = np.random.default_rng(0).integers(0, 65536, (37, 53, 3), "uint16")
+    return cv2.imencode(".tiff", pixels)[1].tobytes()
+
+
 KINDS = {
     **{
         f"{format} {mode}": lambda format=format, mode=mode: saved(picture(mode), format)
@@ -81,12 +137,13 @@ KINDS = {
             ("WEBP", "RGB RGBA"),
             ("GIF", "1 L P RGBA"),
             ("BMP", "1 L P RGB RGBA"),
+            ("TIFF", "1 L LA P RGB RGBA CMYK"),
         ]
         for mode in modes.split()
     },
     **{
         f"{format} turned {n}": lambda format=format, n=n: saved(picture(), format, n)
-        for format in ("PNG", "WEBP")
+        for format in ("PNG", "WEBP", "TIFF")
         for n in range(1, 9)
     },
     "PNG of 4 bits": lambda: saved(picture().quantize(16), "PNG", bits=4),
@@ -104,6 +161,52 @@ KINDS = {
     "GIF animated": lambda: animated("GIF"),
     "GIF with a clear colour": lambda: saved(picture("P"), "GIF", transparency=3),
     "BMP top down": top_down,
+    "BMP of runs": bmp_of_runs,
+    "BMP of 15 bits": lambda: bmp_of_16_bits(0, b""),
+    "BMP of 16 bits": lambda: bmp_of_16_bits(3, struct.pack("<III", 0xF800, 0x7E0, 0x1F)),
+    "TIFF of 16 bits": deep_tiff,
+    "TIFF of two pages": lambda: animated("TIFF"),
+    "TIFF big": lambda: saved(picture(), "TIFF", big_tiff=True),
+    **{
+        f"TIFF {mode} {way}": lambda mode=mode, way=way: saved(
+            picture(mode), "TIFF", compression=way
+        )
+        for mode, ways in [
+            ("RGB", "tiff_lzw tiff_adobe_deflate packbits jpeg"),
+            ("L", "tiff_lzw jpeg"),
+            ("YCbCr", "jpeg"),
+            ("P", "tiff_lzw"),
+            ("1", "group4"),
+        ]
+        for way in ways.split()
+    },
+    **{
+        f"{format} with {name}": lambda format=format, its=its: saved(picture(), format, **its)
+        for format, name, its in [
+            ("PNG", "a wide orientation", {"exif": WIDE_EXIF}),
+            ("WEBP", "a wide orientation", {"exif": WIDE_EXIF}),
+            ("WEBP", "XMP", {"xmp": XMP.encode()}),
+        ]
+    },
+    "PNG with XMP": lambda: with_text("XML:com.adobe.xmp", XMP),
+    "PNG with EXIF as text": lambda: with_text(
+        "Raw profile type exif", f"\nexif\n26\n{WIDE_EXIF.hex()}"
+    ),
+    "PNG without an end": lambda: saved(picture(), "PNG")[:-12],
+    "PNG with a wrong checksum": lambda: (
+        saved(picture(), "PNG")[:-16] + bytes(4) + chunk(b"IEND", b"")
+    ),
+    **{
+        f"WEBP with a spare flag {it}": lambda it=it: extended_webp(
+            it, saved(picture(), "WEBP")[12:]
+        )
+        for it in (4, 8, 16)
+    },
+    "WEBP with a blended first frame": blended_webp,
+    "GIF with an unknown extension": lambda: gif_with(b"!\x2a\x02ab\0"),
+    "GIF with a spare byte": lambda: gif_with(b"\0"),
+    "GIF on a small screen": lambda: gif_on_a_screen(10, 6),
+    "GIF on a large screen": lambda: gif_on_a_screen(60, 40),
 }
 
 
@@ -125,6 +228,7 @@ BOMBS = {
     "GIF frame": gif_with_a_huge_frame,
     "BMP": lambda: overwritten(saved(picture(), "BMP"), 18, struct.pack("<ii", 20_000, 20_000)),
     "WEBP": lambda: overwritten(saved(picture(), "WEBP"), 26, b"\xff\x3f" * 2),
+    "TIFF": lambda: overwritten(saved(picture(), "TIFF"), 18, struct.pack("<I", 70_000)),
     "WEBP frame": webp_with_a_huge_frame,
 }
 

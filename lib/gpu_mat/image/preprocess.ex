@@ -37,7 +37,13 @@ defmodule GpuMat.Image.Preprocess do
     places = Enum.zip_reduce(sizes, fits, <<>>, &place(&3, {0, 0}, &1, &2))
 
     with {:ok, batch} <-
-           batch({mats, sizes, places, yuv}, List.first(mats, pictures), length(sizes), size, opts),
+           batch(
+             {mats, sizes, places, yuv},
+             List.first(mats, pictures),
+             length(sizes),
+             size,
+             opts
+           ),
          do: {:ok, batch, Enum.zip_with(sizes, fits, &Fit.placement/2)}
   end
 
@@ -148,7 +154,10 @@ defmodule GpuMat.Image.Preprocess do
       end
 
       Buffer.produce(output, device, opts, fn dst ->
-        sources |> calls(as_nchw.(dst), codings) |> Stream.map(write) |> Enum.find(:ok, &(&1 != :ok))
+        sources
+        |> calls(as_nchw.(dst), codings)
+        |> Stream.map(write)
+        |> Enum.find(:ok, &(&1 != :ok))
       end)
     end
   end
@@ -156,10 +165,13 @@ defmodule GpuMat.Image.Preprocess do
   # The frames of one call of the NIF share their matrix, so a mix of SD and HD takes a call for each.
   defp calls({type, refs, layouts, places} = sources, dst, codings) do
     if match?([_, _ | _], Enum.dedup(codings)) do
-      part = &binary_part(&1, &2 * div(byte_size(&1), length(refs)), div(byte_size(&1), length(refs)))
+      part =
+        &binary_part(&1, &2 * div(byte_size(&1), length(refs)), div(byte_size(&1), length(refs)))
 
       for {{ref, coding}, at} <- Enum.with_index(Enum.zip(refs, codings)),
-          do: {{type, [ref], part.(layouts, at), part.(places, at)}, View.slice(dst, [at..at]), coding}
+          do:
+            {{type, [ref], part.(layouts, at), part.(places, at)}, View.slice(dst, [at..at]),
+             coding}
     else
       [{sources, dst, List.first(codings)}]
     end

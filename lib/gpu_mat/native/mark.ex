@@ -23,6 +23,7 @@ defmodule GpuMat.Native.Mark do
   @spec spread?(t()) :: boolean()
   def spread?(tracer) do
     {:binary, binaries} = Process.info(self(), :binary)
+
     Enum.any?(binaries, fn {_id, bytes, holders} -> bytes == byte_size(tracer) and holders > 1 end)
   end
 

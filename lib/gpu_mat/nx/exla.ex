@@ -49,7 +49,8 @@ defmodule GpuMat.Nx.Exla do
   """
   @spec confines?(keyword()) :: boolean()
   def confines?(options) do
-    not function_exported?(Nx, :donatable, 1) and ask(:fetch!, [client(options)]).device_count == 1
+    not function_exported?(Nx, :donatable, 1) and
+      ask(:fetch!, [client(options)]).device_count == 1
   end
 
   defp client(options), do: options[:client] || ask(:default_name)

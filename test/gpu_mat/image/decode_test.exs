@@ -27,7 +27,8 @@ defmodule GpuMat.Image.DecodeTest do
     gaps =
       for kind <- names(python, "KINDS"),
           file = file(python, "KINDS['#{kind}']()"),
-          {mode, orient} <- [rgb: true, bgr: false, gray: true] do
+          # Pillow turns a TIFF as it loads it.
+          {mode, orient} <- [rgb: true, bgr: kind =~ "TIFF", gray: true] do
         expected = "formats.decoded(file, '#{mode}', #{if orient, do: 1, else: 0})"
 
         {kind, mode,
@@ -39,16 +40,11 @@ defmodule GpuMat.Image.DecodeTest do
   end
 
   @tag needs(:pillow)
-  test "16-bit grey is scaled where Pillow clips it, and a GIF is black around a small frame" do
+  test "16-bit grey is scaled where Pillow clips it" do
     python = python()
     grey = Image.decode!(file(python, "deep(1)"), mode: :gray)
     upper = "(np.asarray(Image.open(io.BytesIO(file))) >> 8).astype('uint8')[..., None]"
     assert Python.difference(python, grey, upper) == {0.0, 0.0}
-
-    <<head::binary-6, _::32, rest::binary>> = file(python, "KINDS['GIF P']()")
-    framed = Image.decode!([head, <<60::16-little, 40::16-little>>, rest])
-    padded = "np.pad(formats.decoded(file), [(0, 3), (0, 7), (0, 0)])"
-    assert Python.difference(python, framed, padded) == {0.0, 0.0}
   end
 
   @tag needs(:pillow)
@@ -57,7 +53,7 @@ defmodule GpuMat.Image.DecodeTest do
     into = GpuMat.new!(:u8, {37, 53, 3})
 
     for kind <- names(python, "KINDS"),
-        not (kind =~ ~r/one pixel/),
+        not (kind =~ ~r/one pixel|large screen/),
         file = file(python, "KINDS['#{kind}']()"),
         length <- [4, 13, 30, div(byte_size(file), 3)] do
       result = Image.decode(binary_part(file, 0, length), into: into, orient: false)
@@ -90,12 +86,36 @@ defmodule GpuMat.Image.DecodeTest do
   test "other formats are refused by name" do
     python = python()
 
-    for {format, name} <- [TIFF: "a TIFF", ICO: "an ICO", JPEG2000: "a JPEG 2000"] do
+    for {format, name} <- [ICO: "an ICO", JPEG2000: "a JPEG 2000"] do
       assert {:error, error} = Image.decode(file(python, "saved(formats.picture(), '#{format}')"))
       assert {error.reason, error.message =~ "this is #{name} file"} == {:invalid_image, true}
     end
 
     assert reason(Image.decode("")) == :invalid_image
+  end
+
+  @tag needs(:pillow)
+  test "a JPEG is turned by an orientation in XMP alone" do
+    python = python()
+    jpeg = file(python, "saved(formats.picture(), 'JPEG', xmp=formats.XMP.encode())")
+    assert Image.decode!(jpeg).shape == {53, 37, 3}
+  end
+
+  test "a picture that does not fit in the address space is an error, and the node lives" do
+    screen = <<10_000::16-little, 10_000::16-little, 0x80, 0, 0, 0::48>>
+    gif = ["GIF89a", screen, ",", <<0::32, 1, 0, 1, 0, 0, 2, 2, 0x44, 1, 0>>, ";"]
+    {png, _} = png({2, 2, 3})
+
+    run(Peer.start(env: [GPU_MAT_DEVICE: "host"]), fn ->
+      tall = GpuMat.new!(:u8, {60_000, 1, 3})
+      Image.resize!(Image.decode!(png), {3, 3})
+      [_, kib] = Regex.run(~r/VmSize:\s+(\d+)/, File.read!("/proc/self/status"))
+      limit = "--as=#{(String.to_integer(kib) + 250_000) * 1024}"
+      {_, 0} = System.cmd("prlimit", ["--pid", System.pid(), "--core=0", limit])
+
+      assert reason(Image.decode(gif)) == :out_of_memory
+      assert {:ok, _} = Image.resize(tall, {1, 4000}, filter: :pillow_bilinear)
+    end)
   end
 
   test "a batch of mixed formats keeps its order, and a bad file fails alone" do

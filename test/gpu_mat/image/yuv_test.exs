@@ -24,6 +24,20 @@ defmodule GpuMat.Image.YuvTest do
 
   defp worst(python, mat, code), do: elem(Python.difference(python, mat, code), 1)
 
+  test "the default matrix goes by each frame's size, in a batch too" do
+    frames =
+      for {{h, w}, matrix} <- [{{576, 720}, :bt601}, {{578, 8}, :bt709}, {{4, 1280}, :bt709}] do
+        {frame, _} = noise_mat(shape(:nv12, h, w))
+        picture = &GpuMat.download!(Image.from_yuv!(frame, [format: :nv12] ++ &1))
+        assert picture.([]) == picture.(matrix: matrix)
+        {frame, matrix}
+      end
+
+    pixels = &GpuMat.download!(elem(Image.preprocess!(&1, size: {9, 9}, yuv: &2), 0))
+    alone = for {frame, matrix} <- frames, do: pixels.([frame], format: :nv12, matrix: matrix)
+    assert pixels.(Enum.map(frames, &elem(&1, 0)), format: :nv12) == Enum.join(alone)
+  end
+
   @tag needs(:pillow)
   test "each format is within a level of OpenCV's picture" do
     python = start_python()
@@ -77,9 +91,9 @@ defmodule GpuMat.Image.YuvTest do
   test "levels outside the range are clamped, and :mode orders the colours" do
     frame = GpuMat.from_list!([[[0, 0], [255, 0]], [[0, 255], [255, 255]]], :u8)
     rgb = [[[0, 77, 0], [49, 255, 8]], [[209, 0, 250], [255, 184, 255]]]
-    assert GpuMat.to_list!(Image.from_yuv!(frame, format: :yuyv)) == rgb
+    assert GpuMat.to_list!(Image.from_yuv!(frame, format: :yuyv, matrix: :bt709)) == rgb
 
-    assert GpuMat.to_list!(Image.from_yuv!(frame, format: :yuyv, mode: :bgr)) ==
+    assert GpuMat.to_list!(Image.from_yuv!(frame, format: :yuyv, matrix: :bt709, mode: :bgr)) ==
              for(row <- rgb, do: Enum.map(row, &Enum.reverse/1))
   end
 

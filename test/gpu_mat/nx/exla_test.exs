@@ -2,7 +2,9 @@ defmodule GpuMat.Nx.ExlaTest do
   # What is particular to EXLA, against the stand-in in test/support/exla_stand_in.exs.
   use GpuMat.Test.Case, peer: true
 
-  import GpuMat.Nx, only: [from_tensor: 2, from_tensor!: 2, to_tensor!: 2, with_tensor: 3, with_tensor!: 3]
+  import GpuMat.Nx,
+    only: [from_tensor: 2, from_tensor!: 2, to_tensor!: 2, with_tensor: 3, with_tensor!: 3]
+
   alias GpuMat.Nx.Backend
 
   @compile {:no_warn_undefined, Nx}
@@ -109,7 +111,10 @@ defmodule GpuMat.Nx.ExlaTest do
   test "a mat outlasts its tensor's deallocation, and cannot write to a binary", %{b: b} do
     run(b, fn ->
       tensor = tensor("abcd")
-      pointer = &GpuMat.Nx.from_pointer(Nx.to_pointer(tensor), :u8, {4}, [keep_alive: tensor] ++ &1)
+
+      pointer =
+        &GpuMat.Nx.from_pointer(Nx.to_pointer(tensor), :u8, {4}, [keep_alive: tensor] ++ &1)
+
       assert reason(from_tensor(tensor, access: :write)) == :read_only
       assert reason(pointer.(device: :host, access: :write)) == :read_only
       assert {:ok, %{access: :read}} = pointer.(device: :host)
@@ -126,7 +131,11 @@ defmodule GpuMat.Nx.ExlaTest do
       assert_raise RuntimeError, ~r/deleted/, fn -> from_tensor(gone, copy: :never) end
 
       assert_raise ArgumentError, ~r/clint/, fn ->
-        with_tensor(GpuMat.new!(:u8, {1}), [backend: {EXLA.Backend, clint: :host}, copy: :never], & &1)
+        with_tensor(
+          GpuMat.new!(:u8, {1}),
+          [backend: {EXLA.Backend, clint: :host}, copy: :never],
+          & &1
+        )
       end
     end)
   end
@@ -161,7 +170,9 @@ defmodule GpuMat.Nx.ExlaTest do
         collect_everything()
         GpuMat.trim()
         for _ <- 1..8, do: GpuMat.fill!(GpuMat.new!(:u8, {4096}, device: :host), 0)
-        assert Nx.to_binary(%{type: @bytes, shape: {4096}, data: %{buffer: buffer}}) == noise(4096)
+
+        assert Nx.to_binary(%{type: @bytes, shape: {4096}, data: %{buffer: buffer}}) ==
+                 noise(4096)
       end)
     end
   end

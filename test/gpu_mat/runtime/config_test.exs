@@ -103,6 +103,25 @@ defmodule GpuMat.Runtime.ConfigTest do
     assert_raise ArgumentError, ~r/GPU_MAT_DEVICE/, fn -> GpuMat.new(:u8, {1}) end
   end
 
+  @tag needs(:gpu)
+  test "variables that the node sets for itself reach the driver and the NIF" do
+    run(Peer.start(), fn ->
+      System.put_env("CUDA_VISIBLE_DEVICES", "-1")
+      assert reason(GpuMat.new(:u8, {1}, device: :cuda)) == :no_cuda
+    end)
+
+    run(Peer.start(), fn ->
+      System.put_env("GPU_MAT_NVRTC", "/no/such/libnvrtc.so")
+      assert {:error, error} = GpuMat.CudaKernel.compile("__global__ void f() {}", "f")
+      assert error.message =~ "/no/such"
+
+      # The driver has read its variables by now, and a worker must see the same GPUs.
+      System.put_env("CUDA_VISIBLE_DEVICES", "-1")
+      {:ok, pool} = GpuMat.Python.start_link(module: "os")
+      assert GpuMat.Python.call!(pool, :getenv, ["CUDA_VISIBLE_DEVICES"]) != "-1"
+    end)
+  end
+
   test "without a GPU, :auto is the host and says so once, and :cuda is an error" do
     b = Peer.start(env: [CUDA_VISIBLE_DEVICES: "-1", GPU_MAT_DEVICE: "auto"])
 
