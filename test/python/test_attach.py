@@ -111,8 +111,12 @@ def test_a_buffer_that_was_computed_from_a_parameter_is_refused():
         gpu_mat.torch.attach(build, {"weight": torch.ones(1, 1)})
 
 
+def closure(value):
+    return lambda: value
+
+
 KEEPERS = {
-    "view": lambda net: (lambda it: lambda: it)(net.layer.weight.T[1:]),
+    "view": lambda net: closure(net.layer.weight.T[1:]),
     "data": lambda net: functools.partial(torch.clone, net.layer.weight.data[1]),
     "list": lambda net: [net.layer.weight].pop,
     "buffer": lambda net: net.ramp[1:].clone,

@@ -6,20 +6,25 @@ torch = pytest.importorskip("torch")
 T = pytest.importorskip("transformers")
 load_file = pytest.importorskip("safetensors.torch").load_file
 
-SMALL = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
+SMALL = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
 CAUSAL = dict(SMALL, vocab_size=64, num_key_value_heads=2)
 PAIR = dict(
     d_model=16,
     **{
         f"{side}_{name}": value
         for side in ["encoder", "decoder"]
-        for name, value in dict(layers=1, attention_heads=2, ffn_dim=32).items()
+        for name, value in {"layers": 1, "attention_heads": 2, "ffn_dim": 32}.items()
     },
 )
-TOKENS = dict(pad_token_id=0, bos_token_id=1, eos_token_id=2, decoder_start_token_id=1)
-IDS = dict(input_ids=torch.tensor([[5, 6, 7]]))
-PIXELS = dict(pixel_values=torch.linspace(0, 1, 3 * 32 * 32).view(1, 3, 32, 32))
-SOUND = dict(input_features=torch.linspace(0, 1, 80 * 16).view(1, 80, 16))
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+IDS = {"input_ids": torch.tensor([[5, 6, 7]])}
+PIXELS = {"pixel_values": torch.linspace(0, 1, 3 * 32 * 32).view(1, 3, 32, 32)}
+SOUND = {"input_features": torch.linspace(0, 1, 80 * 16).view(1, 80, 16)}
 
 
 def t5():
@@ -120,9 +125,12 @@ def test_attach_answers_the_same_or_points_to_from_pretrained(name, tmp_path, de
 def test_options_mean_what_they_mean_to_transformers(tmp_path, device):
     kind, weights = save("llama", tmp_path / "inner", device)
     (tmp_path / "inner/generation_config.json").unlink()
-    options = dict(
-        subfolder="inner", dtype=torch.float32, attn_implementation="eager", rms_norm_eps=1.0
-    )
+    options = {
+        "subfolder": "inner",
+        "dtype": torch.float32,
+        "attn_implementation": "eager",
+        "rms_norm_eps": 1.0,
+    }
     model = gpu_mat.torch.from_pretrained(kind, tmp_path, weights, **options)
     usual = kind.from_pretrained(tmp_path, **options).to(model.device)
     assert (model.dtype, model.config._attn_implementation) == (torch.float32, "eager")

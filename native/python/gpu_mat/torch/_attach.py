@@ -70,7 +70,7 @@ def attach(
     return module
 
 
-class _SeemingReal(TorchFunctionMode):
+class _SeemingReal(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
     """Gives the CPU as the device of an empty parameter, since buffers are made on that device."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -17,7 +17,7 @@ _HALVES = {
 }
 
 
-class _Resident(torch.Tensor):
+class _Resident(torch.Tensor):  # type: ignore[misc, unused-ignore]
     """Stays on its device when Transformers moves it to the CPU.
 
     A `device_map` would keep it there too, but first reserves as much memory as the model has.
