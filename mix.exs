@@ -63,6 +63,11 @@ defmodule GpuMat.MixProject do
       # These pages name hidden modules on purpose.
       skip_undefined_reference_warnings_on: pages.(~w(deployment protocol)),
       assets: %{"docs/assets" => "assets"},
+      groups_for_docs:
+        for {group, names} <- facade_groups() do
+          named? = &(String.trim_trailing("#{&1[:name]}", "!") in names)
+          {group, &(&1[:module] == GpuMat and &1[:kind] == :function and named?.(&1))}
+        end,
       groups_for_modules: [
         Models: modules.(~w(Python Safetensors Store)),
         Sharing: modules.(~w(Handle Cluster Message Channel Channel.Subscription)),
@@ -70,6 +75,19 @@ defmodule GpuMat.MixProject do
         "CUDA and other libraries": modules.(~w(CudaStream CudaKernel Nx Evision)),
         Operations: modules.(~w(Error Telemetry))
       ]
+    ]
+  end
+
+  defp facade_groups do
+    [
+      "Making mats": ~w(new upload from_list clone convert concatenate stack),
+      "Reading and writing": ~w(download to_list write fill copy synchronize preview),
+      Views: ~w(slice permute reshape bitcast contiguous?),
+      Lifetimes: ~w(release release_all retain),
+      Pointers: ~w(to_pointer with_pointer unpin from_pointer),
+      Sharing:
+        ~w(share open with_open revoke monitor demonitor drain share_all open_all revoke_all),
+      Diagnostics: ~w(devices stats buffers trim doctor)
     ]
   end
 end

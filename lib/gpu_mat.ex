@@ -37,13 +37,15 @@ defmodule GpuMat do
 
   ## Options that many functions take
 
-    * `:stream` - a `GpuMat.CudaStream`, for any function that touches a mat's memory. Work within
-      a GPU is queued and the call returns; later calls wait for it as they need to
-    * `:into` - for any function that makes a mat: one of the right type and shape,
-      which may be a view or borrowed memory. It is written and returned in place of a new one
+  Each function's documentation says whether it takes these.
+
+    * `:stream` - a `GpuMat.CudaStream`. Work within a GPU is queued on it and the call returns;
+      later calls wait for it as they need to
+    * `:into` - a mat of the result's type and shape, which may be a view or borrowed memory. It is
+      written and returned in place of a new one
   """
 
-  import GpuMat.Native.Call, only: [unwrap!: 1]
+  import GpuMat.Runtime.Result, only: [unwrap!: 1]
 
   alias GpuMat.{Error, Handle, Preview}
   alias GpuMat.Args.Type

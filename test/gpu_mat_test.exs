@@ -48,4 +48,21 @@ defmodule GpuMatTest do
     refute inspect(handle) =~ "token"
     GpuMat.revoke(handle)
   end
+
+  test "an error is printed without its empty fields" do
+    error = %GpuMat.Error{reason: :timeout, message: "late", meta: false}
+    assert inspect(error) == ~s(%GpuMat.Error{reason: :timeout, message: "late", meta: false})
+  end
+
+  test "each function is in one group of the reference" do
+    groups = Mix.Project.config()[:docs][:groups_for_docs]
+    {:docs_v1, _, _, _, _, _, docs} = Code.fetch_docs(GpuMat)
+
+    for {{kind, name, _}, _, _, %{}, _} <- docs do
+      found =
+        Enum.count(groups, fn {_, has?} -> has?.(%{module: GpuMat, kind: kind, name: name}) end)
+
+      assert {name, found} == {name, if(kind == :function, do: 1, else: 0)}
+    end
+  end
 end

@@ -31,7 +31,7 @@ defmodule GpuMat.Channel do
   alias GpuMat.{CudaStream, Error}
   alias GpuMat.Args.Options
   alias GpuMat.Channel.{Client, Frames, Publisher, Receiver, Server, Subscriber, Subscription}
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
   alias GpuMat.Sharing.Address
 
   @typedoc "The last element of a `{:gpu_mat_frame, ref, delivery}` message."
@@ -218,49 +218,38 @@ defmodule GpuMat.Channel do
     deadline = opts |> Options.check!([:timeout]) |> Address.deadline!()
 
     with {:ok, pid} <- Address.whereis(channel, deadline, :timeout),
-         {:ok, true} <- Client.native?(pid, deadline),
-         {:ok, token} <- Client.call(pid, :address, deadline) do
-      {:ok, "gpumat:" <> Base.url_encode64(token, padding: false)}
-    else
-      {:ok, false} ->
-        Call.error(
-          :unsupported,
-          "the node of #{inspect(channel)} runs a GpuMat whose channels have no address: upgrade it there"
-        )
-
-      {:error, _} = error ->
-        error
-    end
+         {:ok, token} <- Client.call(pid, :address, deadline),
+         do: {:ok, "gpumat:" <> Base.url_encode64(token, padding: false)}
   end
 
   @doc "Like `address/2`, but raises."
   @spec address!(GenServer.server(), keyword()) :: String.t()
-  def address!(channel, opts \\ []), do: Call.unwrap!(address(channel, opts))
+  def address!(channel, opts \\ []), do: Result.unwrap!(address(channel, opts))
 
   @doc "Like `info/2`, but raises."
   @spec info!(GenServer.server(), keyword()) :: %{atom() => non_neg_integer()}
-  def info!(channel, opts \\ []), do: Call.unwrap!(info(channel, opts))
+  def info!(channel, opts \\ []), do: Result.unwrap!(info(channel, opts))
 
   @doc "Like `loan/2`, but raises."
   @spec loan!(GenServer.server(), timeout()) :: GpuMat.t()
-  def loan!(channel, timeout \\ @default_timeout), do: Call.unwrap!(loan(channel, timeout))
+  def loan!(channel, timeout \\ @default_timeout), do: Result.unwrap!(loan(channel, timeout))
 
   @doc "Like `publish/4`, but raises."
   @spec publish!(GenServer.server(), GpuMat.t(), term(), keyword()) :: :ok
   def publish!(channel, frame, meta \\ nil, opts \\ []),
-    do: Call.unwrap!(publish(channel, frame, meta, opts))
+    do: Result.unwrap!(publish(channel, frame, meta, opts))
 
   @doc "Like `subscribe/2`, but raises."
   @spec subscribe!(GenServer.server(), keyword()) :: Subscription.t()
-  def subscribe!(channel, opts \\ []), do: Call.unwrap!(subscribe(channel, opts))
+  def subscribe!(channel, opts \\ []), do: Result.unwrap!(subscribe(channel, opts))
 
   @doc "Like `recv/2`, but returns `{frame, meta}` or raises."
   @spec recv!(Subscription.t(), timeout()) :: {GpuMat.t(), term()}
   def recv!(subscription, timeout \\ @default_timeout),
-    do: Call.unwrap!(recv(subscription, timeout))
+    do: Result.unwrap!(recv(subscription, timeout))
 
   @doc "Like `open/3`, but returns `{frame, meta}` or raises."
   @spec open!(Subscription.t(), delivery(), keyword()) :: {GpuMat.t(), term()}
   def open!(subscription, delivery, opts \\ []),
-    do: Call.unwrap!(open(subscription, delivery, opts))
+    do: Result.unwrap!(open(subscription, delivery, opts))
 end

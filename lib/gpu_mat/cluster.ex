@@ -20,13 +20,12 @@ defmodule GpuMat.Cluster do
   import Kernel, except: [send: 2]
   alias GpuMat.Error
   alias GpuMat.Args.Options
-  alias GpuMat.Native.Call
-  alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Address, Distribution, Open, OpenAll, Share, Versions, Watcher}
+  alias GpuMat.Runtime.{Deadline, Result}
+  alias GpuMat.Sharing.{Address, Distribution, Open, OpenAll, Share, Watcher}
 
   @doc """
   Shares a mat, or every mat in a term, and sends `{:gpu_mat, handles, meta}` to `dest`. `handles`
-  is what `GpuMat.share_all/2` returns. A node whose GpuMat is too old for it gives `:unsupported`.
+  is what `GpuMat.share_all/2` returns.
 
   `dest` is a pid or any name that `GenServer` accepts. An unknown name gives `:unreachable` and
   changes nothing. `{name, node}` costs a round trip on each call; a pid does not.
@@ -50,10 +49,9 @@ defmodule GpuMat.Cluster do
     if is_struct(mat, GpuMat.Handle) or not (is_map(mat) or is_list(mat) or is_tuple(mat)),
       do: Options.malformed!("a %GpuMat{}, or a map, list or tuple with mats", mat)
 
-    share = if is_struct(mat, :"Elixir.GpuMat"), do: &Share.share/3, else: &Share.share_all/3
+    share = if is_struct(mat, GpuMat), do: &Share.share/3, else: &Share.share_all/3
 
     with {:ok, pid} <- Address.whereis(dest, deadline, Address.silence(opts)),
-         :ok <- Versions.check(pid, mat, deadline),
          :ok <- Watcher.await({pid, :crash}, deadline),
          {:ok, handle} <- share.(mat, share_options(opts, deadline), [{pid, :crash}]) do
       with :timeout <- Distribution.send(pid, {:gpu_mat, handle, opts[:meta]}, deadline),
@@ -83,22 +81,30 @@ defmodule GpuMat.Cluster do
 
   defp link_full(dest),
     do:
-      Call.error(:timeout, "the link to the node of #{inspect(dest)} stayed full: is it stopped?")
+      Result.error(
+        :timeout,
+        "the link to the node of #{inspect(dest)} stayed full: is it stopped?"
+      )
 
   @doc "Like `send/3`, but raises."
   @spec send!(GenServer.server(), GpuMat.t() | map() | list() | tuple(), keyword()) :: :ok
-  def send!(dest, mat, opts \\ []), do: Call.unwrap!(send(dest, mat, opts))
+  def send!(dest, mat, opts \\ []), do: Result.unwrap!(send(dest, mat, opts))
 
   @doc """
   Waits for a message from `send/3` and opens its handles, all or nothing.
 
-  Takes the options of `GpuMat.open/2`. `:timeout` covers the wait for the message and the open,
-  which always gets at least 100 ms. Without it, the message has 5,000 ms to come, and the open
-  has its own default. When the open fails, the error carries the `handle` and `meta`, so that you
-  can try again.
+  Takes a timeout, or the options of `GpuMat.open/2`. The timeout covers the wait for the message and
+  the open, which always gets at least 100 ms. Without one, the message has 5,000 ms to come, and the
+  open has its own default. When the open fails, the error carries the `handle` and `meta`, so that
+  you can try again.
+
+      iex> {:error, %GpuMat.Error{reason: :timeout}} = GpuMat.Cluster.recv(10)
   """
-  @spec recv(keyword()) :: {:ok, GpuMat.t() | term(), term()} | {:error, Error.t()}
-  def recv(opts \\ []) do
+  @spec recv(timeout() | keyword()) :: {:ok, GpuMat.t() | term(), term()} | {:error, Error.t()}
+  def recv(timeout_or_opts \\ [])
+  def recv(timeout) when is_integer(timeout) or timeout == :infinity, do: recv(timeout: timeout)
+
+  def recv(opts) do
     Open.check!(opts)
     timeout = Keyword.get(opts, :timeout, Deadline.default_timeout())
     deadline = opts[:timeout] && Deadline.new(timeout)
@@ -117,11 +123,11 @@ defmodule GpuMat.Cluster do
           {:error, error} -> {:error, %{error | handle: handle, meta: meta}}
         end
     after
-      timeout -> Call.error(:timeout, "no mat arrived within #{timeout} ms")
+      timeout -> Result.error(:timeout, "no mat arrived within #{timeout} ms")
     end
   end
 
   @doc "Like `recv/1`, but returns `{mat, meta}` or raises."
-  @spec recv!(keyword()) :: {GpuMat.t() | term(), term()}
-  def recv!(opts \\ []), do: Call.unwrap!(recv(opts))
+  @spec recv!(timeout() | keyword()) :: {GpuMat.t() | term(), term()}
+  def recv!(timeout_or_opts \\ []), do: Result.unwrap!(recv(timeout_or_opts))
 end

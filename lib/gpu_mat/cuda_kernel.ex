@@ -19,11 +19,11 @@ defmodule GpuMat.CudaKernel do
   restarted. The VM, host mats and other nodes go on. So try new kernels on a node of their own.
   """
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.{Device, Options, Type}
   alias GpuMat.Memory.{Data, View}
   alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Result
 
   @type t :: %__MODULE__{
           name: String.t(),
@@ -59,8 +59,8 @@ defmodule GpuMat.CudaKernel do
     Options.check!(opts, [:device, :options])
     options = opts |> Keyword.get(:options, []) |> List.wrap() |> Enum.map(&Options.binary!/1)
 
-    {texts, device} =
-      {{Options.binary!(source), Options.binary!(name), options}, Device.option!(opts)}
+    texts = %{source: Options.binary!(source), name: Options.binary!(name), options: options}
+    device = Device.option!(opts)
 
     with {:ok, {ref, parameters}} <- Call.run(&Native.kernel_compile(&1, texts, device)),
          do: {:ok, %__MODULE__{name: name, device: device, parameters: parameters, ref: ref}}
@@ -88,9 +88,11 @@ defmodule GpuMat.CudaKernel do
       when length(arguments) == length(parameters) do
     Options.check!(opts, [:grid, :block, :shared_bytes, :strided, :stream])
 
-    grid =
-      {dimensions!(opts[:grid], :grid), dimensions!(opts[:block], :block),
-       Options.get!(opts, :shared_bytes, 0, {:or, :count, [0]})}
+    grid = %{
+      blocks: dimensions!(opts[:grid], :grid),
+      threads: dimensions!(opts[:block], :block),
+      shared_bytes: Options.get!(opts, :shared_bytes, 0, {:or, :count, [0]})
+    }
 
     {strided?, stream} = {Options.get!(opts, :strided, false, :boolean), CudaStream.option!(opts)}
     results = Enum.zip_with(arguments, parameters, &argument!(&1, &2, strided?))
@@ -99,7 +101,7 @@ defmodule GpuMat.CudaKernel do
          nil <- List.keyfind(results, :error, 0),
          natives = for({:ok, native} <- results, do: native),
          :ok <- Data.resume(for {:write, mat} <- natives, do: mat) do
-      Call.done(Call.run(&Native.kernel_launch(&1, kernel.ref, natives, grid, stream)))
+      Result.done(Call.run(&Native.kernel_launch(&1, kernel.ref, natives, grid, stream)))
     end
   end
 
@@ -111,7 +113,7 @@ defmodule GpuMat.CudaKernel do
   defp check_node(%{ref: ref}) when node(ref) == node(), do: :ok
 
   defp check_node(_kernel),
-    do: Call.error(:wrong_node, "a kernel runs only on the node that compiled it")
+    do: Result.error(:wrong_node, "a kernel runs only on the node that compiled it")
 
   defp dimensions!(count, name) when not is_tuple(count), do: dimensions!({count}, name)
 
@@ -125,10 +127,10 @@ defmodule GpuMat.CudaKernel do
   defp dimensions!(other, name),
     do: Options.malformed!("#{inspect(name)} to have 1 to 3 dimensions", other)
 
-  defp argument!(mat_struct(access: access) = mat, parameter, strided?),
+  defp argument!(%GpuMat{access: access} = mat, parameter, strided?),
     do: mat!(access, mat, parameter, strided?)
 
-  defp argument!({:read, mat_struct() = mat}, parameter, strided?),
+  defp argument!({:read, %GpuMat{} = mat}, parameter, strided?),
     do: mat!(:read, mat, parameter, strided?)
 
   defp argument!(binary, {_, bytes}, _strided?) when byte_size(binary) == bytes, do: {:ok, binary}
@@ -154,7 +156,7 @@ defmodule GpuMat.CudaKernel do
     if strided? or View.contiguous?(mat),
       do: with({:ok, native} <- Mat.to_native(mat), do: {:ok, {access, native}}),
       else:
-        Call.error(
+        Result.error(
           :not_contiguous,
           "a kernel gets no layout, and this mat has strides #{inspect(mat.strides)}: clone it, or pass `strided: true`"
         )
@@ -170,9 +172,9 @@ defmodule GpuMat.CudaKernel do
 
   @doc "Like `compile/3`, but raises."
   @spec compile!(iodata(), String.t(), keyword()) :: t()
-  def compile!(source, name, opts \\ []), do: Call.unwrap!(compile(source, name, opts))
+  def compile!(source, name, opts \\ []), do: Result.unwrap!(compile(source, name, opts))
 
   @doc "Like `launch/3`, but raises."
   @spec launch!(t(), [argument()], keyword()) :: :ok
-  def launch!(kernel, arguments, opts), do: Call.unwrap!(launch(kernel, arguments, opts))
+  def launch!(kernel, arguments, opts), do: Result.unwrap!(launch(kernel, arguments, opts))
 end

@@ -19,6 +19,7 @@ defmodule GpuMat.CudaStream do
   alias GpuMat.Native
   alias GpuMat.Args.{BarePointer, Device, Options}
   alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @type t :: %__MODULE__{device: GpuMat.device(), ref: reference()}
 
@@ -72,23 +73,23 @@ defmodule GpuMat.CudaStream do
 
   @doc "Waits for all the work that is queued on the stream."
   @spec synchronize(t()) :: GpuMat.status()
-  def synchronize(stream), do: Call.done(Call.run(&Native.stream_synchronize(&1, ref!(stream))))
+  def synchronize(stream), do: Result.done(Call.run(&Native.stream_synchronize(&1, ref!(stream))))
 
   @doc "Like `new/1`, but raises."
   @spec new!(keyword()) :: t()
-  def new!(opts \\ []), do: Call.unwrap!(new(opts))
+  def new!(opts \\ []), do: Result.unwrap!(new(opts))
 
   @doc "Like `from_pointer/2`, but raises."
   @spec from_pointer!([byte()] | binary() | non_neg_integer(), keyword()) :: t()
-  def from_pointer!(pointer, opts \\ []), do: Call.unwrap!(from_pointer(pointer, opts))
+  def from_pointer!(pointer, opts \\ []), do: Result.unwrap!(from_pointer(pointer, opts))
 
   @doc "Like `to_pointer/1`, but raises."
   @spec to_pointer!(t()) :: [byte()]
-  def to_pointer!(stream), do: Call.unwrap!(to_pointer(stream))
+  def to_pointer!(stream), do: Result.unwrap!(to_pointer(stream))
 
   @doc "Like `synchronize/1`, but raises."
   @spec synchronize!(t()) :: :ok
-  def synchronize!(stream), do: Call.unwrap!(synchronize(stream))
+  def synchronize!(stream), do: Result.unwrap!(synchronize(stream))
 
   @doc false
   @spec option!(keyword()) :: Native.stream()

@@ -18,7 +18,7 @@ defmodule GpuMat.Error do
   | `:init` | A pool's `init` function failed |
   | `:invalid_file` | The file is not a whole safetensors file, or has a type that GpuMat lacks |
   | `:invalid_handle` | The handle is damaged or edited |
-  | `:invalid_image` | The bytes are not a JPEG that can be decoded |
+  | `:invalid_image` | The bytes are not a whole picture, in a format that the call takes |
   | `:invalid_message` | The bytes are not a `GpuMat.Message`, or are past its limits |
   | `:invalid_pointer` | The address or IPC handle names no usable memory |
   | `:limit` | Too many peers, handles, leases, descriptors or mappings; a ring that is too small; a picture that is too large; a full queue |
@@ -39,7 +39,7 @@ defmodule GpuMat.Error do
   | `:shared` | Readers exclude this write, or writers this read handle |
   | `:system` | The operating system failed in some other way |
   | `:timeout` | The deadline passed |
-  | `:unavailable` | NVRTC or Evision is missing, or the JPEG back end that was named cannot do it |
+  | `:unavailable` | Something that the call needs is missing: NVRTC, Evision, a usable Python, or a JPEG back end that was named |
   | `:unhealthy` | A check of `GpuMat.doctor/1` has failed |
   | `:unreachable` | The owner or receiver cannot be reached |
   | `:unsupported` | A peer runs an older GpuMat, which cannot do this |
@@ -60,4 +60,19 @@ defmodule GpuMat.Error do
         }
 
   defexception [:reason, :message, :cuda_code, :exception, :handle, :meta]
+end
+
+defimpl Inspect, for: GpuMat.Error do
+  import Inspect.Algebra
+
+  # Leaves out the fields that are nil, as most are.
+  @spec inspect(GpuMat.Error.t(), Inspect.Opts.t()) :: Inspect.Algebra.t()
+  def inspect(error, opts) do
+    fields =
+      for %{field: field} <- GpuMat.Error.__info__(:struct),
+          field != :__exception__ and Map.get(error, field) != nil,
+          do: concat("#{field}: ", to_doc(Map.get(error, field), opts))
+
+    container_doc("%GpuMat.Error{", fields, "}", opts, fn doc, _opts -> doc end, break: :strict)
+  end
 end

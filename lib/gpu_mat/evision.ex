@@ -22,12 +22,15 @@ defmodule GpuMat.Evision do
   alias GpuMat.Args.{BarePointer, Layout, Options, Type}
   alias GpuMat.Evision.Image
   alias GpuMat.Memory.{Buffer, Data, Loan, Pointer, View}
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Native.Mat
+  alias GpuMat.Runtime.Result
 
   @typedoc "An `%Evision.IPCHandle.Local{}` or an `%Evision.IPCHandle.CUDA{}`."
   @type handle :: struct()
 
   @modes [:local, :cuda_ipc]
+  @types [bf: 16, f: 16, f: 32, f: 64] ++
+           for(kind <- [:u, :s], bits <- [8, 16, 32, 64], do: {kind, bits})
   @max_side 2 ** 31 - 1
 
   @doc """
@@ -123,7 +126,8 @@ defmodule GpuMat.Evision do
 
     if step >= dense and View.contiguous?(View.slice(mat, [0])),
       do: {:ok, %{fields | step: step}},
-      else: Call.error(:not_contiguous, "Evision needs each row's pixels side by side: clone it")
+      else:
+        Result.error(:not_contiguous, "Evision needs each row's pixels side by side: clone it")
   end
 
   defp written_back(mat, mat, _stream, call), do: call.()
@@ -157,7 +161,7 @@ defmodule GpuMat.Evision do
   end
 
   defp fields!(%{type: type, shape: shape}) do
-    unless Type.released?(type),
+    unless type in @types,
       do: Options.malformed!("a type that Evision has: convert or bitcast the mat", type)
 
     max_channels = max_channels()
@@ -251,25 +255,26 @@ defmodule GpuMat.Evision do
   @doc "Like `to_pointer/3`, but raises."
   @spec to_pointer!(GpuMat.t(), GpuMat.pointer_mode() | keyword(), keyword()) ::
           handle() | [byte()]
-  def to_pointer!(mat, mode \\ :local, opts \\ []), do: Call.unwrap!(to_pointer(mat, mode, opts))
+  def to_pointer!(mat, mode \\ :local, opts \\ []),
+    do: Result.unwrap!(to_pointer(mat, mode, opts))
 
   @doc "Like `with_pointer/4`, but returns the bare result or raises."
   @spec with_pointer!(GpuMat.t(), GpuMat.pointer_mode(), keyword(), (handle() | [byte()] -> value)) ::
           value
         when value: var
   def with_pointer!(mat, mode, opts \\ [], fun),
-    do: Call.unwrap!(with_pointer(mat, mode, opts, fun))
+    do: Result.unwrap!(with_pointer(mat, mode, opts, fun))
 
   @doc "Like `with_image/3`, but returns the bare result or raises."
   @spec with_image!(GpuMat.t(), keyword(), (struct() -> value)) :: value when value: var
-  def with_image!(mat, opts \\ [], fun), do: Call.unwrap!(with_image(mat, opts, fun))
+  def with_image!(mat, opts \\ [], fun), do: Result.unwrap!(with_image(mat, opts, fun))
 
   @doc "Like `from_pointer/2`, but raises."
   @spec from_pointer!(handle(), keyword()) :: GpuMat.t()
-  def from_pointer!(handle, opts \\ []), do: Call.unwrap!(from_pointer(handle, opts))
+  def from_pointer!(handle, opts \\ []), do: Result.unwrap!(from_pointer(handle, opts))
 
   @doc "Like `from_pointer/4`, but raises."
   @spec from_pointer!([byte()], GpuMat.type_name(), GpuMat.shape(), keyword()) :: GpuMat.t()
   def from_pointer!(bytes, type, shape, opts \\ []),
-    do: Call.unwrap!(from_pointer(bytes, type, shape, opts))
+    do: Result.unwrap!(from_pointer(bytes, type, shape, opts))
 end

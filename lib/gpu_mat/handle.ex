@@ -15,6 +15,7 @@ defmodule GpuMat.Handle do
   alias GpuMat.{Error, Native}
   alias GpuMat.Args.Options
   alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @type t :: %__MODULE__{
           type: GpuMat.type(),
@@ -41,7 +42,7 @@ defmodule GpuMat.Handle do
   """
   @spec from_binary(binary()) :: {:ok, t()} | {:error, Error.t()}
   def from_binary(token) when is_binary(token) do
-    with {:ok, {{type, shape, _, _}, access, _moved?, _owner}} <-
+    with {:ok, %{layout: {type, shape, _, _}, access: access}} <-
            Call.wrap(Native.describe_handle(token)) do
       {:ok, %__MODULE__{type: type, shape: shape, access: access, token: token}}
     end
@@ -51,5 +52,5 @@ defmodule GpuMat.Handle do
 
   @doc "Like `from_binary/1`, but raises."
   @spec from_binary!(binary()) :: t()
-  def from_binary!(token), do: Call.unwrap!(from_binary(token))
+  def from_binary!(token), do: Result.unwrap!(from_binary(token))
 end

@@ -17,7 +17,7 @@ defmodule GpuMat.Image do
 
   alias GpuMat.Error
   alias GpuMat.Image.{Boxes, Decode, PNG, Preprocess}
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @typedoc """
   Where a picture went: its `x` is `x * scale_x + pad_x` in the output, and likewise `y`. A crop's
@@ -29,6 +29,13 @@ defmodule GpuMat.Image do
           :pad_x => number(),
           :pad_y => number(),
           optional(:box) => {integer(), integer(), integer(), integer()} | nil
+        }
+
+  @type info :: %{
+          format: :jpeg | :png | :webp | :gif | :bmp | :tiff,
+          height: pos_integer(),
+          width: pos_integer(),
+          orientation: 1..8
         }
 
   @type coordinate :: number() | :nan | :infinity | :neg_infinity
@@ -44,12 +51,25 @@ defmodule GpuMat.Image do
 
   @doc """
   A `{height, width, channels}` mat of `:u8` from a JPEG, PNG, WebP, GIF, BMP or TIFF file, which is
-  recognised by its content. Takes the options of `GpuMat.JPEG.decode/2`, and gives its errors.
-  Other formats give `:invalid_image`.
+  recognised by its content. Other formats give `:invalid_image`, and so does a file that lacks a
+  part of its picture. Other damage to a JPEG gives a spoilt picture, since a JPEG has no checksum.
 
   The picture is what Pillow's `exif_transpose` and `convert("RGB")` give: alpha is dropped, and an
   animation gives its first frame. The manual lists [the details](decoding.md#other-formats). Only
   JPEGs are decoded on a GPU; the others are decoded on the CPU and uploaded.
+
+  The node's queue holds 65,536 pictures, and a call past that gets `:limit` at once. A picture gets
+  its memory when its turn comes, and is dropped if its caller has exited by then.
+
+    * `:mode` - `:rgb` (default), `:bgr`, or `:gray`, which has one channel
+    * `:orient` - `false` ignores the EXIF orientation
+    * `:max_pixels` - a header that declares more gives `:limit`; 100,000,000 by default
+    * `:backend` - the only one of `GpuMat.JPEG`'s to try; it gives `:unavailable` for what it refuses
+    * `:into` - a mat to fill. A picture of another shape gives `:out_of_bounds`
+    * `:device`, `:pitch`, `:memory`, `:label`, `:stream` - as for `GpuMat.new/3`. A pitch costs a
+      copy on the device
+
+  ## Examples
 
       iex> png = GpuMat.Image.to_png!(GpuMat.upload!(<<10, 20>>, :u8, {1, 2}))
       iex> {:ok, picture} = GpuMat.Image.decode(png)
@@ -57,7 +77,7 @@ defmodule GpuMat.Image do
       [[[10, 10, 10], [20, 20, 20]]]
   """
   @spec decode(iodata(), keyword()) :: GpuMat.result(GpuMat.t())
-  defdelegate decode(file, opts \\ []), to: Decode
+  def decode(file, opts \\ []), do: Decode.one(file, opts, :any)
 
   @doc """
   A result for each file, in order: one bad file does not fail the others. Takes the options of
@@ -70,7 +90,18 @@ defmodule GpuMat.Image do
       "this is a PDF file, not a JPEG, PNG, WebP, GIF, BMP or TIFF"
   """
   @spec decode_batch([iodata()], keyword()) :: [GpuMat.result(GpuMat.t())]
-  defdelegate decode_batch(files, opts \\ []), to: Decode
+  def decode_batch(files, opts \\ []), do: Decode.batch(files, opts, :any)
+
+  @doc """
+  A file's format and size, from its header alone. `height` and `width` are those of the upright
+  picture, which `decode/2` gives. A file that is damaged further on passes here.
+
+      iex> GpuMat.Image.info(GpuMat.Image.to_png!(GpuMat.new!(:u8, {48, 64, 3})))
+      {:ok, %{format: :png, height: 48, width: 64, orientation: 1}}
+  """
+  @spec info(iodata()) :: GpuMat.result(info())
+  def info(file),
+    do: with({:ok, info} <- Decode.info(file, :any), do: {:ok, Map.delete(info, :jpeg)})
 
   @doc """
   A batch of one picture, a list of up to 1,024 of any sizes, or an `{n, height, width, channels}`
@@ -221,33 +252,38 @@ defmodule GpuMat.Image do
 
   @doc "Like `decode/2`, but raises."
   @spec decode!(iodata(), keyword()) :: GpuMat.t()
-  def decode!(file, opts \\ []), do: Call.unwrap!(decode(file, opts))
+  def decode!(file, opts \\ []), do: Result.unwrap!(decode(file, opts))
 
   @doc "Like `decode_batch/2`, but returns the mats or raises the first error."
   @spec decode_batch!([iodata()], keyword()) :: [GpuMat.t()]
-  def decode_batch!(files, opts \\ []), do: Enum.map(decode_batch(files, opts), &Call.unwrap!/1)
+  def decode_batch!(files, opts \\ []), do: Enum.map(decode_batch(files, opts), &Result.unwrap!/1)
+
+  @doc "Like `info/1`, but raises."
+  @spec info!(iodata()) :: info()
+  def info!(file), do: Result.unwrap!(info(file))
 
   @doc "Like `preprocess/2`, but returns `{batch, placements}` or raises."
   @spec preprocess!(GpuMat.t() | [GpuMat.t()], keyword()) :: {GpuMat.t(), [placement()]}
-  def preprocess!(pictures, opts), do: Call.unwrap!(preprocess(pictures, opts))
+  def preprocess!(pictures, opts), do: Result.unwrap!(preprocess(pictures, opts))
 
   @doc "Like `from_yuv/2`, but raises."
   @spec from_yuv!(GpuMat.t(), keyword()) :: GpuMat.t()
-  def from_yuv!(frame, opts), do: Call.unwrap!(from_yuv(frame, opts))
+  def from_yuv!(frame, opts), do: Result.unwrap!(from_yuv(frame, opts))
 
   @doc "Like `crops/3`, but returns `{batch, placements}` or raises."
   @spec crops!(GpuMat.t(), boxes(), keyword()) :: {GpuMat.t(), [placement()]}
-  def crops!(picture, boxes, opts), do: Call.unwrap!(crops(picture, boxes, opts))
+  def crops!(picture, boxes, opts), do: Result.unwrap!(crops(picture, boxes, opts))
 
   @doc "Like `draw_boxes/3`, but raises."
   @spec draw_boxes!(GpuMat.t(), boxes(), keyword()) :: :ok
-  def draw_boxes!(picture, boxes, opts \\ []), do: Call.unwrap!(draw_boxes(picture, boxes, opts))
+  def draw_boxes!(picture, boxes, opts \\ []),
+    do: Result.unwrap!(draw_boxes(picture, boxes, opts))
 
   @doc "Like `resize/3`, but raises."
   @spec resize!(GpuMat.t(), {pos_integer(), pos_integer()}, keyword()) :: GpuMat.t()
-  def resize!(mat, size, opts \\ []), do: Call.unwrap!(resize(mat, size, opts))
+  def resize!(mat, size, opts \\ []), do: Result.unwrap!(resize(mat, size, opts))
 
   @doc "Like `to_png/2`, but raises."
   @spec to_png!(GpuMat.t(), keyword()) :: binary()
-  def to_png!(mat, opts \\ []), do: Call.unwrap!(to_png(mat, opts))
+  def to_png!(mat, opts \\ []), do: Result.unwrap!(to_png(mat, opts))
 end

@@ -1,6 +1,6 @@
 defmodule GpuMat.JPEG do
   @moduledoc """
-  Decodes JPEGs straight into mats, and encodes mats.
+  Encodes mats as JPEGs, and decodes JPEGs as `GpuMat.Image.decode/2` does, but no other format.
 
       iex> jpeg = GpuMat.JPEG.encode!(GpuMat.new!(:u8, {48, 64, 3}), quality: 80)
       iex> {:ok, mat} = GpuMat.JPEG.decode(jpeg, mode: :gray)
@@ -14,19 +14,14 @@ defmodule GpuMat.JPEG do
 
   Calls that come at the same time, from any processes, are decoded as one batch. A picture's pixels
   do not depend on the others in its batch.
-
-  The node's queue holds 65,536 pictures, and a call past that gets `:limit` at once. A picture gets
-  its memory when its turn comes, and is dropped if its caller has exited by then.
   """
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.{CudaStream, Native}
-  alias GpuMat.Args.{Device, Layout, Options, Placement}
-  alias GpuMat.Diagnostics.Events
-  alias GpuMat.Image.{Files, Picture}
-  alias GpuMat.Memory.{Buffer, Pressure}
-  alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Config
+  alias GpuMat.Args.Options
+  alias GpuMat.Image.{Decode, Picture}
+  alias GpuMat.Memory.Pressure
+  alias GpuMat.Native.Mat
+  alias GpuMat.Runtime.Result
 
   @type backend :: :hardware | :hybrid | :cpu
   @type info :: %{
@@ -38,32 +33,15 @@ defmodule GpuMat.JPEG do
           progressive: boolean()
         }
 
-  @decoding ~w(mode orient max_pixels backend into device pitch memory label stream)a
-  @max_pixels 100_000_000
-  @colors Map.new([:gray, :ycbcr, :rgb, :cmyk, :ycck], &{"#{&1}", &1})
-
   @doc """
-  A `{height, width, channels}` mat of `:u8`. A file of another format gives `:invalid_image`, and
-  so does one that lacks a block, a scan, a restart marker or a table. Other damage gives a spoilt
-  picture, since a JPEG has no checksum. No result depends on the pictures decoded before it.
-
-    * `:mode` - `:rgb` (default), `:bgr`, or `:gray`, which has one channel
-    * `:orient` - `false` ignores the EXIF orientation
-    * `:max_pixels` - a header that declares more gives `:limit`; 100,000,000 by default
-    * `:backend` - the only one to try; it gives `:unavailable` for what it refuses
-    * `:into` - a mat to fill. A picture of another shape gives `:out_of_bounds`
-    * `:device`, `:pitch`, `:memory`, `:label`, `:stream` - as for `GpuMat.new/3`. A pitch costs a
-      copy on the device
+  Like `GpuMat.Image.decode/2`, with its options, but a file of another format gives
+  `:invalid_image`.
   """
   @spec decode(iodata(), keyword()) :: GpuMat.result(GpuMat.t())
-  def decode(jpeg, opts \\ []) do
-    {into, opts} = opts |> Options.check!(@decoding) |> Keyword.pop(:into)
-    hd(decode_all([{jpeg, into}], opts, into != nil))
-  end
+  def decode(jpeg, opts \\ []), do: Decode.one(jpeg, opts, :jpeg)
 
   @doc """
-  A result for each JPEG, in order: one bad file does not fail the others. Takes the options of
-  `decode/2`; `:into` is a list of mats, or one `{n, height, width, channels}` mat.
+  Like `GpuMat.Image.decode_batch/2`, for JPEGs alone.
 
       iex> good = GpuMat.JPEG.encode!(GpuMat.new!(:u8, {8, 8, 3}))
       iex> [{:ok, _mat}, {:error, error}] = GpuMat.JPEG.decode_batch([good, "GIF89a"])
@@ -71,75 +49,7 @@ defmodule GpuMat.JPEG do
       "this is a GIF file, not a JPEG"
   """
   @spec decode_batch([iodata()], keyword()) :: [GpuMat.result(GpuMat.t())]
-  def decode_batch(jpegs, opts \\ [])
-
-  def decode_batch(jpegs, opts) when length(jpegs) >= 0 do
-    {into, opts} = opts |> Options.check!(@decoding) |> Keyword.pop(:into)
-    decode_all(Enum.zip(jpegs, targets!(into, length(jpegs))), opts, into != nil)
-  end
-
-  def decode_batch(other, _opts), do: Options.malformed!("a list of JPEGs", other)
-
-  defp targets!(nil, count), do: List.duplicate(nil, count)
-  defp targets!(mats, count) when length(mats) == count, do: mats
-
-  defp targets!(mat_struct(shape: {count, _, _, _}) = batch, count), do: Picture.unstack(batch)
-
-  defp targets!(other, count), do: Options.malformed!(":into to have #{count} pictures", other)
-
-  defp decode_all(pairs, opts, into?) do
-    if into?, do: Placement.refuse_new!(opts)
-
-    label = Placement.label!(opts[:label])
-
-    how =
-      {Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr, :gray]}),
-       Options.get!(opts, :orient, true, :boolean),
-       Options.get!(opts, :max_pixels, @max_pixels, :count),
-       Options.get!(opts, :backend, :auto, {:in, [:auto, :hardware, :hybrid, :cpu]}),
-       if(into?, do: :host, else: Device.option!(opts)), Placement.memory!(opts), label}
-
-    stream = CudaStream.option!(opts)
-    nif = &Native.jpeg_decode(&1, &2, how, stream)
-
-    pairs =
-      for {jpeg, into} <- pairs,
-          do: {Options.binary!(jpeg), if(into != nil, do: Files.target!(into))}
-
-    results = Files.decode(pairs, nif, &finish/2)
-
-    for {:ok, mat} when not into? <- results,
-        do: Events.allocated(mat, Layout.bytes(mat.type, mat.shape), label)
-
-    if opts[:pitch], do: Enum.map(results, &pitched(&1, opts)), else: results
-  end
-
-  defp pitched(result, opts) do
-    with {:ok, dense} <- result,
-         do:
-           Buffer.using(dense, &Buffer.clone(&1, Keyword.take(opts, Placement.derived_options())))
-  end
-
-  defp finish({made, why}, into) do
-    log_fallback("decoding", why)
-
-    with {made, {type, shape, _, _} = layout} <- made do
-      Pressure.acquired(Layout.bytes(type, shape))
-      {:ok, Mat.from_native(made, layout)}
-    else
-      nil -> {:ok, into}
-    end
-  end
-
-  defp log_fallback(_doing, nil), do: :ok
-
-  defp log_fallback(doing, why),
-    do:
-      Config.log_once(
-        {doing, why},
-        :warning,
-        "GpuMat is #{doing} a JPEG on the CPU, because #{why}"
-      )
+  def decode_batch(jpegs, opts \\ []), do: Decode.batch(jpegs, opts, :jpeg)
 
   @doc """
   What the header says, without decoding. `height` and `width` are those of the upright picture,
@@ -150,22 +60,8 @@ defmodule GpuMat.JPEG do
   """
   @spec info(iodata()) :: GpuMat.result(info())
   def info(jpeg) do
-    binary = Options.binary!(jpeg)
-
-    with {:ok, {{rows, columns}, orientation, color, sampling, progressive?}} <-
-           Call.run(&Native.jpeg_info(&1, binary)) do
-      {height, width} = if orientation > 4, do: {columns, rows}, else: {rows, columns}
-
-      {:ok,
-       %{
-         height: height,
-         width: width,
-         orientation: orientation,
-         color: @colors[color],
-         sampling: sampling,
-         progressive: progressive?
-       }}
-    end
+    with {:ok, info} <- Decode.info(jpeg, :jpeg),
+         do: {:ok, Map.merge(info.jpeg, Map.take(info, [:height, :width, :orientation]))}
   end
 
   @doc """
@@ -183,20 +79,21 @@ defmodule GpuMat.JPEG do
     %{shape: {_, _, channels}} = picture = Picture.check!(mat, [1, 3])
     mode = Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr]})
 
-    how =
-      {if(channels == 1, do: :gray, else: mode),
-       Options.get!(opts, :quality, 90, {:range, 1..100}),
-       Options.get!(opts, :subsample, true, :boolean)}
+    how = %{
+      mode: if(channels == 1, do: :gray, else: mode),
+      quality: Options.get!(opts, :quality, 90, {:range, 1..100}),
+      subsample: Options.get!(opts, :subsample, true, :boolean)
+    }
 
     with {:ok, src} <- Mat.to_native(picture),
          {:ok, {jpeg, why}} <-
            Pressure.run(&Native.jpeg_encode(&1, src, how, CudaStream.option!(opts))),
-         :ok <- log_fallback("encoding", why),
+         :ok <- Decode.log_fallback("encoding", why),
          do: {:ok, jpeg}
   end
 
   @doc """
-  How many pictures each back end has decoded on this node.
+  How many JPEGs each back end has decoded on this node.
 
       iex> before = GpuMat.JPEG.stats().cpu
       iex> GpuMat.new!(:u8, {8, 8}) |> GpuMat.JPEG.encode!() |> GpuMat.JPEG.decode!(backend: :cpu)
@@ -204,21 +101,21 @@ defmodule GpuMat.JPEG do
       1
   """
   @spec stats() :: %{backend() => non_neg_integer()}
-  def stats, do: Map.new(Enum.zip([:hardware, :hybrid, :cpu], Native.jpeg_counts()))
+  def stats, do: Native.jpeg_counts()
 
   @doc "Like `decode/2`, but raises."
   @spec decode!(iodata(), keyword()) :: GpuMat.t()
-  def decode!(jpeg, opts \\ []), do: Call.unwrap!(decode(jpeg, opts))
+  def decode!(jpeg, opts \\ []), do: Result.unwrap!(decode(jpeg, opts))
 
   @doc "Like `decode_batch/2`, but returns the mats or raises the first error."
   @spec decode_batch!([iodata()], keyword()) :: [GpuMat.t()]
-  def decode_batch!(jpegs, opts \\ []), do: Enum.map(decode_batch(jpegs, opts), &Call.unwrap!/1)
+  def decode_batch!(jpegs, opts \\ []), do: Enum.map(decode_batch(jpegs, opts), &Result.unwrap!/1)
 
   @doc "Like `info/1`, but raises."
   @spec info!(iodata()) :: info()
-  def info!(jpeg), do: Call.unwrap!(info(jpeg))
+  def info!(jpeg), do: Result.unwrap!(info(jpeg))
 
   @doc "Like `encode/2`, but raises."
   @spec encode!(GpuMat.t(), keyword()) :: binary()
-  def encode!(mat, opts \\ []), do: Call.unwrap!(encode(mat, opts))
+  def encode!(mat, opts \\ []), do: Result.unwrap!(encode(mat, opts))
 end

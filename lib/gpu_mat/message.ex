@@ -39,7 +39,7 @@ defmodule GpuMat.Message do
   """
 
   alias GpuMat.Message.Codec
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @doc """
   Shares each mat in the term, and returns the message. The options are those of `GpuMat.share/2`,
@@ -70,9 +70,9 @@ defmodule GpuMat.Message do
 
   @doc "Like `encode/2`, but raises."
   @spec encode!(term(), keyword()) :: binary()
-  def encode!(term, opts \\ []), do: Call.unwrap!(encode(term, opts))
+  def encode!(term, opts \\ []), do: Result.unwrap!(encode(term, opts))
 
   @doc "Like `decode/2`, but raises."
   @spec decode!(binary(), keyword()) :: term()
-  def decode!(binary, opts \\ []), do: Call.unwrap!(decode(binary, opts))
+  def decode!(binary, opts \\ []), do: Result.unwrap!(decode(binary, opts))
 end

@@ -21,8 +21,9 @@ defmodule GpuMat.Nx do
 
   alias GpuMat.Args.{BarePointer, Layout, Options, Type}
   alias GpuMat.Memory.Pointer
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Native.Mat
   alias GpuMat.Nx.{Backend, Scope, Tensor}
+  alias GpuMat.Runtime.Result
 
   @typedoc "An `%Nx.Tensor{}`."
   @type tensor :: struct()
@@ -146,7 +147,7 @@ defmodule GpuMat.Nx do
         Pointer.borrow(source, type, shape, opts ++ defaults)
 
       %{__struct__: Nx.Pointer, data_size: size} ->
-        Call.error(
+        Result.error(
           :invalid_pointer,
           "the pointer has a data_size of #{inspect(size)}, but type #{inspect(type)} and shape " <>
             "#{inspect(shape)} take #{bytes} bytes"
@@ -173,23 +174,24 @@ defmodule GpuMat.Nx do
 
   @doc "Like `from_tensor/2`, but raises."
   @spec from_tensor!(tensor(), keyword()) :: GpuMat.t()
-  def from_tensor!(tensor, opts \\ []), do: Call.unwrap!(from_tensor(tensor, opts))
+  def from_tensor!(tensor, opts \\ []), do: Result.unwrap!(from_tensor(tensor, opts))
 
   @doc "Like `with_tensor/3`, but returns the bare result or raises."
   @spec with_tensor!(GpuMat.t(), keyword(), (tensor() -> value)) :: value when value: var
-  def with_tensor!(mat, opts \\ [], fun), do: Call.unwrap!(with_tensor(mat, opts, fun))
+  def with_tensor!(mat, opts \\ [], fun), do: Result.unwrap!(with_tensor(mat, opts, fun))
 
   @doc "Like `to_tensor/2`, but raises."
   @spec to_tensor!(GpuMat.t(), keyword()) :: tensor()
-  def to_tensor!(mat, opts \\ []), do: Call.unwrap!(to_tensor(mat, opts))
+  def to_tensor!(mat, opts \\ []), do: Result.unwrap!(to_tensor(mat, opts))
 
   @doc "Like `to_pointer/3`, but raises."
   @spec to_pointer!(GpuMat.t(), :local | :ipc | keyword(), keyword()) :: pointer()
-  def to_pointer!(mat, mode \\ :local, opts \\ []), do: Call.unwrap!(to_pointer(mat, mode, opts))
+  def to_pointer!(mat, mode \\ :local, opts \\ []),
+    do: Result.unwrap!(to_pointer(mat, mode, opts))
 
   @doc "Like `from_pointer/4`, but raises."
   @spec from_pointer!(pointer() | {:ok, pointer()}, GpuMat.type_name(), GpuMat.shape(), keyword()) ::
           GpuMat.t()
   def from_pointer!(pointer, type, shape, opts \\ []),
-    do: Call.unwrap!(from_pointer(pointer, type, shape, opts))
+    do: Result.unwrap!(from_pointer(pointer, type, shape, opts))
 end

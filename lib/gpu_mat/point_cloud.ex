@@ -13,7 +13,8 @@ defmodule GpuMat.PointCloud do
   alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.{Options, Placement}
   alias GpuMat.Memory.Data
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Native.Mat
+  alias GpuMat.Runtime.Result
 
   @doc """
   Moves each point by an affine matrix, in place. The matrix is a list of 3 or 4 rows of 4 numbers,
@@ -39,7 +40,7 @@ defmodule GpuMat.PointCloud do
 
   @doc "Like `transform/3`, but raises."
   @spec transform!(GpuMat.t(), [[number()]], keyword()) :: :ok
-  def transform!(cloud, matrix, opts \\ []), do: Call.unwrap!(transform(cloud, matrix, opts))
+  def transform!(cloud, matrix, opts \\ []), do: Result.unwrap!(transform(cloud, matrix, opts))
 
   defp rows!(%GpuMat{type: {:f, 32}, shape: {_, _, lanes}} = cloud) when lanes in 3..4, do: cloud
 

@@ -55,9 +55,8 @@ defmodule GpuMat.Python do
   """
 
   alias GpuMat.Error
-  alias GpuMat.Native.Call
   alias GpuMat.Python.{Client, Pool, Request, Restart, Roster, Settings}
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
 
   @typedoc """
   A pid or a name, as for a `GenServer`. `{:distributed, name}` is the nearest pool of that name, on
@@ -141,7 +140,8 @@ defmodule GpuMat.Python do
 
   @doc "Like `call/4`, but raises."
   @spec call!(pool(), function_name(), list(), keyword()) :: term()
-  def call!(pool, function, args, opts \\ []), do: Call.unwrap!(call(pool, function, args, opts))
+  def call!(pool, function, args, opts \\ []),
+    do: Result.unwrap!(call(pool, function, args, opts))
 
   @doc """
   A lazy stream of what a Python generator yields. A failure raises a `GpuMat.Error`.
@@ -184,7 +184,7 @@ defmodule GpuMat.Python do
 
   @doc "Like `reload/2`, but raises."
   @spec reload!(pool(), keyword()) :: :ok
-  def reload!(pool, opts \\ []), do: Call.unwrap!(reload(pool, opts))
+  def reload!(pool, opts \\ []), do: Result.unwrap!(reload(pool, opts))
 
   @doc """
   The pool's workers, the calls that wait and the bytes that those hold, and how many workers have

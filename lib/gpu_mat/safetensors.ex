@@ -33,9 +33,9 @@ defmodule GpuMat.Safetensors do
   alias GpuMat.Args.{Device, Options, Placement}
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Safetensors.Loader
-  alias GpuMat.Sharing.{Share, Tree}
+  alias GpuMat.Sharing.Share
 
   @type tensors :: %{String.t() => GpuMat.t()}
 
@@ -75,20 +75,18 @@ defmodule GpuMat.Safetensors do
 
   @doc "Like `load/2`, but raises."
   @spec load!(Path.t(), keyword()) :: tensors()
-  def load!(path, opts \\ []), do: Call.unwrap!(load(path, opts))
+  def load!(path, opts \\ []), do: Result.unwrap!(load(path, opts))
 
   @doc "The metadata, and each tensor's type and shape. It reads only the headers."
   @spec info(Path.t()) :: GpuMat.result(info())
   def info(path) do
-    with {:ok, {tensors, metadata}} <- Call.run(&Native.describe_weights(&1, path!(path))) do
-      describe = fn {name, type, axes} -> {name, %{type: type, shape: List.to_tuple(axes)}} end
-      {:ok, %{tensors: Map.new(tensors, describe), metadata: Map.new(metadata)}}
-    end
+    with {:ok, info} <- Call.run(&Native.describe_weights(&1, path!(path))),
+         do: {:ok, %{tensors: Map.new(info.tensors), metadata: Map.new(info.metadata)}}
   end
 
   @doc "Like `info/1`, but raises."
   @spec info!(Path.t()) :: info()
-  def info!(path), do: Call.unwrap!(info(path))
+  def info!(path), do: Result.unwrap!(info(path))
 
   @doc """
   Writes a map of names to mats as one file. The mats can be any views, on any devices, of any type
@@ -107,13 +105,13 @@ defmodule GpuMat.Safetensors do
     unless is_map(tensors) and not is_struct(tensors),
       do: Options.malformed!("a map of names to mats", tensors)
 
-    with {:ok, _checked} <- Tree.map_ok(Map.to_list(tensors), &tensor!/1) do
+    with {:ok, _checked} <- Result.map(Map.to_list(tensors), &tensor!/1) do
       frozen = for {name, mat} <- tensors, do: {name, freeze(mat)}
       item = fn {name, result} -> with {:ok, mat} <- result, do: tensor!({name, mat}) end
 
       try do
-        with {:ok, items} <- Tree.map_ok(frozen, item),
-             do: Call.done(Call.run(&Native.save_weights(&1, path, staged(items ++ metadata))))
+        with {:ok, items} <- Result.map(frozen, item),
+             do: Result.done(Call.run(&Native.save_weights(&1, path, staged(items ++ metadata))))
       after
         Buffer.release_all(frozen, [])
       end
@@ -134,7 +132,7 @@ defmodule GpuMat.Safetensors do
 
   @doc "Like `save/3`, but raises."
   @spec save!(tensors(), Path.t(), keyword()) :: :ok
-  def save!(tensors, path, opts \\ []), do: Call.unwrap!(save(tensors, path, opts))
+  def save!(tensors, path, opts \\ []), do: Result.unwrap!(save(tensors, path, opts))
 
   defp tensor!({name, mat}) when is_binary(name) and name != "__metadata__",
     do: with({:ok, native} <- Mat.to_native(mat), do: {:ok, {name, native}})

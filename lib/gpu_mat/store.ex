@@ -25,7 +25,7 @@ defmodule GpuMat.Store do
   """
 
   alias GpuMat.Args.Options
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
   alias GpuMat.Sharing.OpenAll
   alias GpuMat.Store.{Client, Server}
 
@@ -62,7 +62,7 @@ defmodule GpuMat.Store do
 
   @doc "Like `put/4`, but raises."
   @spec put!(store(), term(), term(), keyword()) :: :ok
-  def put!(store, key, term, opts \\ []), do: Call.unwrap!(put(store, key, term, opts))
+  def put!(store, key, term, opts \\ []), do: Result.unwrap!(put(store, key, term, opts))
 
   @doc """
   The term of a key, or `:not_found`. Its mats are read-only, and yours to release.
@@ -74,7 +74,7 @@ defmodule GpuMat.Store do
 
   @doc "Like `fetch/3`, but raises."
   @spec fetch!(store(), term(), keyword()) :: term()
-  def fetch!(store, key, opts \\ []), do: Call.unwrap!(fetch(store, key, opts))
+  def fetch!(store, key, opts \\ []), do: Result.unwrap!(fetch(store, key, opts))
 
   @doc """
   Like `fetch/3`, but if the key is missing, calls `load` and stores the term that it returns.
@@ -105,7 +105,7 @@ defmodule GpuMat.Store do
   @doc "Like `fetch_or_put/4`, but raises."
   @spec fetch_or_put!(store(), term(), loader(), keyword()) :: term()
   def fetch_or_put!(store, key, load, opts \\ []),
-    do: Call.unwrap!(fetch_or_put(store, key, load, opts))
+    do: Result.unwrap!(fetch_or_put(store, key, load, opts))
 
   @doc "Removes a key, if it is there. Mats that were fetched stay readable."
   @spec delete(store(), term(), keyword()) :: GpuMat.status()
@@ -113,7 +113,7 @@ defmodule GpuMat.Store do
 
   @doc "Like `delete/3`, but raises."
   @spec delete!(store(), term(), keyword()) :: :ok
-  def delete!(store, key, opts \\ []), do: Call.unwrap!(delete(store, key, opts))
+  def delete!(store, key, opts \\ []), do: Result.unwrap!(delete(store, key, opts))
 
   @doc "The keys, in order."
   @spec list(store(), keyword()) :: GpuMat.result([term()])
@@ -121,7 +121,7 @@ defmodule GpuMat.Store do
 
   @doc "Like `list/2`, but raises."
   @spec list!(store(), keyword()) :: [term()]
-  def list!(store, opts \\ []), do: Call.unwrap!(list(store, opts))
+  def list!(store, opts \\ []), do: Result.unwrap!(list(store, opts))
 
   defp check!(opts) do
     Options.get!(Options.check!(opts, [:timeout]), :timeout, nil, :timeout)

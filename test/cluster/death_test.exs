@@ -65,6 +65,7 @@ defmodule GpuMat.DeathTest do
       eventually(fn -> stat(:freeing_bytes) == 0 end)
     end
 
+    @tag :alone
     test "that has released and sits idle does not keep trim from returning the memory", %{
       device: device
     } do
@@ -193,7 +194,9 @@ defmodule GpuMat.DeathTest do
       {handle, _} = share_from(a, {16})
       Peer.pause(a)
       opening = Task.async(fn -> GpuMat.open(handle, timeout: :infinity) end)
-      Process.sleep(50)
+      eventually(fn -> Process.info(opening.pid, :status) == {:status, :waiting} end)
+      # The task's request has been sent by the time that a later one has timed out.
+      assert reason(GpuMat.open(handle, timeout: 10)) == :timeout
       Peer.kill(a)
       assert reason(Task.await(opening)) == :owner_down
     end

@@ -119,12 +119,12 @@ defmodule GpuMat.PythonFaultsTest do
   test "a node that is late to read how a worker ended still tells the caller", %{tmp_dir: dir} do
     {pool, relay} = start_relayed_pool(dir)
     {[worker], process} = {os_pids(pool), worker_process(pool)}
+    launcher = launcher(worker)
     signal(relay, "STOP")
     :erlang.suspend_process(process)
     task = Task.async(fn -> Python.call(pool, :fail, ["kill", nil], timeout: 30_000) end)
     eventually(fn -> not File.exists?("/proc/#{worker}") end)
-    # Time for the launcher to exit, if it does so without waiting for the node.
-    Process.sleep(300)
+    await_exit_or_block(launcher)
     :erlang.resume_process(process)
     signal(relay, "CONT")
     assert {:error, %{reason: :worker_down, message: message}} = Task.await(task, 60_000)
@@ -162,9 +162,19 @@ defmodule GpuMat.PythonFaultsTest do
   defp open_while_paused(peer, gate) do
     Peer.pause(peer)
     File.touch!(gate)
-    # Time for the worker to exit, if it does so without waiting for the node.
-    Process.sleep(500)
+    passed = eventually(fn -> List.first(Path.wildcard(gate <> ".passed.*")) end)
+    await_exit_or_block(passed |> Path.extname() |> String.trim_leading("."))
     Peer.resume(peer)
+  end
+
+  # Returns when the process has gone as far as it can without the node.
+  defp await_exit_or_block(os_pid) do
+    eventually(fn ->
+      case File.read("/proc/#{os_pid}/status") do
+        {:ok, status} -> status =~ ~r/^State:\s+[SZ]/m
+        {:error, _} -> true
+      end
+    end)
   end
 
   test "retries: tries another worker, and a spare takes over", %{tmp_dir: dir} do

@@ -190,6 +190,7 @@ defmodule GpuMat.JPEGTest do
     assert JPEG.info!(bomb).width == 60_000
   end
 
+  @tag :alone
   test "memory is flat over 5,000 decodes and 5,000 failures", %{device: device} do
     jpeg = flat(99)
     # They lack their end, lack their tables, and have a malformed header.

@@ -109,9 +109,10 @@ def fail_once(path, how="kill"):
 
 
 def gate(path, *values):
-    """Returns once the file exists."""
+    """Returns once the file exists, and leaves this process's id beside it."""
     while not Path(path).exists():
         time.sleep(0.002)
+    Path(f"{path}.passed.{os.getpid()}").touch()
     return np.ones(5), *values
 
 

@@ -18,8 +18,7 @@ defmodule GpuMat.Test.Needs do
     transformers: "python3 with PyTorch and Transformers",
     safetensors: "python3 with PyTorch and safetensors",
     hub: "a connection to Hugging Face",
-    released:
-      "the released version: git history and cargo for bin/test, or GPU_MAT_TEST_RELEASED",
+    previous: "the previous version (bin/support/previous.sh builds it)",
     install: "minutes to build in (bin/test-install)",
     pillow: "python3 with Pillow and OpenCV (bin/test sets that up)",
     av: "python3 with PyAV (bin/test sets that up)",
@@ -101,7 +100,7 @@ defmodule GpuMat.Test.Needs do
   defp met?(:cupy, device), do: device != :host and succeeds?("python3 -c 'import cupy'")
   defp met?(:python, _device), do: succeeds?("python3 -c 'import gpu_mat, numpy'")
   defp met?(:torch, _device), do: succeeds?("python3 -c 'import gpu_mat, torch'")
-  defp met?(:released, _device), do: GpuMat.Test.Released.available?()
+  defp met?(:previous, _device), do: GpuMat.Test.Previous.available?()
   defp met?(:install, _device), do: System.get_env("GPU_MAT_TEST_INSTALL") == "1"
   defp met?(:pillow, _device), do: succeeds?("python3 -c 'import PIL, cv2'")
   defp met?(:av, _device), do: succeeds?("python3 -c 'import av'")

@@ -7,7 +7,7 @@ defmodule GpuMat.Test.RawPeer do
   end
 
   def open(%{token: <<_::binary-32, id_and_secret::binary-24, _::binary>> = token} = handle) do
-    hello = <<0::32, 1::16-little, 0::32, 3::64-little, "raw">>
+    hello = <<0::32, 3::16-little, 0::32, 3::64-little, "raw">>
 
     open =
       <<1::32-little, 1::64-little, id_and_secret::binary,

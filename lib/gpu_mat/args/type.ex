@@ -44,10 +44,6 @@ defmodule GpuMat.Args.Type do
   @spec all() :: [GpuMat.type()]
   def all, do: @types
 
-  @doc "Whether the first release has the type. The others need peer protocol 2."
-  @spec released?(term()) :: boolean()
-  def released?(type), do: type in unquote(Enum.take(@types, 12))
-
   @doc "The tuple for a type that is given as a tuple or by its short name."
   @spec normalize!(term()) :: GpuMat.type()
   for {type, name, _format} <- rows do

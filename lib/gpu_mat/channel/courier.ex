@@ -3,10 +3,10 @@ defmodule GpuMat.Channel.Courier do
   # The process that serves one subscription on the channel's node. It monitors the subscriber's
   # `GpuMat.Channel.Inlet`, so that a full link suspends only the courier and not the channel.
   #
-  # It also relays the frames of a subscriber that cannot attach to the hub: one on another machine,
-  # or of the first release. Messages between nodes are dear, so frames are batched. One message is
-  # under way at a time, and the frames that come before its `:ack` go together in the next. A frame
-  # thus waits only if it follows another within a round trip.
+  # It also relays the frames of a subscriber that cannot attach to the hub, such as one on another
+  # machine. Messages between nodes are dear, so frames are batched. One message is under way at a
+  # time, and the frames that come before its `:ack` go together in the next. A frame thus waits
+  # only if it follows another within a round trip.
   #
   # Protocol: `{:frames, courier, deliveries}` and its `:ack` pass between nodes that may run
   # different versions, and must keep working.

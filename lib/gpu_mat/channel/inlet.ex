@@ -20,8 +20,8 @@ defmodule GpuMat.Channel.Inlet do
   Starts and monitors an inlet for the caller. The monitor's reference identifies the subscription,
   and tags its frames. `name` is the name by which the caller found the channel.
   """
-  @spec start(pid(), GenServer.server(), keyword(), boolean()) :: Subscription.t()
-  def start(channel, name, open, explains?) do
+  @spec start(pid(), GenServer.server(), keyword()) :: Subscription.t()
+  def start(channel, name, open) do
     subscriber = self()
     {inlet, ref} = spawn_monitor(fn -> init(subscriber, channel) end)
 
@@ -30,8 +30,7 @@ defmodule GpuMat.Channel.Inlet do
       channel: channel,
       inlet: inlet,
       open: open,
-      mailbox: Native.mailbox_new(subscriber, ref, inlet),
-      explains?: explains?
+      mailbox: Native.mailbox_new(subscriber, ref, inlet)
     }
 
     remember(ref, {subscription, name})

@@ -15,7 +15,7 @@ defmodule GpuMat.Channel.Probe do
   alias GpuMat.Args.Placement
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.{Config, Deadline}
+  alias GpuMat.Runtime.{Config, Deadline, Result}
   alias GpuMat.Sharing.{Distribution, Open, Share}
 
   @ttl 5_000
@@ -24,7 +24,7 @@ defmodule GpuMat.Channel.Probe do
   Shares a new buffer. A shortage is not retried, since the channel can share a slot instead and
   need not make the subscriber wait for garbage collections.
   """
-  @spec share_new(keyword()) :: Call.result(binary())
+  @spec share_new(keyword()) :: Result.t(binary())
   def share_new(placement) do
     {layout, _, _, _, _, _, _} = wanted = Placement.wanted!(:u8, {1}, placement, :write, true)
     Config.apply_memory_limit()
@@ -36,11 +36,11 @@ defmodule GpuMat.Channel.Probe do
   end
 
   @doc "Shares an empty view of a slot, or gives nil if all are on loan."
-  @spec share_slot(reference()) :: Call.result(binary() | nil)
+  @spec share_slot(reference()) :: Result.t(binary() | nil)
   def share_slot(hub), do: Call.wrap(Native.channel_probe(hub, @ttl))
 
   @doc "Runs in the subscriber, on the channel's answer to `:probe`."
-  @spec check(Call.result(binary()), Deadline.t()) :: GpuMat.status()
+  @spec check(Result.t(binary()), Deadline.t()) :: GpuMat.status()
   def check({:ok, token}, deadline) do
     with {:error, _} = error <- open(token, deadline) do
       Distribution.detach(deadline, fn -> Share.revoke(Handle.from_binary!(token)) end)

@@ -6,11 +6,11 @@ defmodule GpuMat.Channel.Publisher do
   alias GpuMat.Channel.{Client, Meta}
   alias GpuMat.Diagnostics.Events
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
 
   # The hub enforces the timeout, and not the caller, so that no frame is loaned to a caller that has
   # stopped waiting.
-  @spec loan(GenServer.server(), timeout()) :: Call.result(GpuMat.t())
+  @spec loan(GenServer.server(), timeout()) :: Result.t(GpuMat.t())
   def loan(channel, timeout) do
     with {:ok, pid} <- Client.find_local(channel, timeout),
          {:ok, {made, layout}} <- borrow(pid, if(timeout != :infinity, do: timeout)) do

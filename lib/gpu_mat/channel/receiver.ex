@@ -10,8 +10,7 @@ defmodule GpuMat.Channel.Receiver do
   alias GpuMat.{Error, Handle}
   alias GpuMat.Channel.{Client, Meta, Subscription}
   alias GpuMat.Memory.Buffer
-  alias GpuMat.Native.Call
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.{Distribution, InPlace, Open, Share}
 
   # A wait of this many milliseconds makes the subscriber ask whether it is starving.
@@ -40,7 +39,7 @@ defmodule GpuMat.Channel.Receiver do
       wait ->
         if wait == timeout or Deadline.left(deadline) == 0 do
           why = if timeout > 0, do: explain(subscription)
-          Call.error(:timeout, "no frame arrived within #{timeout} ms#{why && ": " <> why}")
+          Result.error(:timeout, "no frame arrived within #{timeout} ms#{why && ": " <> why}")
         else
           warn_if_starving(subscription)
           await_frame(subscription, timeout, deadline, Deadline.left(deadline))
@@ -58,8 +57,6 @@ defmodule GpuMat.Channel.Receiver do
   end
 
   # Who holds the frames, if that is why none comes and the channel says so in time.
-  defp explain(%{explains?: false}), do: nil
-
   defp explain(%{channel: channel, ref: ref}) do
     with {:ok, why} <- Client.call(channel, {:explain, ref}, Deadline.new(0)),
          do: why,
@@ -100,20 +97,20 @@ defmodule GpuMat.Channel.Receiver do
   end
 
   defp unopened(timeout) do
-    Call.error(
+    Result.error(
       :timeout,
       "a frame has arrived, but did not open within #{timeout} ms: the next recv goes on with it"
     )
   end
 
   defp ended(:noconnection),
-    do: Call.error(:unreachable, "the link to the channel's node was lost")
+    do: Result.error(:unreachable, "the link to the channel's node was lost")
 
   defp ended(reason) when reason in [:normal, :shutdown] or elem(reason, 0) == :shutdown,
-    do: Call.error(:closed, "the channel has stopped")
+    do: Result.error(:closed, "the channel has stopped")
 
   defp ended(reason),
-    do: Call.error(:owner_down, "the channel crashed: #{inspect(reason, limit: 4)}")
+    do: Result.error(:owner_down, "the channel crashed: #{inspect(reason, limit: 4)}")
 
   @doc "Takes the options of `GpuMat.Sharing.Open.open_token/2`. A frame that fails is given up."
   @spec open(tuple(), keyword()) :: received()

@@ -15,7 +15,7 @@ defmodule GpuMat.Channel.Server do
   alias GpuMat.Channel.{Courier, Probe}
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Config
+  alias GpuMat.Runtime.{Config, Result}
   alias GpuMat.Sharing.{Distribution, Share, Watcher}
 
   @max_capacity 4096
@@ -38,7 +38,7 @@ defmodule GpuMat.Channel.Server do
     Process.flag(:trap_exit, true)
 
     with {:ok, [{slot, revoked} | _] = slots, placement} <- allocate(capacity, new, placement),
-         ring = Enum.map(slots, &Call.unwrap!(Mat.to_native(elem(&1, 0)))),
+         ring = Enum.map(slots, &Result.unwrap!(Mat.to_native(elem(&1, 0)))),
          {:ok, hub} <- Call.run(&Native.channel_start(&1, {ring, revoked.token})) do
       {:ok,
        %{
@@ -48,9 +48,8 @@ defmodule GpuMat.Channel.Server do
          # A handle that opens nothing, but names the owner and proves the right to attach.
          address: revoked,
          placement: [device: slot.device] ++ Keyword.take(placement, [:memory]),
-         # Each subscription by its reference, and the subscriptions of each process.
-         subscribers: %{},
-         by_pid: %{}
+         # Each subscription by its reference.
+         subscribers: %{}
        }}
     else
       {:error, error} -> {:stop, error}
@@ -72,12 +71,7 @@ defmodule GpuMat.Channel.Server do
   end
 
   @impl true
-  def handle_call(:info, from, state) do
-    {:ok, {capacity, free, subscribers, seq}} = Native.channel_info(state.hub)
-    info = %{capacity: capacity, free: free, subscribers: subscribers, seq: seq}
-    reply(from, {:ok, info}, state)
-  end
-
+  def handle_call(:info, from, state), do: reply(from, Native.channel_info(state.hub), state)
   def handle_call(:address, from, state), do: reply(from, {:ok, state.address.token}, state)
 
   def handle_call(:probe, from, %{placement: placement} = state) do
@@ -93,21 +87,8 @@ defmodule GpuMat.Channel.Server do
     {:noreply, state}
   end
 
-  # A released subscriber could not read the frames' handles if they have a later type. Any other
-  # answers this refusal by asking again with its handle format.
-  def handle_call({:subscribe, inlet, ref, mode, max_held}, {pid, _} = from, state) do
-    {_ref, {type, _, _, _}} = hd(state.ring)
-
-    if Type.released?(type) do
-      handle_call({:subscribe, inlet, ref, mode, max_held, 1}, from, state)
-    else
-      message =
-        "the channel's frames have type #{inspect(type)}, which the GpuMat on #{node(pid)} lacks: " <>
-          "upgrade it there"
-
-      reply(from, Call.error(:unsupported, message), state)
-    end
-  end
+  def handle_call({:subscribe, inlet, ref, mode, max_held}, from, state),
+    do: handle_call({:subscribe, inlet, ref, mode, max_held, nil}, from, state)
 
   def handle_call({:subscribe, inlet, ref, mode, max_held, _format}, {pid, _} = from, state) do
     {answer, state} = add(state, {pid, inlet, ref}, mode, max_held, :relay)
@@ -130,15 +111,16 @@ defmodule GpuMat.Channel.Server do
     end
   end
 
-  # Only subscribers of the first release ask this.
-  def handle_call({:subscriptions, pid}, from, state),
-    do: reply(from, for({ref, inlet} <- Map.get(state.by_pid, pid, %{}), do: {inlet, ref}), state)
-
   # The courier replies, so that the reply follows its last frame.
   def handle_call({:unsubscribe, ref}, from, state) when is_map_key(state.subscribers, ref),
     do: forget(state, ref, fn -> GenServer.reply(from, :ok) end)
 
   def handle_call({:unsubscribe, _ref}, from, state), do: reply(from, :ok, state)
+
+  def handle_call(_unknown, {pid, _} = from, state) do
+    message = "#{node(pid)} and #{node()} run different versions of GpuMat: upgrade the older"
+    reply(from, Result.error(:unsupported, message), state)
+  end
 
   defp reply(from, answer, state) do
     Distribution.reply(from, answer)
@@ -187,19 +169,14 @@ defmodule GpuMat.Channel.Server do
     # The watch revokes the subscriber's unopened frames if it is lost after the channel has ended.
     {_key, tag} = watch = Watcher.watch({pid, :down})
     {courier, relay} = Courier.start_link(state.hub, watch, {inlet, ref}, mailbox == :relay)
-    wanted = {"#{inspect(pid)} on #{node(pid)}", mode == :latest, max_held, tag}
+    name = "#{inspect(pid)} on #{node(pid)}"
+    wanted = %{name: name, is_latest: mode == :latest, max_held: max_held, watch: tag}
     subscribe = &Native.channel_subscribe(&1, state.hub, wanted, relay || mailbox, Config.place())
 
     case Call.run(subscribe) do
       {:ok, id} ->
-        subscriber = %{id: id, pid: pid, courier: courier, watch: watch, relays?: relay != nil}
-
-        {{:ok, {state.address.token, id}},
-         %{
-           state
-           | subscribers: Map.put(state.subscribers, ref, subscriber),
-             by_pid: Map.update(state.by_pid, pid, %{ref => inlet}, &Map.put(&1, ref, inlet))
-         }}
+        subscriber = %{id: id, courier: courier, watch: watch, relays?: relay != nil}
+        {{:ok, {state.address.token, id}}, put_in(state.subscribers[ref], subscriber)}
 
       {:error, _} = error ->
         Courier.cancel(courier, fn -> :ok end)
@@ -208,13 +185,7 @@ defmodule GpuMat.Channel.Server do
   end
 
   defp forget(state, ref, done) do
-    {%{id: id, pid: pid, courier: courier}, subscribers} = Map.pop!(state.subscribers, ref)
-    others = Map.delete(state.by_pid[pid], ref)
-
-    by_pid =
-      if others == %{}, do: Map.delete(state.by_pid, pid), else: %{state.by_pid | pid => others}
-
-    state = %{state | subscribers: subscribers, by_pid: by_pid}
+    {%{id: id, courier: courier}, state} = pop_in(state.subscribers[ref])
 
     then_handle(
       {:forgotten, courier, done},

@@ -6,25 +6,20 @@ defmodule GpuMat.Channel.Subscriber do
   alias GpuMat.Args.Options
   alias GpuMat.Channel.{Client, Inlet, Probe, Receiver, Subscription}
   alias GpuMat.Native.Call
-  alias GpuMat.Runtime.{Config, Deadline}
+  alias GpuMat.Runtime.{Config, Deadline, Result}
   alias GpuMat.Sharing.{Address, Distribution, Open}
 
   @handle_format 2
 
-  @spec subscribe(GenServer.server(), keyword()) :: Call.result(Subscription.t())
+  @spec subscribe(GenServer.server(), keyword()) :: Result.t(Subscription.t())
   def subscribe(channel, opts) do
     {mode, max_held, open} = options!(opts)
     deadline = Address.deadline!(opts)
 
     with {:ok, pid} <- Address.whereis(channel, deadline, Address.silence(opts)),
          :ok <- probe(pid, open[:copy], deadline),
-         {:ok, native?} <- Client.native?(pid, deadline) do
-      start = fn -> Inlet.start(pid, channel, open, native?) end
-
-      with :unattached <-
-             if(native?, do: join(start.(), mode, max_held, deadline), else: :unattached),
-           do: relay(start.(), mode, max_held, deadline)
-    end
+         :unattached <- join(Inlet.start(pid, channel, open), mode, max_held, deadline),
+         do: relay(Inlet.start(pid, channel, open), mode, max_held, deadline)
   end
 
   defp join(%{channel: pid} = it, mode, max_held, deadline) do
@@ -57,7 +52,9 @@ defmodule GpuMat.Channel.Subscriber do
   end
 
   defp relay(it, mode, max_held, deadline) do
-    case request(it.channel, {:subscribe, it.inlet, it.ref, mode, max_held}, deadline) do
+    request = {:subscribe, it.inlet, it.ref, mode, max_held, @handle_format}
+
+    case Client.call(it.channel, request, deadline) do
       :ok ->
         Inlet.run(it, :relayed)
         {:ok, it}
@@ -65,12 +62,6 @@ defmodule GpuMat.Channel.Subscriber do
       error ->
         tap(error, fn _ -> close(it, deadline) end)
     end
-  end
-
-  # A released channel knows only the short request, so the format is named only if that is refused.
-  defp request(pid, request, deadline) do
-    with {:error, %{reason: :unsupported}} <- Client.call(pid, request, deadline),
-         do: Client.call(pid, Tuple.insert_at(request, 5, @handle_format), deadline)
   end
 
   @doc "Checks `subscribe/2`'s options. Returns the mode, `:max_held` and the options for opening."

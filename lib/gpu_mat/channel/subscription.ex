@@ -12,10 +12,9 @@ defmodule GpuMat.Channel.Subscription do
           channel: pid(),
           inlet: pid(),
           open: keyword(),
-          mailbox: reference(),
-          explains?: boolean()
+          mailbox: reference()
         }
 
-  @enforce_keys [:ref, :channel, :inlet, :open, :mailbox, :explains?]
+  @enforce_keys [:ref, :channel, :inlet, :open, :mailbox]
   defstruct @enforce_keys
 end

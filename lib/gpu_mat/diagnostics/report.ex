@@ -3,10 +3,10 @@ defmodule GpuMat.Diagnostics.Report do
   # Reports this node's devices, counters and buffers. It also adds to `:out_of_memory` and
   # `:shared` errors who is using the memory.
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.Native
   alias GpuMat.Args.Options
   alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Result
 
   @named_in_errors 5
 
@@ -50,10 +50,10 @@ defmodule GpuMat.Diagnostics.Report do
   @spec label(binary() | nil) :: term()
   def label(encoded), do: encoded && :erlang.binary_to_term(encoded)
 
-  defp ask(nif), do: nif |> Call.run() |> Call.unwrap!()
+  defp ask(nif), do: nif |> Call.run() |> Result.unwrap!()
 
   @doc "Adds to an error who holds the memory: the node's largest users, or those of `mat`."
-  @spec explain(result, GpuMat.t() | nil) :: result when result: Call.result(term())
+  @spec explain(result, GpuMat.t() | nil) :: result when result: Result.t(term())
   def explain({:error, %{reason: :out_of_memory} = error}, nil) do
     groups =
       buffers([])
@@ -73,7 +73,7 @@ defmodule GpuMat.Diagnostics.Report do
      %{error | message: "#{error.message}. Release some mats or revoke their handles. #{held}"}}
   end
 
-  def explain({:error, %{reason: :shared} = error}, mat_struct() = mat) do
+  def explain({:error, %{reason: :shared} = error}, %GpuMat{} = mat) do
     with {:ok, ref} <- Mat.ref(mat),
          {:ok, %{} = buffer} <- Call.run(&Native.buffer_of(&1, ref)) do
       {:error, %{error | message: "#{error.message}. It is the buffer #{origin(decode(buffer))}"}}

@@ -6,12 +6,13 @@ defmodule GpuMat.Diagnostics.Sample do
   alias GpuMat.Preview
   alias GpuMat.Args.{Options, Type}
   alias GpuMat.Memory.{Data, View}
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Native.Mat
+  alias GpuMat.Runtime.Result
 
   @max_limit 10_000
   @range_side 128
 
-  @spec preview(term(), keyword()) :: Call.result(Preview.t())
+  @spec preview(term(), keyword()) :: Result.t(Preview.t())
   def preview(mat, opts) do
     Options.check!(opts, [:limit, :edge, :stream])
     limit = Options.get!(opts, :limit, 200, {:range, 1..@max_limit})
@@ -60,7 +61,7 @@ defmodule GpuMat.Diagnostics.Sample do
   defp elements(mat, stream),
     do:
       for(
-        value <- Type.decode(Call.unwrap!(Data.download(mat, stream)), mat.type),
+        value <- Type.decode(Result.unwrap!(Data.download(mat, stream)), mat.type),
         do: shorten(value, mat.type)
       )
 
@@ -78,7 +79,7 @@ defmodule GpuMat.Diagnostics.Sample do
   defp shorten(value, _type), do: value
 
   @doc "The least and greatest finite value on a grid over a picture. Nil if there is none."
-  @spec range(GpuMat.t(), keyword()) :: Call.result({number(), number()} | nil)
+  @spec range(GpuMat.t(), keyword()) :: Result.t({number(), number()} | nil)
   def range(%{shape: {height, width, _}} = picture, stream) do
     grid = for side <- [height, width], do: 0..-1//(div(side - 1, @range_side) + 1)
 

@@ -4,7 +4,7 @@ defmodule GpuMat.Doctor.Checks do
 
   alias GpuMat.Args.Options
   alias GpuMat.Doctor.{HandOff, Machine, Remedy}
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @typedoc "`:note` is for what works, but not as well as it could. All but `:ok` say what to do."
   @type finding :: {:ok | :note | :fail, topic :: String.t(), String.t()}
@@ -33,7 +33,7 @@ defmodule GpuMat.Doctor.Checks do
 
     case for({:fail, topic, text} <- findings, do: "#{topic}: #{text}") do
       [] -> :ok
-      failures -> Call.error(:unhealthy, Enum.join(failures, "\n"))
+      failures -> Result.error(:unhealthy, Enum.join(failures, "\n"))
     end
   end
 

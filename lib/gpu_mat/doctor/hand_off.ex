@@ -4,7 +4,7 @@ defmodule GpuMat.Doctor.HandOff do
   # platforms a mapping succeeds and yet shows other bytes. The other VM is asked only for public
   # functions, so it may run any version.
   #
-  # Protocol: the doctor of another node, which may be a released version, calls `to_node/1` by this
+  # Protocol: the doctor of another node, which may be another version, calls `to_node/1` by this
   # module's name. Keep the name, the argument and the result.
 
   alias GpuMat.Args.Device
@@ -15,8 +15,6 @@ defmodule GpuMat.Doctor.HandOff do
 
   @type call :: (module(), atom(), [term()] -> term())
 
-  # `GpuMat` in the other VM. It is a plain atom because this module never calls its own VM's.
-  @their_api :"Elixir.GpuMat"
   @bytes 256 * 1024
   # Some ways of sharing lose a view's offset.
   @offset 4096
@@ -104,8 +102,6 @@ defmodule GpuMat.Doctor.HandOff do
 
   @spec with_node(node()) :: [Checks.finding()]
   def with_node(node) do
-    has? = &(call(node, {:code, :ensure_loaded, [&1]}, @patience) == {:module, &1})
-
     cond do
       node != node() and not Node.alive?() ->
         [{:fail, "Node", "this node is not distributed: start it with --name or --sname"}]
@@ -116,18 +112,14 @@ defmodule GpuMat.Doctor.HandOff do
            "#{node} does not answer: check that it runs and is not stopped, its name, the cookie, and that both have long names or both short"}
         ]
 
-      not has?.(GpuMat.Native) ->
-        [{:fail, "Node", "#{node} cannot load GpuMat: add it to that application's deps"}]
-
-      has?.(__MODULE__) ->
-        [to_node(node), call(node, {__MODULE__, :to_node, [node()]}, 2 * @patience)]
+      call(node, {:code, :ensure_loaded, [__MODULE__]}, @patience) != {:module, __MODULE__} ->
+        [
+          {:fail, "Node",
+           "#{node} cannot load GpuMat 0.2 or later: add it to that application's deps"}
+        ]
 
       true ->
-        [
-          to_node(node),
-          {:note, "Node",
-           "#{node} has an older GpuMat, so only one way was tried: upgrade it to try both"}
-        ]
+        [to_node(node), call(node, {__MODULE__, :to_node, [node()]}, 2 * @patience)]
     end
   catch
     {:silent, node} -> [silent(node)]
@@ -189,7 +181,7 @@ defmodule GpuMat.Doctor.HandOff do
     with :ok <- Data.write(view, bytes, []), {:ok, handle} <- Share.share(view, watch: self()) do
       seen =
         try do
-          call.(@their_api, :with_open, [handle, opts, Function.capture(@their_api, :download, 1)])
+          call.(GpuMat, :with_open, [handle, opts, &GpuMat.download/1])
         after
           Share.revoke(handle)
         end

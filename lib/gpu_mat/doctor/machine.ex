@@ -9,6 +9,7 @@ defmodule GpuMat.Doctor.Machine do
   alias GpuMat.Doctor.{Checks, Remedy}
   alias GpuMat.Memory.{Buffer, Data, View}
   alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @few_descriptors 4096
   @find_nvidia ~S|import nvidia; print(*nvidia.__path__, sep="\n")|
@@ -53,8 +54,8 @@ defmodule GpuMat.Doctor.Machine do
 
   @spec device() :: [Checks.finding()]
   def device do
-    mat = Call.unwrap!(Buffer.upload(<<1, 2, 3, 4>>, :u8, {2, 2}, []))
-    transposed = Call.unwrap!(Buffer.clone(View.permute(mat, [1, 0]), []))
+    mat = Result.unwrap!(Buffer.upload(<<1, 2, 3, 4>>, :u8, {2, 2}, []))
+    transposed = Result.unwrap!(Buffer.clone(View.permute(mat, [1, 0]), []))
     right? = download!(transposed) == <<1, 3, 2, 4>>
     name = if mat.device == :host, do: "host shared memory", else: inspect(mat.device)
     [verdict(right?, "Device", "#{name} is the default, and works")]
@@ -76,7 +77,7 @@ defmodule GpuMat.Doctor.Machine do
         right? = Enum.all?(mats, &(download!(&1) == grey))
 
         if right? and not blends_colours?(),
-          do: Call.error(:unavailable, @old_nvjpeg),
+          do: Result.error(:unavailable, @old_nvjpeg),
           else: {:ok, right?, "decodes, #{engines} hardware engines"}
       end
     end)
@@ -92,13 +93,13 @@ defmodule GpuMat.Doctor.Machine do
   end
 
   defp encode(pixels),
-    do: JPEG.encode!(Call.unwrap!(Buffer.upload(pixels, :u8, {64, 64, 3}, device: :host)))
+    do: JPEG.encode!(Result.unwrap!(Buffer.upload(pixels, :u8, {64, 64, 3}, device: :host)))
 
   @spec nvrtc() :: [Checks.finding()]
   def nvrtc do
     optional("NVRTC", {"nvrtc", "cuda-nvrtc"}, "GpuMat.CudaKernel cannot be used", fn ->
       with {:ok, kernel} <- CudaKernel.compile("__global__ void f(char *at) { *at = 7; }", "f") do
-        mat = Call.unwrap!(Buffer.new(:u8, {1}, []))
+        mat = Result.unwrap!(Buffer.new(:u8, {1}, []))
         CudaKernel.launch!(kernel, [mat], grid: 1, block: 1)
         {:ok, download!(mat) == <<7>>, "compiles a kernel that runs"}
       end
@@ -140,7 +141,7 @@ defmodule GpuMat.Doctor.Machine do
       else: "pip has installed one: add #{Enum.join(found, ":")} to LD_LIBRARY_PATH"
   end
 
-  defp download!(mat), do: Call.unwrap!(Data.download(mat, []))
+  defp download!(mat), do: Result.unwrap!(Data.download(mat, []))
 
   defp verdict(true, topic, text), do: {:ok, topic, text}
   defp verdict(false, topic, _text), do: {:fail, topic, @wrong}

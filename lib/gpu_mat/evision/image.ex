@@ -3,7 +3,7 @@ defmodule GpuMat.Evision.Image do
   # The calls into Evision, which is not there when this is compiled. An image is a header that
   # points at memory. Several headers may share the memory, and OpenCV frees it with the last.
 
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @type t :: struct()
 
@@ -15,7 +15,7 @@ defmodule GpuMat.Evision.Image do
   What to hold for the option `:keep_alive`. An image's `release`, or an `upload` of another size,
   makes its header let go of the memory. So this gives a second header, on its first pixel.
   """
-  @spec keeper(term()) :: Call.result(term())
+  @spec keeper(term()) :: Result.t(term())
   def keeper(%{__struct__: @image} = image) do
     with {:error, why} <- made(apply(@image, :gpuMat, [image, {0, 0, 1, 1}])), do: empty(why)
   end
@@ -24,21 +24,21 @@ defmodule GpuMat.Evision.Image do
 
   @spec empty(term()) :: {:error, GpuMat.Error.t()}
   def empty(why) do
-    Call.error(
+    Result.error(
       :invalid_pointer,
       "Evision has no image here: its upload failed, or it was released (#{inspect(why)})"
     )
   end
 
   @doc "A header on memory that it does not own, which carries `keeper` with it."
-  @spec on(non_neg_integer(), map(), term()) :: Call.result(t())
+  @spec on(non_neg_integer(), map(), term()) :: Result.t(t())
   def on(address, %{rows: rows, cols: cols, channels: channels, step: step, type: type}, keeper) do
     raw_type = apply(Evision.Constant, :cv_maketype, [Map.fetch!(@depths, type), channels])
     arguments = [rows, cols, raw_type, address, [step: step]]
 
     case made(apply(Evision.CUDA, :createGpuMatFromCudaMemory, arguments)) do
       {:ok, image} -> {:ok, Map.put(image, __MODULE__, keeper)}
-      {:error, why} -> Call.error(:not_exportable, "Evision refused the mat: #{inspect(why)}")
+      {:error, why} -> Result.error(:not_exportable, "Evision refused the mat: #{inspect(why)}")
     end
   end
 
@@ -46,7 +46,7 @@ defmodule GpuMat.Evision.Image do
   def check_loaded do
     if Code.ensure_loaded?(@image),
       do: :ok,
-      else: Call.error(:unavailable, "Evision is not available: add :evision, built with CUDA")
+      else: Result.error(:unavailable, "Evision is not available: add :evision, built with CUDA")
   end
 
   @spec release(t()) :: term()

@@ -3,12 +3,11 @@ defmodule GpuMat.Image.Boxes do
   # Turns a detector's boxes into whole pixels of a picture, maps them back from a model's input,
   # and draws them.
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.Options
   alias GpuMat.Image.Picture
   alias GpuMat.Memory.{Data, Lists}
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @max_boxes 65_536
   # Far outside any picture, and small enough that no arithmetic here overflows.
@@ -19,7 +18,7 @@ defmodule GpuMat.Image.Boxes do
   @type edges :: {non_neg_integer(), non_neg_integer(), pos_integer(), pos_integer()}
 
   @doc "The pixels that each box touches in a picture of this size, or nil where there are none."
-  @spec clamp(term(), Picture.size(), pos_integer(), keyword()) :: Call.result([edges() | nil])
+  @spec clamp(term(), Picture.size(), pos_integer(), keyword()) :: Result.t([edges() | nil])
   def clamp(boxes, {height, width}, most, opts) do
     {height, width} = {height / 1, width / 1}
 
@@ -30,7 +29,7 @@ defmodule GpuMat.Image.Boxes do
   defp read(list, most, _opts) when length(list) <= most, do: {:ok, list}
 
   # An empty tensor often has no second axis.
-  defp read(mat_struct(shape: shape) = mat, most, opts)
+  defp read(%GpuMat{shape: shape} = mat, most, opts)
        when shape == {0} or
               (tuple_size(shape) == 2 and elem(shape, 1) == 4 and elem(shape, 0) <= most),
        do: Lists.to_list(mat, Keyword.take(opts, [:stream]))
@@ -74,7 +73,7 @@ defmodule GpuMat.Image.Boxes do
   def unmap(boxes, %{scale_x: across, scale_y: down, pad_x: left, pad_y: top})
       when is_number(across) and across > 1 / @far and is_number(down) and down > 1 / @far and
              abs(left) < @far and abs(top) < @far do
-    for box <- Call.unwrap!(read(boxes, @max_boxes, [])) do
+    for box <- Result.unwrap!(read(boxes, @max_boxes, [])) do
       {x1, y1, x2, y2} = corners!(box)
       {back(x1, left, across), back(y1, top, down), back(x2, left, across), back(y2, top, down)}
     end
@@ -93,7 +92,7 @@ defmodule GpuMat.Image.Boxes do
     %{shape: {h, w, c}} = picture = Picture.check!(mat, 1..4)
     levels = color!(Keyword.get(opts, :color, if(c < 3, do: 255, else: {255, 0, 0})), c)
     thickness = Options.get!(opts, :thickness, 2, {:range, 1..65_535})
-    {pen, stream} = {{Enum.take(levels ++ [0, 0, 0], 4), thickness}, CudaStream.option!(opts)}
+    {color, stream} = {Enum.take(levels ++ [0, 0, 0], 4), CudaStream.option!(opts)}
 
     with {:ok, clamped} <- clamp(boxes, {h, w}, @max_boxes, opts) do
       words =
@@ -102,7 +101,7 @@ defmodule GpuMat.Image.Boxes do
             do: <<left::64-native, top::64-native, right::64-native, bottom::64-native>>
 
       painted = %{picture | shape: {h, w, length(levels)}}
-      Data.change(painted, &Native.draw_boxes(&1, &2, words, pen, stream))
+      Data.change(painted, &Native.draw_boxes(&1, &2, words, color, thickness, stream))
     end
   end
 

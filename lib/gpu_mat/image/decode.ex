@@ -1,82 +1,126 @@
 defmodule GpuMat.Image.Decode do
   @moduledoc false
-  # Decodes files of any format. `GpuMat.JPEG` gets the JPEGs, and the NIF tells the others apart.
+  # Passes picture files of any format to the NIF's decoder, so that each fails alone.
 
-  import GpuMat.Native.MatStruct
-  alias GpuMat.{CudaStream, JPEG, Native}
+  alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.{Device, Layout, Options, Placement}
   alias GpuMat.Diagnostics.Events
-  alias GpuMat.Image.{Files, Picture}
-  alias GpuMat.Memory.{Buffer, Pressure}
+  alias GpuMat.Image.Picture
+  alias GpuMat.Memory.{Buffer, Data, Pressure}
   alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.{Config, Result}
+
+  @typedoc "The formats that a call takes."
+  @type formats :: :any | :jpeg
 
   @options ~w(mode orient max_pixels backend into device pitch memory label stream)a
   @max_pixels 100_000_000
+  # The most files in one call of the NIF, which reads its arguments on a normal scheduler.
+  @chunk 512
 
-  @spec decode(term(), keyword()) :: Call.result(GpuMat.t())
-  def decode(file, opts) do
-    {into, opts} = opts |> Options.check!(@options) |> Keyword.pop(:into)
-    hd(decode_batch([file], [into: if(into != nil, do: [into])] ++ opts))
+  @spec one(term(), keyword(), formats()) :: Result.t(GpuMat.t())
+  def one(file, opts, formats) do
+    Options.check!(opts, @options)
+    hd(decode([file], if(opts[:into] != nil, do: [opts[:into]]), opts, formats))
   end
 
-  @spec decode_batch(term(), keyword()) :: [Call.result(GpuMat.t())]
-  def decode_batch(files, opts) when length(files) >= 0 do
-    {into, opts} = opts |> Options.check!(@options) |> Keyword.pop(:into)
-    if into, do: Placement.refuse_new!(opts)
-    files = Enum.map(files, &Options.binary!/1)
+  @spec batch(term(), keyword(), formats()) :: [Result.t(GpuMat.t())]
+  def batch(files, opts, formats) when length(files) >= 0,
+    do: decode(files, Options.check!(opts, @options)[:into], opts, formats)
 
-    {jpegs, others} =
-      files |> Enum.zip(targets!(into, length(files))) |> Enum.split_with(&jpeg?(elem(&1, 0)))
+  def batch(other, _opts, _formats), do: Options.malformed!("a list of files", other)
 
-    {jpegs, targets} = Enum.unzip(jpegs)
-
-    # This also checks the options, even if there is no JPEG.
-    decoded = JPEG.decode_batch(jpegs, [into: into && targets] ++ opts)
-    merge(files, decoded, decode_others(others, into != nil, opts))
+  @doc "What a file's header says. `:jpeg` is nil for other formats."
+  @spec info(term(), formats()) :: Result.t(map())
+  def info(file, formats) do
+    binary = Options.binary!(file)
+    Call.run(&Native.picture_info(&1, binary, formats == :jpeg))
   end
 
-  def decode_batch(other, _opts), do: Options.malformed!("a list of files", other)
+  @doc "Logs each reason for using the CPU in a GPU's place once."
+  @spec log_fallback(String.t(), String.t() | nil) :: :ok
+  def log_fallback(_doing, nil), do: :ok
 
-  defp jpeg?(file), do: match?(<<0xFF, 0xD8, _::binary>>, file)
+  def log_fallback(doing, why) do
+    message = "GpuMat is #{doing} a JPEG on the CPU, because #{why}"
+    Config.log_once({doing, why}, :warning, message)
+  end
 
-  defp merge([], [], []), do: []
+  defp decode(files, into, opts, formats) do
+    if into != nil, do: Placement.refuse_new!(opts)
 
-  defp merge([file | files], jpegs, others) do
-    if jpeg?(file),
-      do: [hd(jpegs) | merge(files, tl(jpegs), others)],
-      else: [hd(others) | merge(files, jpegs, tl(others))]
+    how = %{
+      only_jpeg: formats == :jpeg,
+      mode: Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr, :gray]}),
+      orient: Options.get!(opts, :orient, true, :boolean),
+      max_pixels: Options.get!(opts, :max_pixels, @max_pixels, :count),
+      backend: Options.get!(opts, :backend, :auto, {:in, [:auto, :hardware, :hybrid, :cpu]}),
+      device: if(into != nil, do: :host, else: Device.option!(opts)),
+      memory: Placement.memory!(opts),
+      label: Placement.label!(opts[:label])
+    }
+
+    stream = CudaStream.option!(opts)
+    nif = &Native.picture_decode(&1, &2, how, stream)
+    pairs = Enum.zip(Enum.map(files, &Options.binary!/1), targets!(into, length(files)))
+
+    for chunk <- Enum.chunk_every(pairs, @chunk),
+        {result, {_file, target}} <- Enum.zip(decode_chunk(chunk, nif), chunk) do
+      with {:ok, {made, why}} <- result,
+           :ok <- log_fallback("decoding", why),
+           do: if(target, do: {:ok, target}, else: adopt(made, how.label, opts))
+    end
   end
 
   defp targets!(nil, count), do: List.duplicate(nil, count)
-  defp targets!(mats, count) when length(mats) == count, do: Enum.map(mats, &Files.target!/1)
+  defp targets!(mats, count) when length(mats) == count, do: Enum.map(mats, &target!/1)
 
-  defp targets!(mat_struct(shape: {count, _, _, _}) = batch, count),
-    do: targets!(Picture.unstack(batch), count)
+  defp targets!(%GpuMat{shape: {count, _, _, _}} = batch, count),
+    do: Picture.unstack(target!(batch))
 
   defp targets!(other, count), do: Options.malformed!(":into to have #{count} pictures", other)
 
-  defp decode_others([], _into?, _opts), do: []
+  defp target!(mat) do
+    if Mat.well_formed!(mat).type == {:u, 8},
+      do: mat,
+      else: Options.malformed!(":into to be of :u8", mat)
+  end
 
-  defp decode_others(pairs, into?, opts) do
-    {label, stream} = {Placement.label!(opts[:label]), CudaStream.option!(opts)}
+  # A file that finds memory short is tried again by itself.
+  defp decode_chunk(pairs, nif) do
+    inputs = Enum.map(pairs, &input/1)
+    Pressure.prepare()
 
-    how =
-      {Keyword.get(opts, :mode, :rgb), Keyword.get(opts, :orient, true),
-       Keyword.get(opts, :max_pixels, @max_pixels), opts[:backend] in [nil, :auto, :cpu],
-       if(into?, do: :host, else: Device.option!(opts)), Placement.memory!(opts), label}
+    {results, []} =
+      Enum.map_reduce(inputs, answers(for({:ok, input} <- inputs, do: input), nif), fn
+        {:ok, input}, [answer | rest] ->
+          {Pressure.retry(answer, fn _tag -> hd(answers([input], nif)) end), rest}
 
-    nif = &Native.picture_decode(&1, &2, how, stream)
+        error, answers ->
+          {error, answers}
+      end)
 
-    Files.decode(pairs, nif, fn
-      made, nil -> adopt(made, label, opts)
-      _nothing, into -> {:ok, into}
-    end)
+    results
+  end
+
+  defp input({file, nil}), do: {:ok, {file, nil}}
+
+  defp input({file, into}) do
+    with {:ok, native, _device} <- Mat.located(into),
+         :ok <- Data.resume([native]),
+         do: {:ok, {file, native}}
+  end
+
+  defp answers(inputs, nif) do
+    case Call.await(&nif.(&1, inputs)) do
+      {:ok, answers} -> answers
+      error -> List.duplicate(error, length(inputs))
+    end
   end
 
   defp adopt({made, {type, shape, _, _} = layout}, label, opts) do
-    {mat, bytes} = {Mat.from_native(made, layout), Layout.bytes(type, shape)}
-    Pressure.acquired(bytes)
-    Events.allocated(mat, bytes, label)
+    mat = Mat.from_native(made, layout)
+    Events.allocated(mat, Layout.bytes(type, shape), label)
 
     if opts[:pitch],
       do: Buffer.using(mat, &Buffer.clone(&1, Keyword.take(opts, Placement.derived_options()))),

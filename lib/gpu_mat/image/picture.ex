@@ -3,7 +3,6 @@ defmodule GpuMat.Image.Picture do
   # Checks that a mat is a picture that the image functions can take, and splits a batch into
   # pictures.
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.Args.Options
   alias GpuMat.Memory.View
 
@@ -16,16 +15,16 @@ defmodule GpuMat.Image.Picture do
   @spec check!(term(), Enumerable.t(), :u8 | :any) :: GpuMat.t()
   def check!(mat, channels, types \\ :u8)
 
-  def check!(mat_struct(shape: {h, w}, strides: {row, column}) = mat, channels, types),
+  def check!(%GpuMat{shape: {h, w}, strides: {row, column}} = mat, channels, types),
     do: check!(%{mat | shape: {h, w, 1}, strides: {row, column, 1}}, channels, types)
 
   # The usual picture. A batch has many, and the general clause takes several times as long.
-  def check!(mat_struct(shape: {h, w, 3}, type: {:u, 8}) = mat, 1..4//1, _types)
+  def check!(%GpuMat{shape: {h, w, 3}, type: {:u, 8}} = mat, 1..4//1, _types)
       when h in 1..@max_side and w in 1..@max_side,
       do: mat
 
   def check!(mat, channels, types) do
-    with mat_struct(shape: {h, w, c}) when h in 1..@max_side and w in 1..@max_side <- mat,
+    with %GpuMat{shape: {h, w, c}} when h in 1..@max_side and w in 1..@max_side <- mat,
          true <- c in channels and (types == :any or mat.type == {:u, 8}) do
       mat
     else
@@ -47,7 +46,7 @@ defmodule GpuMat.Image.Picture do
 
   @doc "A view of each picture or frame along a batch's first axis."
   @spec unstack(GpuMat.t()) :: [GpuMat.t()]
-  def unstack(mat_struct(shape: shape)) when elem(shape, 0) == 0, do: []
+  def unstack(%GpuMat{shape: shape}) when elem(shape, 0) == 0, do: []
 
   def unstack(batch) do
     {first, step} = {View.slice(batch, [0]), elem(batch.strides, 0)}

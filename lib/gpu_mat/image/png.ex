@@ -7,11 +7,12 @@ defmodule GpuMat.Image.PNG do
   alias GpuMat.Diagnostics.Sample
   alias GpuMat.Image.{Picture, Preprocess}
   alias GpuMat.Memory.{Buffer, Data}
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Native.Mat
+  alias GpuMat.Runtime.Result
 
   @color_types %{1 => 0, 2 => 4, 3 => 2, 4 => 6}
 
-  @spec encode(term(), keyword()) :: Call.result(binary())
+  @spec encode(term(), keyword()) :: Result.t(binary())
   def encode(mat, opts) do
     Options.check!(opts, [:max_side, :range, :mode, :stream])
     %{shape: {h, w, c}} = picture = Picture.check!(Mat.well_formed!(mat), 1..4, :any)

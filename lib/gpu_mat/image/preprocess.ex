@@ -6,12 +6,12 @@ defmodule GpuMat.Image.Preprocess do
   # A *source* is a mat of three axes and the size of the picture in it. The NIF gets the mats, and a
   # *place* for each image of the output: a window of a picture, and where that goes.
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.{CudaStream, Error, Native}
   alias GpuMat.Args.{Device, Options, Placement, Type}
   alias GpuMat.Image.{Boxes, Fit, Picture, Yuv}
   alias GpuMat.Memory.{Buffer, Data, View}
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Native.Mat
+  alias GpuMat.Runtime.Result
 
   @max_batch 1_024
   @resizing [:fit, :crop_fraction, :crop_rounding, :filter, :pad]
@@ -103,7 +103,7 @@ defmodule GpuMat.Image.Preprocess do
     run(job, like, {type, shape}, as_nchw, recipe!(channels, {{:u, 8}, type}, opts), opts)
   end
 
-  @spec from_yuv(term(), keyword()) :: Call.result(GpuMat.t())
+  @spec from_yuv(term(), keyword()) :: Result.t(GpuMat.t())
   def from_yuv(mat, opts) do
     Options.check!(opts, [:mode | Yuv.keys()] ++ Placement.derived_options())
     yuv = Yuv.options!(Keyword.take(opts, Yuv.keys()))
@@ -119,7 +119,7 @@ defmodule GpuMat.Image.Preprocess do
     run({[frame], [size], places, yuv}, frame, {frame.type, {h, w, 3}}, &as_batch/1, recipe, opts)
   end
 
-  @spec resize(term(), term(), keyword()) :: Call.result(GpuMat.t())
+  @spec resize(term(), term(), keyword()) :: Result.t(GpuMat.t())
   def resize(mat, size, opts) do
     Options.check!(opts, @resizing ++ Placement.derived_options())
 
@@ -206,7 +206,7 @@ defmodule GpuMat.Image.Preprocess do
 
   defp sources!(list, yuv) when length(list) <= @max_batch, do: Enum.map(list, &source!(&1, yuv))
 
-  defp sources!(mat_struct(shape: shape) = mat, yuv) do
+  defp sources!(%GpuMat{shape: shape} = mat, yuv) do
     cond do
       not if(yuv, do: Yuv.batch?(mat, yuv), else: match?({_, _, _, _}, shape)) ->
         [source!(mat, yuv)]
@@ -238,7 +238,7 @@ defmodule GpuMat.Image.Preprocess do
   # The numbers of channels among the pictures that are not grey.
   defp counts(_mats, yuv, _opts) when yuv != nil, do: [3]
 
-  defp counts(mat_struct(shape: {0, _, _, count}), nil, _opts),
+  defp counts(%GpuMat{shape: {0, _, _, count}}, nil, _opts),
     do: Enum.filter([count], &(&1 in 2..4))
 
   # Without a picture, the options say what the pictures would have had.

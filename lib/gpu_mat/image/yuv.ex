@@ -2,7 +2,6 @@ defmodule GpuMat.Image.Yuv do
   @moduledoc false
   # Checks the options that describe YUV frames, and that a mat can be such a frame.
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.Args.Options
   alias GpuMat.Image.Picture
 
@@ -40,23 +39,23 @@ defmodule GpuMat.Image.Yuv do
 
   @doc "Whether a mat has an axis more than a frame has."
   @spec batch?(term(), t()) :: boolean()
-  def batch?(mat_struct(shape: {_, _, _, _}), _yuv), do: true
+  def batch?(%GpuMat{shape: {_, _, _, _}}, _yuv), do: true
 
-  def batch?(mat_struct(shape: {_, _, width}), {format, _, _, _}),
+  def batch?(%GpuMat{shape: {_, _, width}}, {format, _, _, _}),
     do: format != :yuyv and width > 1
 
   def batch?(_other, _yuv), do: false
 
   @doc "Returns the mat with three axes, and the height and width of the picture in it."
   @spec frame!(term(), t()) :: {GpuMat.t(), Picture.size()}
-  def frame!(mat_struct(shape: {rows, w}, strides: {row, column}) = mat, {format, _, _, _} = yuv)
+  def frame!(%GpuMat{shape: {rows, w}, strides: {row, column}} = mat, {format, _, _, _} = yuv)
       when format != :yuyv,
       do: check!(%{mat | shape: {rows, w, 1}, strides: {row, column, 1}}, mat, yuv)
 
   def frame!(mat, yuv), do: check!(mat, mat, yuv)
 
   defp check!(frame, given, {format, _, _, shown}) do
-    with mat_struct(shape: shape, type: {:u, 8}) <- frame,
+    with %GpuMat{shape: shape, type: {:u, 8}} <- frame,
          {h, w} when h in 1..@max_side and w in 1..@max_side and rem(w, 2) == 0 <-
            stored(shape, format) do
       {frame, shown!(shown, {h, w})}

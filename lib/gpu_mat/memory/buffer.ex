@@ -5,13 +5,14 @@ defmodule GpuMat.Memory.Buffer do
   alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.{Layout, Options, Placement, Type}
   alias GpuMat.Diagnostics.Events
-  alias GpuMat.Memory.{Data, Pressure}
+  alias GpuMat.Memory.{Data, Debt, Pressure}
   alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Runtime.Result
   alias GpuMat.Sharing.Tree
 
   @from_list "to make a mat from a list of numbers, use GpuMat.from_list/3"
 
-  @spec new(term(), term(), keyword()) :: Call.result(GpuMat.t())
+  @spec new(term(), term(), keyword()) :: Result.t(GpuMat.t())
   def new(type, shape, opts) do
     Options.check!(opts, [:zero | Placement.options()])
     zero? = Options.get!(opts, :zero, true, :boolean)
@@ -33,13 +34,13 @@ defmodule GpuMat.Memory.Buffer do
 
   @doc "A dense buffer with the given access, to be filled by `GpuMat.Native.initialize/4`."
   @spec blank(GpuMat.type(), GpuMat.shape(), GpuMat.device(), GpuMat.access(), keyword()) ::
-          Call.result(GpuMat.t())
+          Result.t(GpuMat.t())
   def blank(type, shape, device, access, opts \\ []) do
     wanted = Placement.wanted!(type, shape, [device: device] ++ opts, access, false)
     make(wanted, &Native.allocate(&1, wanted, nil))
   end
 
-  @spec upload(term(), term(), term(), keyword()) :: Call.result(GpuMat.t())
+  @spec upload(term(), term(), term(), keyword()) :: Result.t(GpuMat.t())
   def upload(data, type, shape, opts) do
     Options.check!(opts, Placement.options())
     binary = bytes!(data)
@@ -73,7 +74,7 @@ defmodule GpuMat.Memory.Buffer do
   defp numbers?([first | _]), do: is_number(first) or is_boolean(first) or numbers?(first)
   defp numbers?(_other), do: false
 
-  @spec clone(term(), keyword(), GpuMat.access()) :: Call.result(GpuMat.t())
+  @spec clone(term(), keyword(), GpuMat.access()) :: Result.t(GpuMat.t())
   def clone(mat, opts, access \\ :write) do
     Options.check!(opts, Placement.options())
 
@@ -92,7 +93,7 @@ defmodule GpuMat.Memory.Buffer do
   `fill` fails or raises, the new mat is released.
   """
   @spec produce({term(), term()}, GpuMat.device(), keyword(), (GpuMat.t() -> GpuMat.status())) ::
-          Call.result(GpuMat.t())
+          Result.t(GpuMat.t())
   def produce({type, shape}, device, opts, fill) do
     if into = Placement.into!(opts, type, shape) do
       with :ok <- fill.(into), do: {:ok, into}
@@ -117,7 +118,7 @@ defmodule GpuMat.Memory.Buffer do
     end
   end
 
-  @spec convert(term(), term(), keyword()) :: Call.result(GpuMat.t())
+  @spec convert(term(), term(), keyword()) :: Result.t(GpuMat.t())
   def convert(mat, type, opts) do
     Options.check!(opts, [:scale, :shift | Placement.derived_options()])
 
@@ -134,7 +135,7 @@ defmodule GpuMat.Memory.Buffer do
   end
 
   defp make({layout, bytes, _device, _memory, _access, _zero?, label}, nif) do
-    with {:ok, made} <- Pressure.acquire(bytes, nif) do
+    with {:ok, made} <- Pressure.run(nif) do
       mat = Mat.from_native(made, layout)
       Events.allocated(mat, bytes, label)
       {:ok, mat}
@@ -146,7 +147,7 @@ defmodule GpuMat.Memory.Buffer do
     stream = CudaStream.only_option!(opts)
 
     with {:ok, ref} <- Mat.ref(mat), {:ok, bytes} <- Call.run(&Native.release(&1, ref, stream)) do
-      Pressure.released(bytes)
+      Debt.subtract(bytes)
     end
   end
 
@@ -154,25 +155,24 @@ defmodule GpuMat.Memory.Buffer do
   def release_all(term, opts) do
     stream = CudaStream.only_option!(opts)
 
-    with {:ok, refs} <- Tree.map_ok(Tree.leaves(term, :"Elixir.GpuMat"), &Mat.ref/1),
+    with {:ok, refs} <- Result.map(Tree.leaves(term, GpuMat), &Mat.ref/1),
          {:ok, sizes} <- Call.run(&Native.release_all(&1, Call.list(refs), stream)),
-         do: Enum.each(sizes, &Pressure.released/1)
+         do: Enum.each(sizes, &Debt.subtract/1)
   end
 
-  @spec retain(term()) :: Call.result(GpuMat.t())
+  @spec retain(term()) :: Result.t(GpuMat.t())
   def retain(mat) do
-    with {:ok, {_, {type, shape, _, _} = layout} = native} <- Mat.to_native(mat),
+    with {:ok, {_, layout} = native} <- Mat.to_native(mat),
          {:ok, made} <- Call.wrap(Native.duplicate(native)) do
-      Pressure.acquired(Layout.bytes(type, shape))
       {:ok, %{Mat.from_native(made, layout) | origin: mat.origin, frame: mat.frame}}
     end
   end
 
   @doc "The same term, in which each mat has a reference of its own."
-  @spec retain_all(term()) :: Call.result(term())
+  @spec retain_all(term()) :: Result.t(term())
   def retain_all(term) do
-    with {:ok, mats} <- Tree.map_ok(Tree.leaves(term, :"Elixir.GpuMat"), &retain/1),
-         do: {:ok, Tree.replace(term, :"Elixir.GpuMat", mats)}
+    with {:ok, mats} <- Result.map(Tree.leaves(term, GpuMat), &retain/1),
+         do: {:ok, Tree.replace(term, GpuMat, mats)}
   end
 
   @doc "Calls `fun` with a mat, and releases that however the call ends."

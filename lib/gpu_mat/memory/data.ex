@@ -7,11 +7,11 @@ defmodule GpuMat.Memory.Data do
   alias GpuMat.Diagnostics.Report
   alias GpuMat.Memory.Pressure
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
 
   @resume_timeout 5_000
 
-  @spec download(term(), keyword()) :: Call.result(binary())
+  @spec download(term(), keyword()) :: Result.t(binary())
   def download(mat, opts) do
     stream = CudaStream.only_option!(opts)
 
@@ -57,7 +57,7 @@ defmodule GpuMat.Memory.Data do
           GpuMat.status()
   def change(mat, nif) do
     with {:ok, dst} <- Mat.to_native(mat), :ok <- resume([dst]) do
-      (&nif.(&1, dst)) |> Pressure.run() |> Report.explain(mat) |> Call.done()
+      (&nif.(&1, dst)) |> Pressure.run() |> Report.explain(mat) |> Result.done()
     end
   end
 
@@ -77,7 +77,9 @@ defmodule GpuMat.Memory.Data do
   @spec synchronize(term(), keyword()) :: GpuMat.status()
   def synchronize(mat, opts) do
     stream = CudaStream.only_option!(opts)
-    with {:ok, ref} <- Mat.ref(mat), do: Call.done(Call.run(&Native.synchronize(&1, ref, stream)))
+
+    with {:ok, ref} <- Mat.ref(mat),
+         do: Result.done(Call.run(&Native.synchronize(&1, ref, stream)))
   end
 
   @doc "Returns the error that a write would get now, if any, by writing no elements."

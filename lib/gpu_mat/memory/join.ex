@@ -7,9 +7,9 @@ defmodule GpuMat.Memory.Join do
   alias GpuMat.Args.{Options, Placement}
   alias GpuMat.Memory.{Buffer, Data}
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Sharing.Tree
+  alias GpuMat.Runtime.Result
 
-  @spec concatenate(term(), keyword()) :: Call.result(GpuMat.t())
+  @spec concatenate(term(), keyword()) :: Result.t(GpuMat.t())
   def concatenate(mats, opts) do
     [first | _] = mats = mats!(mats)
 
@@ -20,7 +20,7 @@ defmodule GpuMat.Memory.Join do
     join(mats, opts)
   end
 
-  @spec stack(term(), keyword()) :: Call.result(GpuMat.t())
+  @spec stack(term(), keyword()) :: Result.t(GpuMat.t())
   def stack(mats, opts) do
     mats = mats!(mats)
     alike!(mats, "one type and shape", & &1.shape)
@@ -55,7 +55,7 @@ defmodule GpuMat.Memory.Join do
     # `stack/2` may have added a ninth axis.
     Mat.well_formed!(first)
 
-    with {:ok, sources} <- Tree.map_ok(mats, &Mat.to_native/1),
+    with {:ok, sources} <- Result.map(mats, &Mat.to_native/1),
          {:ok, device} <- Mat.device(first) do
       Buffer.produce({first.type, shape}, device, opts, fn dst ->
         Data.change(dst, &Native.concatenate(&1, Call.list(sources), &2, stream))

@@ -4,12 +4,13 @@ defmodule GpuMat.Memory.Lists do
 
   alias GpuMat.Args.{Layout, Type}
   alias GpuMat.Memory.{Buffer, Data}
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Native.Mat
+  alias GpuMat.Runtime.Result
 
   # A list takes 16 bytes or more for each item, and the VM aborts if it cannot have them.
   @max_items 50_000_000
 
-  @spec from_list(term(), term(), keyword()) :: Call.result(GpuMat.t())
+  @spec from_list(term(), term(), keyword()) :: Result.t(GpuMat.t())
   def from_list(values, type, opts) do
     {type, sizes} = {Type.normalize!(type), sizes(values)}
     shape = Layout.shape!(List.to_tuple(sizes))
@@ -50,7 +51,7 @@ defmodule GpuMat.Memory.Lists do
 
   defp at(path), do: inspect(Enum.reverse(path), charlists: :as_lists)
 
-  @spec to_list(term(), keyword()) :: Call.result(term())
+  @spec to_list(term(), keyword()) :: Result.t(term())
   def to_list(mat, opts) do
     sizes = Tuple.to_list(Mat.well_formed!(mat).shape)
 
@@ -64,7 +65,7 @@ defmodule GpuMat.Memory.Lists do
     if sizes |> Enum.take_while(&(&1 > 0)) |> Enum.product() <= @max_items,
       do: :ok,
       else:
-        Call.error(
+        Result.error(
           :limit,
           "to_list gives at most #{@max_items} values, and this mat has shape " <>
             "#{inspect(shape)}: slice it, or use GpuMat.download/2"

@@ -8,7 +8,8 @@ defmodule GpuMat.Memory.Loan do
   # last copy of the object is collected.
 
   alias GpuMat.Memory.{Buffer, Data, Pointer}
-  alias GpuMat.Native.{Call, Mark}
+  alias GpuMat.Native.Mark
+  alias GpuMat.Runtime.Result
 
   @opaque keeper :: {GpuMat.t(), Mark.t()}
 
@@ -19,10 +20,10 @@ defmodule GpuMat.Memory.Loan do
   @spec during(
           GpuMat.t(),
           keyword(),
-          ([byte()], keeper() -> Call.result(object)),
+          ([byte()], keeper() -> Result.t(object)),
           (object -> term()),
           (object -> result)
-        ) :: Call.result(result)
+        ) :: Result.t(result)
         when object: var, result: var
   def during(mat, stream, open, close, fun) do
     with {:ok, own} <- Buffer.retain(mat) do

@@ -8,11 +8,11 @@ defmodule GpuMat.Memory.Pointer do
   alias GpuMat.Evision.Image
   alias GpuMat.Memory.{Buffer, Pressure}
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Sharing.Tree
+  alias GpuMat.Runtime.Result
 
   @modes [:local, :cuda_ipc]
 
-  @spec export(term(), term(), keyword()) :: Call.result([byte()])
+  @spec export(term(), term(), keyword()) :: Result.t([byte()])
   def export(mat, mode, opts) do
     {mode, opts} = BarePointer.mode!(mode, opts, @modes, [:pin, :strided, :stream])
     pin = Options.get!(opts, :pin, self(), {:or, :local_pid, [false]})
@@ -31,7 +31,7 @@ defmodule GpuMat.Memory.Pointer do
   """
   @spec pin(GpuMat.t(), pid(), GpuMat.t() | nil) :: GpuMat.status()
   def pin(mat, pid, stand_in),
-    do: Call.done(Call.wrap(Native.pin(mat.ref, pid, stand_in && stand_in.ref)))
+    do: Result.done(Call.wrap(Native.pin(mat.ref, pid, stand_in && stand_in.ref)))
 
   defp bytes(mat, :cuda_ipc, strided?, stream),
     do: Call.run(&Native.ipc_handle(&1, mat, strided?, stream))
@@ -43,7 +43,7 @@ defmodule GpuMat.Memory.Pointer do
 
   # This pins a second reference to the buffer, so that `fun`'s pointer stays valid even if `mat` is
   # unpinned or released meanwhile.
-  @spec with_pointer(term(), term(), keyword(), ([byte()] -> result)) :: Call.result(result)
+  @spec with_pointer(term(), term(), keyword(), ([byte()] -> result)) :: Result.t(result)
         when result: var
   def with_pointer(mat, mode, opts, fun) do
     Options.check!(opts, [:strided, :stream])
@@ -53,8 +53,6 @@ defmodule GpuMat.Memory.Pointer do
     with {:ok, {_, layout} = native} <- Mat.to_native(mat),
          {:ok, made} <- Call.wrap(Native.duplicate(native)) do
       pinned = Mat.from_native(made, layout)
-      # Releasing `pinned` subtracts its size from the process's debt, so add that size first.
-      Pressure.acquired(Layout.bytes(pinned.type, pinned.shape))
 
       try do
         with {:ok, bytes} <- export(pinned, mode, opts), do: {:ok, fun.(bytes)}
@@ -73,14 +71,14 @@ defmodule GpuMat.Memory.Pointer do
   @spec described_options() :: [atom()]
   def described_options, do: [:offset, :device, :access, :keep_alive, :notify, :stream]
 
-  @spec wrap(term(), term(), term(), keyword()) :: Call.result(GpuMat.t())
+  @spec wrap(term(), term(), term(), keyword()) :: Result.t(GpuMat.t())
   def wrap(pointer, type, shape, opts) do
     Options.check!(opts, [:mode, :strides, :step | described_options()])
     mode = Options.get!(opts, :mode, nil, {:in, @modes})
     borrow(BarePointer.parse!(pointer, mode), type, shape, opts)
   end
 
-  @spec borrow(Native.foreign(), term(), term(), keyword()) :: Call.result(GpuMat.t())
+  @spec borrow(Native.foreign(), term(), term(), keyword()) :: Result.t(GpuMat.t())
   def borrow(pointer, type, shape, opts) do
     {type, shape} = {Type.normalize!(type), Layout.shape!(shape)}
     layout = {type, shape, strides!(type, shape, opts), offset!(opts)}
@@ -89,12 +87,9 @@ defmodule GpuMat.Memory.Pointer do
     notify = Options.get!(opts, :notify, nil, :local_pid)
     {device, stream} = {Device.named!(opts), CudaStream.option!(opts)}
 
-    with {:ok, kept} <- Tree.map_ok(Keyword.get_values(opts, :keep_alive), &Image.keeper/1),
-         {:ok, made} <-
-           Pressure.acquire(
-             Layout.bytes(type, shape),
-             &Native.borrow(&1, pointer, layout, {device, access, stream}, {kept, notify})
-           ) do
+    with {:ok, kept} <- Result.map(Keyword.get_values(opts, :keep_alive), &Image.keeper/1),
+         how = %{device: device, access: access, keep_alive: kept, notify: notify},
+         {:ok, made} <- Pressure.run(&Native.borrow(&1, pointer, layout, how, stream)) do
       {:ok, Mat.from_native(made, layout)}
     end
   end

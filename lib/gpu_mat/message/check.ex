@@ -3,7 +3,6 @@ defmodule GpuMat.Message.Check do
   # Checks that a term can be sent, and finds its mats and tensors, before anything is shared.
   # `GpuMat.Message.Writer` visits a term in the same order.
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.Args.{Layout, Type}
   alias GpuMat.Handle
   alias GpuMat.Message.Format
@@ -53,7 +52,7 @@ defmodule GpuMat.Message.Check do
     do: count(seen, byte_size(token), path)
 
   defp visit(%{__struct__: kind} = array, path, _depth, {arrays, values, bytes})
-       when kind in [:"Elixir.GpuMat", Nx.Tensor] do
+       when kind in [GpuMat, Nx.Tensor] do
     check_array!(array, path)
     count({[array | arrays], values, bytes}, @handle_bytes, path)
   end
@@ -107,7 +106,7 @@ defmodule GpuMat.Message.Check do
 
   defp check_array!(array, path) do
     case array do
-      mat_struct() -> Mat.to_native(array)
+      %GpuMat{} -> Mat.to_native(array)
       %{type: type, shape: shape} -> {Type.normalize!(type), Layout.shape!(shape)}
     end
   rescue

@@ -5,13 +5,12 @@ defmodule GpuMat.Message.Codec do
   # The bytes are read and written in plain Elixir. So a small message costs no switch of threads,
   # and the VM can pause the work on a big one.
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.{Error, Handle}
   alias GpuMat.Args.Options
   alias GpuMat.Memory.Buffer
   alias GpuMat.Message.{Check, Reader, Writer}
-  alias GpuMat.Native.Call
   alias GpuMat.Nx.Tensor
+  alias GpuMat.Runtime.Result
   alias GpuMat.Sharing.{OpenAll, Share, Tree, Watcher}
 
   @doc "Also gives the handles that it has made, which leaves out those that the term held already."
@@ -33,7 +32,7 @@ defmodule GpuMat.Message.Codec do
   # Each tensor becomes a mat for the length of the call.
   defp with_mats([], mats, _opts, fun), do: fun.(:lists.reverse(mats))
 
-  defp with_mats([mat_struct() = mat | arrays], mats, opts, fun),
+  defp with_mats([%GpuMat{} = mat | arrays], mats, opts, fun),
     do: with_mats(arrays, [mat | mats], opts, fun)
 
   defp with_mats([tensor | arrays], mats, opts, fun) do
@@ -52,7 +51,7 @@ defmodule GpuMat.Message.Codec do
     :ok
   end
 
-  @spec decode(binary(), keyword()) :: Call.result(term())
+  @spec decode(binary(), keyword()) :: Result.t(term())
   def decode(binary, opts) do
     if opts != [], do: OpenAll.check!(opts)
 
@@ -67,10 +66,10 @@ defmodule GpuMat.Message.Codec do
   end
 
   @doc "The handles in a message. It opens nothing."
-  @spec handles(binary()) :: Call.result([Handle.t()])
+  @spec handles(binary()) :: Result.t([Handle.t()])
   def handles(binary) do
     with {:ok, term} <- read(binary),
-         do: Tree.map_ok(Tree.leaves(term, Handle), &Handle.from_binary(&1.token))
+         do: Result.map(Tree.leaves(term, Handle), &Handle.from_binary(&1.token))
   end
 
   defp read(binary) when is_binary(binary), do: Reader.read(binary)

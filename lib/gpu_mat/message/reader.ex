@@ -7,7 +7,7 @@ defmodule GpuMat.Message.Reader do
 
   alias GpuMat.Handle
   alias GpuMat.Message.Format
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @handle Format.extension(:handle)
   @tuple Format.extension(:tuple)
@@ -18,7 +18,7 @@ defmodule GpuMat.Message.Reader do
   @most_kept 4_096
 
   @doc "The handles have only their `token`, which has not been checked."
-  @spec read(binary()) :: Call.result(term())
+  @spec read(binary()) :: Result.t(term())
   def read(binary) do
     if byte_size(binary) > @max_bytes, do: invalid!(Format.past(:bytes))
 
@@ -27,7 +27,7 @@ defmodule GpuMat.Message.Reader do
       {_term, rest, _left} -> invalid!("#{byte_size(rest)} bytes follow its end")
     end
   catch
-    {:invalid, why} -> Call.error(:invalid_message, "cannot read the message: #{why}")
+    {:invalid, why} -> Result.error(:invalid_message, "cannot read the message: #{why}")
   end
 
   # Gives the value, the bytes after it, and how many more values the message may have.

@@ -18,7 +18,7 @@ defmodule GpuMat.Message.Writer do
   defp value(%Handle{token: token}, handles) when is_binary(token),
     do: {extension(@handle, token), handles}
 
-  defp value(%{__struct__: kind}, [handle | handles]) when kind in [:"Elixir.GpuMat", Nx.Tensor],
+  defp value(%{__struct__: kind}, [handle | handles]) when kind in [GpuMat, Nx.Tensor],
     do: value(handle, handles)
 
   defp value({:bytes, bytes}, handles) when is_binary(bytes),

@@ -8,9 +8,7 @@ defmodule GpuMat.Native.Call do
 
   alias GpuMat.{Error, Native}
   alias GpuMat.Native.Mark
-  alias GpuMat.Runtime.Config
-
-  @type result(value) :: {:ok, value} | {:error, Error.t()}
+  alias GpuMat.Runtime.{Config, Result}
 
   @doc """
   Calls a function that takes a tag, and waits for its result. It may poll for `busy_wait` µs, or
@@ -57,10 +55,10 @@ defmodule GpuMat.Native.Call do
       else: items |> Enum.chunk_every(long) |> Enum.reduce(nil, &Native.stage/2)
   end
 
-  @spec run((reference() -> Native.answer(value))) :: result(value) when value: var
+  @spec run((reference() -> Native.answer(value))) :: Result.t(value) when value: var
   def run(nif), do: nif |> await() |> wrap()
 
-  @spec wrap(Native.result(value)) :: result(value) when value: var
+  @spec wrap(Native.result(value)) :: Result.t(value) when value: var
   def wrap({:ok, _} = ok), do: ok
   def wrap({:error, {:argument, message, _}}), do: raise(ArgumentError, message)
 
@@ -70,17 +68,4 @@ defmodule GpuMat.Native.Call do
   # The reason of a shortage comes with what is lacking.
   defp public({reason, _lacking}), do: reason
   defp public(reason), do: reason
-
-  @spec done(result(nil)) :: GpuMat.status()
-  def done({:ok, nil}), do: :ok
-  def done({:error, _} = error), do: error
-
-  @spec error(atom(), String.t()) :: {:error, Error.t()}
-  def error(reason, message), do: {:error, %Error{reason: reason, message: message}}
-
-  @spec unwrap!(:ok | {:ok, term(), term()} | result(term())) :: term()
-  def unwrap!(:ok), do: :ok
-  def unwrap!({:ok, value}), do: value
-  def unwrap!({:ok, mat, meta}), do: {mat, meta}
-  def unwrap!({:error, error}), do: raise(error)
 end

@@ -6,14 +6,18 @@ defmodule GpuMat.Native.Mat do
   # so they are never passed to the NIF, which goes by the resource alone.
 
   import GpuMat.Args.Layout, only: [is_axes: 1]
-  import GpuMat.Native.MatStruct
   alias GpuMat.Native
   alias GpuMat.Args.{Layout, Options, Type}
+  alias GpuMat.Memory.Debt
   alias GpuMat.Native.{Call, Mark}
+  alias GpuMat.Runtime.Result
 
+  @doc "The struct for a new reference, which counts towards the calling process's debt."
   @spec from_native(Native.made(), Native.layout()) :: GpuMat.t()
   def from_native({ref, device, access, origin}, {type, shape, strides, offset}) do
-    mat_struct(
+    Debt.add(Layout.bytes(type, shape))
+
+    %GpuMat{
       type: type,
       shape: shape,
       strides: strides,
@@ -22,24 +26,23 @@ defmodule GpuMat.Native.Mat do
       access: access,
       origin: origin,
       ref: ref,
-      frame: nil,
       mark: Mark.new()
-    )
+    }
   end
 
-  @spec to_native(term()) :: Call.result(Native.mat())
-  def to_native(mat_struct(type: type, shape: shape, strides: strides, offset: offset) = mat)
+  @spec to_native(term()) :: Result.t(Native.mat())
+  def to_native(%GpuMat{type: type, shape: shape, strides: strides, offset: offset} = mat)
       when is_axes(shape) and is_axes(strides) do
     with {:ok, ref} <- ref(mat), do: {:ok, {ref, {Type.normalize!(type), shape, strides, offset}}}
   end
 
   def to_native(other), do: not_a_mat!(other)
 
-  @spec ref(term()) :: Call.result(reference())
-  def ref(mat_struct(ref: ref)) when is_reference(ref) and node(ref) == node(), do: {:ok, ref}
+  @spec ref(term()) :: Result.t(reference())
+  def ref(%GpuMat{ref: ref}) when is_reference(ref) and node(ref) == node(), do: {:ok, ref}
 
-  def ref(mat_struct(ref: ref)) when is_reference(ref) do
-    Call.error(
+  def ref(%GpuMat{ref: ref}) when is_reference(ref) do
+    Result.error(
       :wrong_node,
       "this mat belongs to #{inspect(node(ref))} and cannot be used on #{inspect(node())}: " <>
         "send the handle that GpuMat.share/2 returns, and open that here. Mats inside `meta:` " <>
@@ -50,7 +53,7 @@ defmodule GpuMat.Native.Mat do
   def ref(other), do: not_a_mat!(other)
 
   @doc "The device of a mat that has not been released, according to the NIF and not the struct."
-  @spec device(term()) :: Call.result(GpuMat.device())
+  @spec device(term()) :: Result.t(GpuMat.device())
   def device(mat), do: with({:ok, _native, device} <- located(mat), do: {:ok, device})
 
   @doc "`to_native/1` and `device/1` in one."
@@ -63,7 +66,7 @@ defmodule GpuMat.Native.Mat do
 
   @doc "Raises unless the type and layout fields are valid. Call it before computing with them."
   @spec well_formed!(term()) :: GpuMat.t()
-  def well_formed!(mat_struct(offset: offset) = mat) when is_integer(offset) do
+  def well_formed!(%GpuMat{offset: offset} = mat) when is_integer(offset) do
     Layout.strides!(mat.strides, Layout.shape!(mat.shape))
     if Type.normalize!(mat.type) == mat.type, do: mat, else: not_a_mat!(mat)
   end

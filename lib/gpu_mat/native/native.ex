@@ -87,10 +87,8 @@ defmodule GpuMat.Native do
   @spec locate(tag(), non_neg_integer()) :: answer(GpuMat.device())
   def locate(_tag, _address), do: :erlang.nif_error(:not_loaded)
 
-  @spec borrow(tag(), foreign(), layout(), tuple(), {list(), pid() | nil}) ::
-          answer(made())
-  def borrow(_tag, _pointer, _layout, _device_access_stream, _lifetime),
-    do: :erlang.nif_error(:not_loaded)
+  @spec borrow(tag(), foreign(), layout(), map(), stream()) :: answer(made())
+  def borrow(_tag, _pointer, _layout, _how, _stream), do: :erlang.nif_error(:not_loaded)
 
   @spec share(tag(), mat(), GpuMat.Native.Terms.t(), place()) :: answer(binary())
   def share(_tag, _mat, _terms, _place), do: :erlang.nif_error(:not_loaded)
@@ -143,15 +141,15 @@ defmodule GpuMat.Native do
   @spec cell_swap(reference(), term()) :: term()
   def cell_swap(_cell, _term), do: :erlang.nif_error(:not_loaded)
 
-  @spec describe_weights(tag(), binary()) :: answer({[tuple()], [{String.t(), String.t()}]})
+  @spec describe_weights(tag(), binary()) :: answer(%{tensors: list(), metadata: list()})
   def describe_weights(_tag, _path), do: :erlang.nif_error(:not_loaded)
 
   @spec plan_weights(tag(), binary(), boolean(), items()) ::
           answer({reference(), [{non_neg_integer(), [{String.t(), layout()}]}]})
   def plan_weights(_tag, _path, _all?, _names), do: :erlang.nif_error(:not_loaded)
 
-  @spec read_weights(tag(), reference(), tuple(), reference()) :: answer(nil)
-  def read_weights(_tag, _loading, _pack_first_end, _ref), do: :erlang.nif_error(:not_loaded)
+  @spec read_weights(tag(), reference(), map(), reference()) :: answer(nil)
+  def read_weights(_tag, _loading, _part, _ref), do: :erlang.nif_error(:not_loaded)
 
   @spec close_weights(tag(), reference()) :: answer(nil)
   def close_weights(_tag, _loading), do: :erlang.nif_error(:not_loaded)
@@ -159,7 +157,13 @@ defmodule GpuMat.Native do
   @spec save_weights(tag(), binary(), items()) :: answer(nil)
   def save_weights(_tag, _path, _items), do: :erlang.nif_error(:not_loaded)
 
-  @spec describe_handle(binary()) :: result({layout(), GpuMat.access(), boolean(), String.t()})
+  @spec describe_handle(binary()) ::
+          result(%{
+            layout: layout(),
+            access: GpuMat.access(),
+            moved?: boolean(),
+            owner: String.t()
+          })
   def describe_handle(_token), do: :erlang.nif_error(:not_loaded)
 
   @spec nearest_device(tag(), binary()) :: answer(GpuMat.device())
@@ -168,7 +172,7 @@ defmodule GpuMat.Native do
   @spec open(tag(), binary(), {non_neg_integer() | nil, boolean()}, place()) :: answer(made())
   def open(_tag, _token, _timeout_and_provisional, _place), do: :erlang.nif_error(:not_loaded)
 
-  @spec claim(term(), tuple() | nil) :: {made(), layout(), non_neg_integer()} | nil
+  @spec claim(term(), tuple() | nil) :: {made(), layout()} | nil
   def claim(_token, _expected), do: :erlang.nif_error(:not_loaded)
 
   @spec confirm(reference()) :: result(nil)
@@ -192,9 +196,8 @@ defmodule GpuMat.Native do
   @spec collected(reference()) :: :ok
   def collected(_request), do: :erlang.nif_error(:not_loaded)
 
-  @spec relieve(tag(), boolean(), non_neg_integer(), non_neg_integer(), ms()) :: answer(boolean())
-  def relieve(_tag, _of_descriptors?, _round, _elapsed, _timeout),
-    do: :erlang.nif_error(:not_loaded)
+  @spec relieve(tag(), map(), ms()) :: answer(boolean())
+  def relieve(_tag, _retrying, _timeout), do: :erlang.nif_error(:not_loaded)
 
   @spec first_time?(binary()) :: boolean()
   def first_time?(_key), do: :erlang.nif_error(:not_loaded)
@@ -263,14 +266,14 @@ defmodule GpuMat.Native do
   @spec channel_close(tag(), reference(), boolean()) :: answer(nil)
   def channel_close(_tag, _hub, _crashed?), do: :erlang.nif_error(:not_loaded)
 
-  @spec channel_subscribe(tag(), reference(), tuple(), reference() | nil, place()) ::
+  @spec channel_subscribe(tag(), reference(), map(), reference() | nil, place()) ::
           answer(pos_integer())
   def channel_subscribe(_tag, _hub, _wanted, _mailbox, _place), do: :erlang.nif_error(:not_loaded)
 
   @spec channel_unsubscribe(term(), reference(), pos_integer()) :: answer(nil)
   def channel_unsubscribe(_tag, _hub, _subscriber), do: :erlang.nif_error(:not_loaded)
 
-  @spec channel_info(reference()) :: result(tuple())
+  @spec channel_info(reference()) :: result(map())
   def channel_info(_hub), do: :erlang.nif_error(:not_loaded)
 
   @spec channel_explain(term(), reference(), pos_integer()) :: answer(String.t() | nil)
@@ -303,22 +306,18 @@ defmodule GpuMat.Native do
   @spec alive?(pid()) :: boolean()
   def alive?(_pid), do: :erlang.nif_error(:not_loaded)
 
-  @spec jpeg_decode(tag(), [{binary(), mat() | nil}], tuple(), stream()) ::
-          answer([result({{made(), layout()} | nil, String.t() | nil})])
-  def jpeg_decode(_tag, _inputs, _options, _stream), do: :erlang.nif_error(:not_loaded)
+  @spec picture_decode(tag(), [{binary(), mat() | nil}], map(), stream()) ::
+          answer([result({{made(), layout()} | nil, why_on_cpu :: String.t() | nil})])
+  def picture_decode(_tag, _inputs, _options, _stream), do: :erlang.nif_error(:not_loaded)
 
-  @spec jpeg_encode(tag(), mat(), tuple(), stream()) :: answer({binary(), String.t() | nil})
+  @spec picture_info(tag(), binary(), boolean()) :: answer(map())
+  def picture_info(_tag, _file, _only_jpeg?), do: :erlang.nif_error(:not_loaded)
+
+  @spec jpeg_encode(tag(), mat(), map(), stream()) :: answer({binary(), String.t() | nil})
   def jpeg_encode(_tag, _mat, _options, _stream), do: :erlang.nif_error(:not_loaded)
 
-  @spec jpeg_info(tag(), binary()) :: answer(tuple())
-  def jpeg_info(_tag, _jpeg), do: :erlang.nif_error(:not_loaded)
-
-  @spec jpeg_counts() :: [non_neg_integer()]
+  @spec jpeg_counts() :: %{atom() => non_neg_integer()}
   def jpeg_counts, do: :erlang.nif_error(:not_loaded)
-
-  @spec picture_decode(tag(), [{binary(), mat() | nil}], tuple(), stream()) ::
-          answer([result({made(), layout()} | nil)])
-  def picture_decode(_tag, _inputs, _options, _stream), do: :erlang.nif_error(:not_loaded)
 
   @spec preprocess(
           tag(),
@@ -330,8 +329,9 @@ defmodule GpuMat.Native do
         ) :: answer(nil)
   def preprocess(_tag, _sources, _dst, _recipe, _yuv, _stream), do: :erlang.nif_error(:not_loaded)
 
-  @spec draw_boxes(tag(), mat(), binary(), {[byte()], pos_integer()}, stream()) :: answer(nil)
-  def draw_boxes(_tag, _picture, _boxes, _pen, _stream), do: :erlang.nif_error(:not_loaded)
+  @spec draw_boxes(tag(), mat(), binary(), [byte()], pos_integer(), stream()) :: answer(nil)
+  def draw_boxes(_tag, _picture, _boxes, _color, _thickness, _stream),
+    do: :erlang.nif_error(:not_loaded)
 
   @spec convert(tag(), mat(), mat(), {float(), float()}, stream()) :: answer(nil)
   def convert(_tag, _src, _dst, _scale_shift, _stream), do: :erlang.nif_error(:not_loaded)
@@ -342,7 +342,7 @@ defmodule GpuMat.Native do
   @spec transform(tag(), mat(), mat(), [float()], stream()) :: answer(nil)
   def transform(_tag, _src, _dst, _matrix, _stream), do: :erlang.nif_error(:not_loaded)
 
-  @spec kernel_compile(tag(), {binary(), binary(), [binary()]}, GpuMat.device()) ::
+  @spec kernel_compile(tag(), map(), GpuMat.device()) ::
           answer({reference(), [{char(), pos_integer()}]})
   def kernel_compile(_tag, _texts, _device), do: :erlang.nif_error(:not_loaded)
 
@@ -350,7 +350,7 @@ defmodule GpuMat.Native do
           tag(),
           reference(),
           [binary() | {GpuMat.access(), mat()}],
-          tuple(),
+          map(),
           stream()
         ) :: answer(nil)
   def kernel_launch(_tag, _kernel, _arguments, _grid, _stream), do: :erlang.nif_error(:not_loaded)

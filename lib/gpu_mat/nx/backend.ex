@@ -9,8 +9,8 @@ defmodule GpuMat.Nx.Backend do
   #     later     %Nx.Pointer{}           tensor
 
   alias GpuMat.Args.{BarePointer, Options, Type}
-  alias GpuMat.Native.Call
   alias GpuMat.Nx.Exla
+  alias GpuMat.Runtime.Result
 
   @type t :: {module(), keyword()}
   @typep tensor :: GpuMat.Nx.tensor()
@@ -26,7 +26,7 @@ defmodule GpuMat.Nx.Backend do
   def check_nx do
     if Code.ensure_loaded?(Nx),
       do: :ok,
-      else: Call.error(:no_nx, "Nx is not available: add :nx to your application's deps")
+      else: Result.error(:no_nx, "Nx is not available: add :nx to your application's deps")
   end
 
   @spec option!(keyword()) :: t()
@@ -116,7 +116,7 @@ defmodule GpuMat.Nx.Backend do
   def confines?(_backend), do: false
 
   @doc "A tensor on the memory of a `pointer/3`."
-  @spec wrap(t(), GpuMat.Nx.pointer(), GpuMat.type(), GpuMat.shape()) :: Call.result(tensor())
+  @spec wrap(t(), GpuMat.Nx.pointer(), GpuMat.type(), GpuMat.shape()) :: Result.t(tensor())
   def wrap({module, options}, pointer, type, shape) do
     options =
       for {key, value} <- options,
@@ -161,7 +161,7 @@ defmodule GpuMat.Nx.Backend do
   def no_pointers(module, type, cause) do
     said = if is_exception(cause), do: " (#{Exception.message(cause)})"
 
-    Call.error(
+    Result.error(
       :not_exportable,
       "#{inspect(module)} has no pointers to #{inspect(type)} data on this device#{said}: " <>
         "allow a copy"
@@ -188,7 +188,7 @@ defmodule GpuMat.Nx.Backend do
   @spec check_access(tensor(), GpuMat.access() | nil) :: GpuMat.status()
   def check_access(tensor, access) do
     if access == :write and in_binary?(tensor) do
-      Call.error(
+      Result.error(
         :read_only,
         "EXLA may keep a host tensor in the Erlang binary that it was made from, which must " <>
           "not change: write to a copy, and make a new tensor with to_tensor/2"

@@ -6,7 +6,7 @@ defmodule GpuMat.Nx.Exla do
   #
   # EXLA has pointers only on the clients that are named `:host` and `:cuda`.
 
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @doc "The back end's options for a mat on `device`, and whether they share that memory."
   @spec place(keyword(), GpuMat.device()) :: {keyword(), boolean()}
@@ -30,7 +30,7 @@ defmodule GpuMat.Nx.Exla do
     name = client(options)
 
     if platform(name) == :cuda and gpus() < 1 do
-      Call.error(
+      Result.error(
         :no_cuda,
         "EXLA's client #{inspect(name)} needs CUDA, and this EXLA has no CUDA device: " <>
           "pass client: :host, or build EXLA with an XLA_TARGET for CUDA"

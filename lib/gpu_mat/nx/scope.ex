@@ -5,13 +5,13 @@ defmodule GpuMat.Nx.Scope do
   import GpuMat.Nx.Backend, only: [nx: 2]
   alias GpuMat.Args.{BarePointer, Layout, Options}
   alias GpuMat.Memory.{Buffer, Loan}
-  alias GpuMat.Native.Call
   alias GpuMat.Nx.{Backend, Tensor}
+  alias GpuMat.Runtime.Result
 
   # Why memory cannot be shared in place.
   @obstacles [:not_exportable, :not_contiguous, :wrong_device]
 
-  @spec with_tensor(term(), keyword(), (GpuMat.Nx.tensor() -> result)) :: Call.result(result)
+  @spec with_tensor(term(), keyword(), (GpuMat.Nx.tensor() -> result)) :: Result.t(result)
         when result: var
   def with_tensor(mat, opts, fun) do
     Options.check!(opts, [:backend, :names, :copy, :stream])
@@ -74,8 +74,8 @@ defmodule GpuMat.Nx.Scope do
 
     if Backend.address(flat) in range do
       Backend.check_not_donated!(flat)
-      view = Call.unwrap!(Tensor.from_tensor(flat, copy: :never))
-      copy = Call.unwrap!(Buffer.using(view, &Tensor.to_tensor(&1, backend: backend)))
+      view = Result.unwrap!(Tensor.from_tensor(flat, copy: :never))
+      copy = Result.unwrap!(Buffer.using(view, &Tensor.to_tensor(&1, backend: backend)))
       %{tensor | data: copy.data}
     else
       Backend.await_transfer(flat, backend)

@@ -6,12 +6,13 @@ defmodule GpuMat.Nx.Tensor do
   import GpuMat.Nx.Backend, only: [nx: 2]
   alias GpuMat.Args.{Device, Layout, Options, Type}
   alias GpuMat.Memory.{Buffer, Data, Pointer, View}
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Native.Mat
   alias GpuMat.Nx.Backend
+  alias GpuMat.Runtime.Result
 
   @typep tensor :: GpuMat.Nx.tensor()
 
-  @spec from_tensor(term(), keyword()) :: Call.result(GpuMat.t())
+  @spec from_tensor(term(), keyword()) :: Result.t(GpuMat.t())
   def from_tensor(tensor, opts) do
     Options.check!(opts, [:copy, :device, :access, :into, :stream])
     mode = Options.get!(opts, :copy, :auto, {:in, [:auto, :never, :always]})
@@ -70,7 +71,7 @@ defmodule GpuMat.Nx.Tensor do
   defp locate(_address, :host), do: :host
   defp locate(address, :auto), do: Pointer.locate(address)
 
-  @spec to_tensor(term(), keyword()) :: Call.result(tensor())
+  @spec to_tensor(term(), keyword()) :: Result.t(tensor())
   def to_tensor(mat, opts) do
     Options.check!(opts, [:backend, :names, :stream])
 
@@ -106,21 +107,22 @@ defmodule GpuMat.Nx.Tensor do
   def check_dense(mat) do
     if View.contiguous?(check_not_empty!(mat)),
       do: :ok,
-      else: Call.error(:not_contiguous, "Nx needs dense data, and this mat is strided: clone it")
+      else:
+        Result.error(:not_contiguous, "Nx needs dense data, and this mat is strided: clone it")
   end
 
   @spec check_aligned(non_neg_integer(), pos_integer()) :: GpuMat.status()
   def check_aligned(address, alignment) when rem(address, alignment) == 0, do: :ok
 
   def check_aligned(_address, alignment) do
-    Call.error(
+    Result.error(
       :not_exportable,
       "Nx needs data that is aligned to #{alignment} bytes, and this view is not: clone it"
     )
   end
 
   @doc "The mat as Nx sees it."
-  @spec source(term()) :: Call.result(GpuMat.t())
+  @spec source(term()) :: Result.t(GpuMat.t())
   def source(mat) do
     with :ok <- Backend.check_nx(), {:ok, device} <- Mat.device(mat) do
       # Nx's masks are bytes of 0 and 1.
@@ -141,7 +143,7 @@ defmodule GpuMat.Nx.Tensor do
 
   @spec other_device(GpuMat.device(), term()) :: {:error, GpuMat.Error.t()}
   def other_device(device, wanted) do
-    Call.error(
+    Result.error(
       :wrong_device,
       "the data is on #{inspect(device)}, and only a copy can reach #{inspect(wanted)}"
     )

@@ -10,10 +10,9 @@ defmodule GpuMat.Python.Batch do
   alias GpuMat.{Error, Message, Native}
   alias GpuMat.Memory.Buffer
   alias GpuMat.Message.Codec
-  alias GpuMat.Python.{Contents, Errors, Job, Result, Rows, Scheduler, Settings, Wire}
+  alias GpuMat.Python.{Contents, Errors, Job, Answers, Rows, Scheduler, Settings, Wire}
   alias GpuMat.Sharing.{Share, Tree}
 
-  @mat :"Elixir.GpuMat"
   # The handles end with this process.
   @terms [ttl: :infinity, timeout: :infinity]
 
@@ -81,7 +80,7 @@ defmodule GpuMat.Python.Batch do
         else: round(batch, args, kwargs, Enum.sum(counts))
 
     whole = Contents.of(round.result)
-    {Enum.map(Result.cut(round.result, counts), &share(&1, whole, round.failed?)), round.opened}
+    {Enum.map(Answers.cut(round.result, counts), &share(&1, whole, round.failed?)), round.opened}
   end
 
   defp share(rows, whole, true = _any_failed?) do
@@ -110,9 +109,9 @@ defmodule GpuMat.Python.Batch do
     receive do
       {__MODULE__, message, generation, goal} ->
         reply = ok!(Errors.of_reply(Message.decode(message, timeout: :infinity)))
-        {result, failures} = Result.read(reply, batch.function)
+        {result, failures} = Answers.read(reply, batch.function)
         result = finish(batch, result, failures, context, rows)
-        opened = Tree.leaves(reply, @mat)
+        opened = Tree.leaves(reply, GpuMat)
         %{result: result, failed?: failures != [], opened: opened, by: generation, goal: goal}
     end
   end
@@ -140,8 +139,8 @@ defmodule GpuMat.Python.Batch do
 
   defp encode(args, kwargs) do
     term = Wire.arguments(args, kwargs)
-    mats = Tree.leaves(term, @mat)
-    sent = Tree.replace(term, @mat, Enum.map(mats, &sendable/1))
+    mats = Tree.leaves(term, GpuMat)
+    sent = Tree.replace(term, GpuMat, Enum.map(mats, &sendable/1))
 
     case Codec.encode(sent, @terms, []) do
       {:ok, message, _handles} -> message
@@ -190,7 +189,7 @@ defmodule GpuMat.Python.Batch do
   end
 
   defp checked(result, rows, maker) do
-    with {:error, error} <- Result.check(result, rows, maker), do: fail(error)
+    with {:error, error} <- Answers.check(result, rows, maker), do: fail(error)
     result
   end
 
@@ -200,7 +199,7 @@ defmodule GpuMat.Python.Batch do
     run = fn {args, rows} -> round(batch, [args], kwargs, rows) end
     rounds = Enum.map(parts, run)
     rounds = of_one_model(rounds, List.last(rounds).goal, parts, run)
-    result = ok!(Result.join(Enum.map(rounds, & &1.result), batch.function))
+    result = ok!(Answers.join(Enum.map(rounds, & &1.result), batch.function))
     %{result: result, failed?: false, opened: Enum.flat_map(rounds, & &1.opened)}
   end
 

@@ -3,9 +3,8 @@ defmodule GpuMat.Python.Client do
   # Chooses the pool for a call or a stream, and tries again where that is allowed.
 
   alias GpuMat.Error
-  alias GpuMat.Native.Call
   alias GpuMat.Python.{Directory, Errors, Remote, Request, Session}
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.Distribution
 
   # How many ms pass between two looks at pools of which none has a worker.
@@ -13,7 +12,7 @@ defmodule GpuMat.Python.Client do
   # How long another node has to say whether its pool is ready.
   @probe 500
 
-  @spec call(Request.t()) :: Call.result(term())
+  @spec call(Request.t()) :: Result.t(term())
   def call(request), do: attempt(Request.start(request))
 
   defp attempt(%{retries: retries} = request) do
@@ -37,7 +36,7 @@ defmodule GpuMat.Python.Client do
   end
 
   defp emit(:done, session), do: {:halt, {:done, session}}
-  defp emit(outcome, session), do: {[Call.unwrap!(result(outcome))], {:next, session}}
+  defp emit(outcome, session), do: {[Result.unwrap!(result(outcome))], {:next, session}}
 
   defp result({:refused, _why, error}), do: {:error, error}
   defp result({:lost, error}), do: {:error, error}

@@ -5,6 +5,7 @@ defmodule GpuMat.Python.Command do
   alias GpuMat.Native
   alias GpuMat.Native.Call
   alias GpuMat.Python.{Generation, Settings}
+  alias GpuMat.Runtime.Result
 
   # Each descendant of a launcher inherits this variable, whose value names that launcher.
   @marker "GPU_MAT_WORKER"
@@ -14,7 +15,7 @@ defmodule GpuMat.Python.Command do
   @spec marker() :: String.t()
   def marker, do: Base.encode16(:crypto.strong_rand_bytes(8))
 
-  @spec open(Generation.t(), GpuMat.device(), String.t()) :: Call.result(port())
+  @spec open(Generation.t(), GpuMat.device(), String.t()) :: Result.t(port())
   def open(%{launch: %{python: [python | args], cd: cd} = launch} = generation, device, marker) do
     launcher = Application.app_dir(:gpu_mat, "priv/python/launch.py")
 
@@ -33,7 +34,7 @@ defmodule GpuMat.Python.Command do
     end
   rescue
     error in [ErlangError, SystemLimitError] ->
-      Call.error(
+      Result.error(
         :system,
         "cannot start #{hd(generation.launch.python)}: #{Exception.message(error)}"
       )
@@ -69,7 +70,7 @@ defmodule GpuMat.Python.Command do
         else: :binary.bin_to_list(text)
       )
 
-  defp check(ok, message), do: if(ok, do: :ok, else: Call.error(:unavailable, message))
+  defp check(ok, message), do: if(ok, do: :ok, else: Result.error(:unavailable, message))
 
   defp check_script({"script", path}) do
     advice = "in a release, use Application.app_dir/2 for a file in priv"

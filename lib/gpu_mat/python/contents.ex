@@ -2,7 +2,6 @@ defmodule GpuMat.Python.Contents do
   @moduledoc false
   # What a term holds, from one walk through it, and a way to send a large one between processes.
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.Args.Layout
   alias GpuMat.Native.Mat
 
@@ -36,7 +35,7 @@ defmodule GpuMat.Python.Contents do
   defp walk([head | tail], later, values, bytes, found),
     do: walk(head, [tail | later], values + 1, bytes, found)
 
-  defp walk(mat_struct() = mat, later, values, bytes, found) do
+  defp walk(%GpuMat{} = mat, later, values, bytes, found) do
     %{type: type, shape: shape} = Mat.well_formed!(mat)
     next(later, values, bytes + Layout.bytes(type, shape), %{found | mats: [mat | found.mats]})
   end
@@ -71,6 +70,6 @@ defmodule GpuMat.Python.Contents do
 
   def unpack({:external, binary, mats}) do
     term = :erlang.binary_to_term(binary)
-    GpuMat.Sharing.Tree.replace(term, :"Elixir.GpuMat", mats)
+    GpuMat.Sharing.Tree.replace(term, GpuMat, mats)
   end
 end

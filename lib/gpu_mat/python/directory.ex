@@ -3,9 +3,8 @@ defmodule GpuMat.Python.Directory do
   # Where callers find pools: a registry of this node's, with what a caller must know of each, and
   # the `:pg` groups behind `{:distributed, name}`.
 
-  alias GpuMat.Native.Call
   alias GpuMat.Python.{Errors, Scheduler, Settings}
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.Address
 
   @typedoc """
@@ -132,20 +131,20 @@ defmodule GpuMat.Python.Directory do
   end
 
   @doc "The entry of a pool on this node."
-  @spec lookup(pid()) :: Call.result(entry())
+  @spec lookup(pid()) :: Result.t(entry())
   def lookup(pool) do
     # `Registry.lookup/2` asks whether the pool is alive, which costs a busy pool a signal.
     case Registry.values(__MODULE__, pool, pool) do
       [entry] -> {:ok, entry}
-      [] -> Call.error(:unreachable, "#{inspect(pool)} is no pool, or has stopped")
+      [] -> Result.error(:unreachable, "#{inspect(pool)} is no pool, or has stopped")
     end
   end
 
   @doc "The pools that a name stands for: those on this node, on this machine, and then the others."
-  @spec find(term(), Deadline.t()) :: Call.result([pid(), ...])
+  @spec find(term(), Deadline.t()) :: Result.t([pid(), ...])
   def find({:distributed, name}, _deadline) do
     case :pg.get_members(@scope, name) do
-      [] -> Call.error(:unreachable, "no connected node has a pool named #{inspect(name)}")
+      [] -> Result.error(:unreachable, "no connected node has a pool named #{inspect(name)}")
       [pool] -> {:ok, [pool]}
       pools -> {:ok, Enum.sort_by(pools, &{distance(node(&1)), :rand.uniform()})}
     end

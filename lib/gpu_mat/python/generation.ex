@@ -6,8 +6,8 @@ defmodule GpuMat.Python.Generation do
   alias GpuMat.Error
   alias GpuMat.Memory.Buffer
   alias GpuMat.Message.Codec
-  alias GpuMat.Native.Call
   alias GpuMat.Python.Settings
+  alias GpuMat.Runtime.Result
 
   @typedoc "The path and the text of each of the user's modules that a worker has read, by name."
   @type sources :: %{String.t() => {binary(), binary()}}
@@ -24,7 +24,7 @@ defmodule GpuMat.Python.Generation do
   defstruct @enforce_keys ++ [sources: %{}]
 
   @doc "The generation has references of its own to the mats of `init`, until `release/1`."
-  @spec new(non_neg_integer(), Settings.launch()) :: Call.result(t())
+  @spec new(non_neg_integer(), Settings.launch()) :: Result.t(t())
   def new(number, launch) do
     with :ok <- Settings.check_size(launch), {:ok, init} <- Buffer.retain_all(launch.init) do
       loaded = if is_function(init), do: :unloaded, else: {:ok, init}

@@ -7,8 +7,23 @@ defmodule GpuMat.Python.Pool do
   use GenServer
   alias GpuMat.Error
   alias GpuMat.Memory.Buffer
-  alias GpuMat.Python.{Actions, Batch, Directory, Errors, Events, Generation, Queue, Restart}
-  alias GpuMat.Python.{Roster, Scheduler, Settings, Slots, Wire}
+
+  alias GpuMat.Python.{
+    Actions,
+    Batch,
+    Directory,
+    Errors,
+    Events,
+    Generation,
+    Queue,
+    Restart,
+    Roster,
+    Scheduler,
+    Settings,
+    Slots,
+    Wire
+  }
+
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.Distribution
 

@@ -14,9 +14,8 @@ defmodule GpuMat.Python.Remote do
   alias GpuMat.Args.Device
   alias GpuMat.Memory.Buffer
   alias GpuMat.Python.{Errors, Request, Session}
-  alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Copying, OpenAll, Share, Tree}
-  alias GpuMat.Store.Parcel
+  alias GpuMat.Runtime.{Deadline, Result}
+  alias GpuMat.Sharing.{Copying, OpenAll, Parcel, Share}
 
   @type t :: %__MODULE__{pool: pid(), relay: pid()}
   @typedoc "After `:lost`, nobody knows whether the script has seen the call."
@@ -180,7 +179,7 @@ defmodule GpuMat.Python.Remote do
     {numbered, mats} = Parcel.split(term)
 
     with :unmappable <- offer(peer, numbered, mats),
-         {:ok, clones} <- Tree.map_ok(mats, &Buffer.clone(&1, [])) do
+         {:ok, clones} <- Result.map(mats, &Buffer.clone(&1, [])) do
       tap(offer(peer, numbered, clones), fn _ -> Buffer.release_all(clones, []) end)
     end
   end

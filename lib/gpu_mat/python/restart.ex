@@ -9,8 +9,9 @@ defmodule GpuMat.Python.Restart do
 
   alias GpuMat.Native
   alias GpuMat.Memory.{Buffer, Collector}
-  alias GpuMat.Native.{Call, Mark}
+  alias GpuMat.Native.Mark
   alias GpuMat.Python.{Generation, Settings}
+  alias GpuMat.Runtime.Result
   alias GpuMat.Sharing.Tree
 
   @typedoc "The mark gets the supervisor collected when memory is short."
@@ -19,7 +20,6 @@ defmodule GpuMat.Python.Restart do
   @enforce_keys [:cell, :has_init?, :mark]
   defstruct @enforce_keys
 
-  @mat :"Elixir.GpuMat"
   # How many ms a supervisor is given to drop the specification of a pool that it has stopped.
   @dropping 200
 
@@ -27,7 +27,7 @@ defmodule GpuMat.Python.Restart do
   @spec add(keyword()) :: keyword()
   def add(opts) do
     # If a mat is released already, the start will say so.
-    with [_ | _] <- Tree.leaves(opts[:init], @mat),
+    with [_ | _] <- Tree.leaves(opts[:init], GpuMat),
          {:ok, init} <- Buffer.retain_all(opts[:init]) do
       [restart: new(Settings.changes!(init: init))] ++ Keyword.delete(opts, :init)
     else
@@ -52,7 +52,7 @@ defmodule GpuMat.Python.Restart do
     }
 
   @doc "The generation that a pool with these options starts with."
-  @spec generation(t() | nil, Settings.launch()) :: Call.result(Generation.t())
+  @spec generation(t() | nil, Settings.launch()) :: Result.t(Generation.t())
   def generation(restart, launch) do
     case restart && Native.cell_get(restart.cell) do
       {changes, script} ->
@@ -63,7 +63,7 @@ defmodule GpuMat.Python.Restart do
                 with({^source, sources} <- script, do: %{it | sources: sources}, else: (_ -> it))}
 
       nil when restart != nil and restart.has_init? ->
-        Call.error(
+        Result.error(
           :wrong_node,
           "the mats of this pool's :init are on the node that made its child specification"
         )
@@ -86,7 +86,7 @@ defmodule GpuMat.Python.Restart do
         {Map.merge(changes, new), {launch.source, generation.sources}}
       )
 
-      Tree.leaves(Map.take(changes, changed), @mat)
+      Tree.leaves(Map.take(changes, changed), GpuMat)
     else
       _ -> []
     end
@@ -99,7 +99,7 @@ defmodule GpuMat.Python.Restart do
       Native.cell_swap(restart.cell, {changes, nil})
 
       # An idle supervisor would never collect a specification that it has dropped.
-      if Tree.leaves(changes, @mat) != [],
+      if Tree.leaves(changes, GpuMat) != [],
         do: :timer.apply_after(@dropping, Collector, :collect, [:infinity])
     end
 

@@ -5,22 +5,19 @@ defmodule GpuMat.Python.Rows do
   # Mats and lists have rows. Maps, structs and tuples are looked into. Anything else is a plain
   # value, as is a mat without axes and `{:for_all, value}`. Plain values are never joined or cut.
 
-  import GpuMat.Native.MatStruct
   alias GpuMat.Memory.Join
-  alias GpuMat.Native.Call
-  alias GpuMat.Sharing.Tree
+  alias GpuMat.Runtime.Result
 
   @typedoc "The keys and indices that lead to a value, the last one first."
   @type path :: [term()]
   @typedoc "What must be equal in terms that are joined."
   @type form :: term()
 
-  @mat :"Elixir.GpuMat"
-
-  defguardp has_rows(mat) when is_struct(mat, @mat) and tuple_size(mat.shape) > 0
+  defguardp has_rows(mat) when is_struct(mat, GpuMat) and tuple_size(mat.shape) > 0
 
   defguardp is_container(term)
-            when is_map(term) and not is_struct(term, @mat) and not is_struct(term, GpuMat.Handle)
+            when is_map(term) and not is_struct(term, GpuMat) and
+                   not is_struct(term, GpuMat.Handle)
 
   @doc """
   A term's form, and its leaves in order, each with its path: `{:rows, count, mat_or_list}` or
@@ -32,7 +29,7 @@ defmodule GpuMat.Python.Rows do
     {form, :lists.reverse(leaves)}
   end
 
-  defp describe(mat_struct(shape: shape) = mat, path, leaves) when has_rows(mat) do
+  defp describe(%GpuMat{shape: shape} = mat, path, leaves) when has_rows(mat) do
     form = {:mat, mat.type, Tuple.delete_at(shape, 0), mat.device}
     {form, [{path, {:rows, elem(shape, 0), mat}} | leaves]}
   end
@@ -70,7 +67,7 @@ defmodule GpuMat.Python.Rows do
         {:ok, count!(Enum.uniq(for {_path, {:rows, count, _}} <- leaves, do: count)), form}
 
       {path, {:rows, _count, [{key, _} | _]}} ->
-        Call.error(
+        Result.error(
           :not_rows,
           "args#{steps(path)} is a keyword list, which a batch would join with those of other " <>
             "calls. Pass options in the call's kwargs:, such as kwargs: [#{key}: value]"
@@ -102,7 +99,7 @@ defmodule GpuMat.Python.Rows do
     do: path |> Enum.reverse() |> Enum.map_join(&"[#{inspect(&1, printable_limit: 40)}]")
 
   @doc "Joins terms of one form. Mats are copied into new ones, and plain values come from the first."
-  @spec join([term(), ...]) :: Call.result(term())
+  @spec join([term(), ...]) :: Result.t(term())
   def join([mat | _] = mats) when has_rows(mat), do: Join.concatenate(mats, [])
   def join([list | _] = lists) when is_list(list), do: {:ok, :lists.append(lists)}
   def join([{tag, _} = value | _]) when tag in [:for_all, :bytes], do: {:ok, value}
@@ -110,7 +107,7 @@ defmodule GpuMat.Python.Rows do
   def join([tuple | _] = tuples) when is_tuple(tuple) do
     column = fn index -> join(Enum.map(tuples, &elem(&1, index))) end
     indices = Enum.to_list(0..(tuple_size(tuple) - 1)//1)
-    with {:ok, joined} <- Tree.map_ok(indices, column), do: {:ok, List.to_tuple(joined)}
+    with {:ok, joined} <- Result.map(indices, column), do: {:ok, List.to_tuple(joined)}
   end
 
   def join([map | _] = maps) when is_container(map) do
@@ -118,7 +115,7 @@ defmodule GpuMat.Python.Rows do
       with {:ok, it} <- join(Enum.map(maps, &Map.fetch!(&1, key))), do: {:ok, {key, it}}
     end
 
-    with {:ok, pairs} <- Tree.map_ok(:maps.keys(map), column), do: {:ok, :maps.from_list(pairs)}
+    with {:ok, pairs} <- Result.map(:maps.keys(map), column), do: {:ok, :maps.from_list(pairs)}
   end
 
   def join([value | _]), do: {:ok, value}

@@ -4,7 +4,7 @@ defmodule GpuMat.Python.Settings do
 
   alias GpuMat.Args.{Device, Options}
   alias GpuMat.Message.Codec
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @type batch :: %{
           size: pos_integer(),
@@ -80,7 +80,7 @@ defmodule GpuMat.Python.Settings do
   @spec check_size(launch()) :: GpuMat.status()
   def check_size(%{workers: workers, spares: spares}) when workers + spares > @most_workers,
     do:
-      Call.error(
+      Result.error(
         :limit,
         "expected at most #{@most_workers} workers and spares, got: #{workers + spares}"
       )

@@ -5,14 +5,13 @@ defmodule GpuMat.Python.Submission do
 
   alias GpuMat.{Error, Native}
   alias GpuMat.Args.Layout
-  alias GpuMat.Memory.{Buffer, Pressure}
+  alias GpuMat.Memory.{Buffer, Debt}
   alias GpuMat.Message.Codec
   alias GpuMat.Native.Mat
   alias GpuMat.Python.{Call, Contents, Directory, Request, Rows, Wire}
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.{Share, Tree}
 
-  @mat :"Elixir.GpuMat"
   # A group's key of more bytes than this is replaced by its digest.
   @longest_key 512
 
@@ -66,7 +65,7 @@ defmodule GpuMat.Python.Submission do
         call = %{
           call
           | kind: :batch,
-            args: Contents.pack(Tree.replace(term, @mat, frozen), contents.values, frozen),
+            args: Contents.pack(Tree.replace(term, GpuMat, frozen), contents.values, frozen),
             frozen: frozen,
             bytes: contents.bytes,
             group: group || make_ref(),
@@ -88,7 +87,7 @@ defmodule GpuMat.Python.Submission do
         fun.(term, contents)
 
       _ ->
-        with {:ok, mats} <- Tree.map_ok(Tree.leaves(term, Nx.Tensor), &GpuMat.Nx.from_tensor/1) do
+        with {:ok, mats} <- Result.map(Tree.leaves(term, Nx.Tensor), &GpuMat.Nx.from_tensor/1) do
           result = with_mats(Tree.replace(term, Nx.Tensor, mats), fun)
           tap(result, fn _ -> Buffer.release_all(mats, []) end)
         end
@@ -119,12 +118,12 @@ defmodule GpuMat.Python.Submission do
   @spec receive_rows(Contents.packed()) :: term()
   def receive_rows(packed) do
     rows = Contents.unpack(packed)
-    Tree.replace(rows, @mat, Enum.map(Tree.leaves(rows, @mat), &adopt/1))
+    Tree.replace(rows, GpuMat, Enum.map(Tree.leaves(rows, GpuMat), &adopt/1))
   end
 
   defp adopt(mat) do
-    Pressure.collect_if_due()
-    Pressure.acquired(Layout.bytes(mat.type, mat.shape))
+    Debt.collect_if_due()
+    Debt.add(Layout.bytes(mat.type, mat.shape))
 
     with {:ok, native} <- Mat.to_native(mat),
          true <- Native.keeps_much_more(native),

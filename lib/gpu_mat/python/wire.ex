@@ -16,7 +16,7 @@ defmodule GpuMat.Python.Wire do
   #
   # The body of c, b, l and s is the patience in ms (32 bits; 0 for no limit), the length of the
   # function's name (32 bits), the name, and a message: the arguments, or `{arguments, kwargs}`. A
-  # batch's result is a tuple, which `GpuMat.Python.Result` reads.
+  # batch's result is a tuple, which `GpuMat.Python.Answers` reads.
   #
   # `e` has an exception's class and its text. `f` does too, and says that CUDA is broken in the worker.
   # After an `f`, or an `e` from the setup, the worker only waits to be killed or sent a `q`. `u` has the

@@ -8,7 +8,7 @@ defmodule GpuMat.Safetensors.Loader do
   alias GpuMat.Diagnostics.Events
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.Call
-  alias GpuMat.Sharing.Tree
+  alias GpuMat.Runtime.Result
 
   # A step ends with a progress event, and the load stops there if its caller has exited. Each step
   # also starts and joins threads, so it is sized to take about this long.
@@ -16,7 +16,7 @@ defmodule GpuMat.Safetensors.Loader do
   @least_step 64 * 1024 * 1024
 
   @spec load({reference(), list()}, binary(), GpuMat.device(), keyword()) ::
-          Call.result(%{String.t() => GpuMat.t()})
+          Result.t(%{String.t() => GpuMat.t()})
   def load({loading, packs}, path, device, opts) do
     sizes = Enum.map(packs, &elem(&1, 0))
 
@@ -42,7 +42,7 @@ defmodule GpuMat.Safetensors.Loader do
     end
   end
 
-  defp close(loading), do: Call.done(Call.run(&Native.close_weights(&1, loading)))
+  defp close(loading), do: Result.done(Call.run(&Native.close_weights(&1, loading)))
 
   defp allocate([], _device, _opts, buffers), do: {:ok, Enum.reverse(buffers)}
 
@@ -60,7 +60,7 @@ defmodule GpuMat.Safetensors.Loader do
 
   defp read(loading, [{%{shape: {bytes}, ref: ref}, index} | _] = buffers, first, step, progress) do
     last = min(first + step, bytes)
-    nif = &Native.read_weights(&1, loading, {index, first, last}, ref)
+    nif = &Native.read_weights(&1, loading, %{pack: index, from: first, to: last}, ref)
 
     with {microseconds, {:ok, nil}} <- :timer.tc(fn -> Call.run(nif) end) do
       step = max(div((last - first) * @step_microseconds, microseconds + 1), @least_step)
@@ -82,6 +82,6 @@ defmodule GpuMat.Safetensors.Loader do
           do: {name, %{buffer | type: type, shape: shape, strides: strides, offset: offset}}
 
     retain = fn {name, view} -> with {:ok, mat} <- Buffer.retain(view), do: {:ok, {name, mat}} end
-    with {:ok, tensors} <- Tree.map_ok(views, retain), do: {:ok, Map.new(tensors)}
+    with {:ok, tensors} <- Result.map(views, retain), do: {:ok, Map.new(tensors)}
   end
 end

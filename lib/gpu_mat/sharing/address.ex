@@ -3,8 +3,7 @@ defmodule GpuMat.Sharing.Address do
   # Finds the process behind any name that `GenServer` accepts, within a deadline.
 
   alias GpuMat.Args.Options
-  alias GpuMat.Native.Call
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.Distribution
 
   @doc "The deadline that the option `:timeout` sets for a call to another process."
@@ -22,14 +21,14 @@ defmodule GpuMat.Sharing.Address do
   @doc """
   The pid of a name. If the name's node does not answer in time, the error's reason is `silence`.
   """
-  @spec whereis(term(), Deadline.t(), atom()) :: Call.result(pid())
+  @spec whereis(term(), Deadline.t(), atom()) :: Result.t(pid())
   def whereis(pid, _deadline, _silence) when is_pid(pid), do: {:ok, pid}
 
   def whereis(dest, deadline, silence) do
     case lookup(dest, deadline) do
       pid when is_pid(pid) -> {:ok, pid}
-      :timeout -> Call.error(silence, "the node of #{inspect(dest)} did not answer in time")
-      _ -> Call.error(:unreachable, "no process can be reached as #{inspect(dest)}")
+      :timeout -> Result.error(silence, "the node of #{inspect(dest)} did not answer in time")
+      _ -> Result.error(:unreachable, "no process can be reached as #{inspect(dest)}")
     end
   end
 

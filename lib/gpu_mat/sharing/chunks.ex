@@ -26,10 +26,7 @@ defmodule GpuMat.Sharing.Chunks do
 
   def split(last, first), do: [{:chunk, first, last}]
 
-  @doc """
-  Joins a chunk with those after it that are in the mailbox, and gives their acknowledgement. The
-  first release sends chunks that are larger than a batch, so it only ever gets `:ack`.
-  """
+  @doc "Joins a chunk with those after it that are in the mailbox, and gives their acknowledgement."
   @spec gather(non_neg_integer(), binary()) :: {binary(), :ack | {:ack, pos_integer()}}
   def gather(first, chunk) do
     case following(first + byte_size(chunk), first + @batch) do

@@ -7,7 +7,7 @@ defmodule GpuMat.Sharing.CopySender do
   alias GpuMat.Diagnostics.Report
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.{Chunks, InPlace, Offer}
 
   @retry_patience 1_000
@@ -52,8 +52,8 @@ defmodule GpuMat.Sharing.CopySender do
     send(receiver, :end)
 
     receive do
-      :commit -> Call.done(Call.wrap(Native.confirm(ref)))
-      {:DOWN, _, _, _, :noconnection} -> Call.done(Call.wrap(Native.confirm(ref)))
+      :commit -> Result.done(Call.wrap(Native.confirm(ref)))
+      {:DOWN, _, _, _, :noconnection} -> Result.done(Call.wrap(Native.confirm(ref)))
       {:DOWN, _, _, _, _} -> :ok
     end
   end

@@ -5,9 +5,9 @@ defmodule GpuMat.Sharing.InPlace do
   # `:unreachable`; `GpuMat.Sharing.Remote` is for that case.
 
   alias GpuMat.Native
-  alias GpuMat.Memory.Pressure
+  alias GpuMat.Memory.{Debt, Pressure}
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.{Config, Deadline}
+  alias GpuMat.Runtime.{Config, Deadline, Result}
   alias GpuMat.Sharing.Offer
 
   @doc """
@@ -18,12 +18,8 @@ defmodule GpuMat.Sharing.InPlace do
   """
   @spec claim(term(), tuple() | nil) :: {:ok, GpuMat.t()} | nil
   def claim(token, expected) do
-    Pressure.collect_if_due()
-
-    with {made, layout, bytes} <- Native.claim(token, expected) do
-      Pressure.acquired(bytes)
-      {:ok, Mat.from_native(made, layout)}
-    end
+    Debt.collect_if_due()
+    with {made, layout} <- Native.claim(token, expected), do: {:ok, Mat.from_native(made, layout)}
   end
 
   @doc """
@@ -32,17 +28,17 @@ defmodule GpuMat.Sharing.InPlace do
   A provisional open is for making a copy. It is used up only by `GpuMat.Native.confirm/1`; if the
   mat is released before that, the handle can be opened again.
   """
-  @spec open(Offer.t(), timeout(), boolean()) :: Call.result(GpuMat.t())
+  @spec open(Offer.t(), timeout(), boolean()) :: Result.t(GpuMat.t())
   def open(offer, timeout, provisional?) do
     deadline = Deadline.new(timeout)
     nif = &Native.open(&1, offer.token, {Deadline.ms(deadline), provisional?}, Config.place())
 
-    with {:ok, made} <- Pressure.acquire(offer.bytes, nif, deadline),
+    with {:ok, made} <- Pressure.run(nif, deadline),
          do: {:ok, Mat.from_native(made, offer.layout)}
   end
 
   @spec revoke(binary(), Deadline.t()) :: GpuMat.status()
   def revoke(token, deadline \\ Deadline.new(Deadline.default_timeout())) do
-    Call.done(Call.run(&Native.revoke_handle(&1, token, Deadline.ms(deadline), Config.place())))
+    Result.done(Call.run(&Native.revoke_handle(&1, token, Deadline.ms(deadline), Config.place())))
   end
 end

@@ -6,6 +6,7 @@ defmodule GpuMat.Sharing.Offer do
   alias GpuMat.{Handle, Native}
   alias GpuMat.Args.{Layout, Options}
   alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
 
   @type t :: %{
           token: binary(),
@@ -17,7 +18,7 @@ defmodule GpuMat.Sharing.Offer do
         }
 
   @doc "Reads a handle, and checks that its visible fields still agree with its token."
-  @spec read(term()) :: Call.result(t())
+  @spec read(term()) :: Result.t(t())
   def read(%Handle{type: type, shape: shape, access: access, token: token}) do
     case is_binary(token) && read_token(token) do
       {:ok, %{layout: {^type, ^shape, _, _}, access: ^access}} = ok ->
@@ -27,7 +28,7 @@ defmodule GpuMat.Sharing.Offer do
         error
 
       _ ->
-        Call.error(
+        Result.error(
           :invalid_handle,
           "the handle's fields were edited: open it as it came, and take a view of the mat"
         )
@@ -36,19 +37,9 @@ defmodule GpuMat.Sharing.Offer do
 
   def read(other), do: Options.malformed!("a %GpuMat.Handle{}", other)
 
-  @spec read_token(binary()) :: Call.result(t())
+  @spec read_token(binary()) :: Result.t(t())
   def read_token(token) do
-    with {:ok, {{type, shape, _, _} = layout, access, moved?, owner}} <-
-           Call.wrap(Native.describe_handle(token)) do
-      {:ok,
-       %{
-         token: token,
-         layout: layout,
-         bytes: Layout.bytes(type, shape),
-         access: access,
-         moved?: moved?,
-         owner: owner
-       }}
-    end
+    with {:ok, %{layout: {type, shape, _, _}} = said} <- Call.wrap(Native.describe_handle(token)),
+         do: {:ok, Map.merge(said, %{token: token, bytes: Layout.bytes(type, shape)})}
   end
 end

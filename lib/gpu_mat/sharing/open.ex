@@ -13,8 +13,8 @@ defmodule GpuMat.Sharing.Open do
   alias GpuMat.Diagnostics.Events
   alias GpuMat.Memory.{Buffer, Data}
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Copying, InPlace, Offer, Remote}
+  alias GpuMat.Runtime.Result
+  alias GpuMat.Sharing.{Copying, InPlace, Offer}
 
   @doc "Checks `open`'s options, and gives the copy mode."
   @spec check!(keyword()) :: :auto | :never | :always
@@ -26,7 +26,7 @@ defmodule GpuMat.Sharing.Open do
     Options.get!(opts, :copy, :auto, {:in, [:auto, :never, :always]})
   end
 
-  @spec open(term(), keyword()) :: Call.result(GpuMat.t())
+  @spec open(term(), keyword()) :: Result.t(GpuMat.t())
   def open(handle, opts) do
     {mode, into?} = if opts == [], do: {:auto, false}, else: {check!(opts), opts[:into] != nil}
 
@@ -40,7 +40,7 @@ defmodule GpuMat.Sharing.Open do
   end
 
   @doc "Opens a handle's bytes, for a caller that has checked the options."
-  @spec open_token(binary(), keyword()) :: Call.result(GpuMat.t())
+  @spec open_token(binary(), keyword()) :: Result.t(GpuMat.t())
   def open_token(token, opts) do
     unclaimed = fn ->
       with {:ok, offer} <- Offer.read_token(token),
@@ -68,7 +68,7 @@ defmodule GpuMat.Sharing.Open do
          :ok <- Data.check_writable(into),
          {:error, why} <-
            clone(offer, Keyword.take(opts, [:into, :stream]), Copying.timeout(opts, 0)),
-         {:ok, copy} <- fall_back(offer, why, [device: :host] ++ opts) do
+         {:ok, copy} <- fetch(offer, why, :auto, [device: :host] ++ opts) do
       Buffer.using(copy, &Buffer.clone(&1, Keyword.take(opts, [:into, :stream])))
     end
   end
@@ -76,43 +76,23 @@ defmodule GpuMat.Sharing.Open do
   defp open(offer, :never, opts), do: InPlace.open(offer, Copying.timeout(opts, 0), false)
 
   defp open(offer, :auto, opts) do
-    with {:error, why} <- open(offer, :never, opts), do: fall_back(offer, why, opts)
+    with {:error, why} <- open(offer, :never, opts), do: fetch(offer, why, :auto, opts)
   end
 
   defp open(offer, :always, opts) do
-    with :ok <-
-           Copying.check(offer, Copying.asked_for()),
-         {:ok, device} <- Copying.device(offer, opts) do
-      deadline = Deadline.new(Copying.timeout(opts, offer.bytes))
-
-      case Remote.copy(offer, device, deadline) do
-        # Distribution cannot copy from this node itself, nor from an owner that is not a node, such
-        # as a Python process. Open in place instead, and clone.
-        {:error, %{reason: :unreachable}} ->
-          with {:ok, copy} <-
-                 clone(
-                   offer,
-                   [device: device] ++ Keyword.take(opts, [:stream]),
-                   Deadline.left(deadline)
-                 ),
-               do: {:ok, %{copy | origin: :copied}}
-
-        result ->
-          result
-      end
-    end
+    # Distribution cannot copy from this node itself, nor from an owner that is not a node, such as a
+    # Python process. Those are opened in place instead, and cloned.
+    with {:error, %{reason: :unreachable}} <- fetch(offer, Copying.asked_for(), :always, opts),
+         {:ok, device} <- Copying.device(offer, opts),
+         placement = [device: device] ++ Keyword.take(opts, [:stream]),
+         {:ok, copy} <- clone(offer, placement, Copying.timeout(opts, offer.bytes)),
+         do: {:ok, %{copy | origin: :copied}}
   end
 
-  defp fall_back(offer, why, opts) do
-    start = System.monotonic_time()
-
-    with :ok <- if(Copying.unmappable?(why), do: Copying.check(offer, why), else: {:error, why}),
-         {:ok, device} <- Copying.device(offer, opts) do
-      case Remote.copy(offer, device, Deadline.new(Copying.timeout(opts, offer.bytes))) do
-        {:ok, _} = ok -> tap(ok, fn _ -> Copying.report(offer, why, start) end)
-        {:error, error} -> {:error, Copying.explain(error, why)}
-      end
-    end
+  defp fetch(offer, why, mode, opts) do
+    with :ok <- Copying.check(offer, why),
+         {:ok, [copy]} <- Copying.fetch([{offer, why}], mode, opts),
+         do: {:ok, copy}
   end
 
   # The open is provisional, so that a clone that fails does not use it up.
@@ -126,7 +106,7 @@ defmodule GpuMat.Sharing.Open do
     end
   end
 
-  @spec with_open(term(), keyword(), (GpuMat.t() -> result)) :: Call.result(result)
+  @spec with_open(term(), keyword(), (GpuMat.t() -> result)) :: Result.t(result)
         when result: var
   def with_open(handle, opts, fun) do
     Options.function!(fun)

@@ -7,23 +7,22 @@ defmodule GpuMat.Sharing.OpenAll do
   # owner by owner, and the rest are copied over distribution.
 
   alias GpuMat.{Handle, Native}
-  alias GpuMat.Args.Layout
   alias GpuMat.Diagnostics.Events
   alias GpuMat.Memory.{Buffer, Pressure}
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.{Config, Deadline}
-  alias GpuMat.Sharing.{Copying, InPlace, Offer, Open, Remote, Tree}
+  alias GpuMat.Runtime.{Config, Deadline, Result}
+  alias GpuMat.Sharing.{Copying, InPlace, Offer, Open, Tree}
 
   @typedoc "A handle's bytes, and the `{type, shape, access}` that they must have, if any."
   @type wanted :: {binary(), tuple() | nil}
 
-  @spec open_all(term(), keyword()) :: Call.result(term())
+  @spec open_all(term(), keyword()) :: Result.t(term())
   def open_all(term, opts) do
     wanted = for it <- Tree.leaves(term, Handle), do: {it.token, {it.type, it.shape, it.access}}
     with {:ok, mats} <- open(wanted, opts), do: {:ok, Tree.replace(term, Handle, mats)}
   end
 
-  @spec open([wanted()], keyword()) :: Call.result([GpuMat.t()])
+  @spec open([wanted()], keyword()) :: Result.t([GpuMat.t()])
   def open(wanted, opts) do
     mode = if opts == [], do: :auto, else: check!(opts)
 
@@ -64,32 +63,28 @@ defmodule GpuMat.Sharing.OpenAll do
   defp in_place(wanted, opts) do
     deadline = Deadline.new(Copying.timeout(opts, 0))
     nif = &Native.open_all(&1, Call.list(wanted), Deadline.ms(deadline), Config.place())
-    Pressure.collect_if_due()
 
-    with {:ok, opened} <- Pressure.run(nif, deadline) do
-      {:ok,
-       for {made, {type, shape, _, _} = layout} <- opened do
-         Pressure.acquired(Layout.bytes(type, shape))
-         Mat.from_native(made, layout)
-       end}
-    end
+    with {:ok, opened} <- Pressure.run(nif, deadline),
+         do: {:ok, for({made, layout} <- opened, do: Mat.from_native(made, layout))}
   end
 
-  defp confirm(mats), do: Call.done(Call.run(&Native.confirm_all(&1, refs(mats))))
+  defp confirm(mats), do: Result.done(Call.run(&Native.confirm_all(&1, refs(mats))))
 
   defp refs(mats), do: Call.list(Enum.map(mats, & &1.ref))
 
   defp open_or_copy(wanted, mode, opts) do
-    with {:ok, offers} <- Tree.map_ok(wanted, fn {token, _} -> Offer.read_token(token) end) do
+    with {:ok, offers} <- Result.map(wanted, fn {token, _} -> Offer.read_token(token) end) do
       jobs =
         for {{wanted, offer}, index} <- Enum.with_index(Enum.zip(wanted, offers)),
-            do: %{index: index, wanted: wanted, offer: offer, mat: nil, why: nil}
+            do: %{index: index, wanted: wanted, offer: offer, mat: nil, why: Copying.asked_for()}
 
       tried = jobs |> Enum.group_by(& &1.offer.owner) |> Enum.flat_map(&map(elem(&1, 1), opts))
       {mapped, unmapped} = Enum.split_with(tried, & &1.mat)
       provisional = Enum.map(mapped, & &1.mat)
+      copied = if mode == :always, do: tried, else: unmapped
 
-      with :ok <- check_copyable(if(mode == :always, do: tried, else: unmapped)),
+      with :ok <-
+             Enum.find_value(copied, :ok, &with(:ok <- Copying.check(&1.offer, &1.why), do: nil)),
            {:ok, done} <- copy(mapped, unmapped, mode, opts),
            :ok <- confirm(provisional) do
         if mode == :always, do: Buffer.release_all(provisional, [])
@@ -118,18 +113,10 @@ defmodule GpuMat.Sharing.OpenAll do
     end
   end
 
-  defp check_copyable(jobs) do
-    Enum.find_value(jobs, :ok, fn %{offer: offer, why: why} ->
-      if why == nil or Copying.unmappable?(why),
-        do: with(:ok <- Copying.check(offer, why || Copying.asked_for()), do: nil),
-        else: {:error, why}
-    end)
-  end
-
   # The copies over distribution come last, because they use their opens up when they succeed.
   defp copy(mapped, unmapped, mode, opts) do
     with {:ok, mapped} <- if(mode == :always, do: clone(mapped, opts, []), else: {:ok, mapped}) do
-      case fetch(unmapped, mode, opts) do
+      case Copying.fetch(Enum.map(unmapped, &{&1.offer, &1.why}), mode, opts) do
         {:ok, copies} ->
           {:ok, mapped ++ Enum.zip_with(unmapped, copies, &%{&1 | mat: &2})}
 
@@ -149,25 +136,6 @@ defmodule GpuMat.Sharing.OpenAll do
       clone(jobs, opts, [%{job | mat: %{copy | origin: :copied}} | done])
     else
       error -> tap(error, fn _ -> Buffer.release_all(Enum.map(done, & &1.mat), []) end)
-    end
-  end
-
-  defp fetch([], _mode, _opts), do: {:ok, []}
-
-  defp fetch(jobs, mode, opts) do
-    start = System.monotonic_time()
-    bytes = jobs |> Enum.map(& &1.offer.bytes) |> Enum.sum()
-    place = &with({:ok, device} <- Copying.device(&1.offer, opts), do: {:ok, {&1.offer, device}})
-
-    with {:ok, placed} <- Tree.map_ok(jobs, place) do
-      case Remote.copy_all(placed, Deadline.new(Copying.timeout(opts, bytes))) do
-        {:ok, copies} ->
-          if mode == :auto, do: Enum.each(jobs, &Copying.report(&1.offer, &1.why, start))
-          {:ok, copies}
-
-        {:error, error} ->
-          {:error, Copying.explain(error, hd(jobs).why)}
-      end
     end
   end
 end

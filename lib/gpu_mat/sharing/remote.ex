@@ -6,7 +6,7 @@ defmodule GpuMat.Sharing.Remote do
   alias GpuMat.{Native, Transfer}
   alias GpuMat.Memory.Buffer
   alias GpuMat.Native.Call
-  alias GpuMat.Runtime.Deadline
+  alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.{Chunks, Distribution, Offer}
 
   @commit_timeout 2_500
@@ -15,21 +15,16 @@ defmodule GpuMat.Sharing.Remote do
   @committed 1
   @abandoned 2
 
-  # Senders are started while fewer bytes than this may be on their way. Each counts for at most
-  # the window of the first release, and for at least so much that no more than 1,024 run at once.
+  # Senders are started while fewer bytes than this may be on their way. Each counts for its size,
+  # within two bounds: two large copies can run together, and at most 1,024 small ones.
   @in_flight 32 * 1024 * 1024
-  @sender_window 16 * 1024 * 1024
+  @most_cost 16 * 1024 * 1024
   @least_cost div(@in_flight, 1024)
-
-  @doc "Copies the offered view into a new mat on `device`."
-  @spec copy(Offer.t(), GpuMat.device(), Deadline.t()) :: Call.result(GpuMat.t())
-  def copy(offer, device, deadline),
-    do: with({:ok, [mat]} <- copy_all([{offer, device}], deadline), do: {:ok, mat})
 
   # The receiver returns its result as its exit reason, which Dialyzer takes for a fault.
   @dialyzer {:nowarn_function, copy_all: 2}
-  @doc "Like `copy/3` for many handles at once. No open is used up unless all have been copied."
-  @spec copy_all([{Offer.t(), GpuMat.device()}], Deadline.t()) :: Call.result([GpuMat.t()])
+  @doc "Copies each offered view into a new mat on its device. No open is used up unless all have been copied."
+  @spec copy_all([{Offer.t(), GpuMat.device()}], Deadline.t()) :: Result.t([GpuMat.t()])
   def copy_all(placed, deadline) do
     with {:ok, copies} <- allocate(placed, []) do
       job = %{caller: self(), state: :atomics.new(1, [])}
@@ -51,7 +46,7 @@ defmodule GpuMat.Sharing.Remote do
   defp allocate([{%{layout: {type, shape, _, _}} = offer, device} | placed], copies) do
     with {:ok, node} <- owner_node(offer),
          {:ok, mat} <- Buffer.blank(type, shape, device, offer.access) do
-      cost = offer.bytes |> min(@sender_window) |> max(@least_cost)
+      cost = offer.bytes |> min(@most_cost) |> max(@least_cost)
       allocate(placed, [%{node: node, token: offer.token, mat: mat, cost: cost} | copies])
     else
       error -> tap(error, fn _ -> Buffer.release_all(Enum.map(copies, & &1.mat), []) end)
@@ -63,7 +58,10 @@ defmodule GpuMat.Sharing.Remote do
          name not in ["nonode@nohost", "#{node()}"],
        do: {:ok, String.to_atom(name)},
        else:
-         Call.error(:unreachable, "distribution does not connect #{node()} to the owner, #{name}")
+         Result.error(
+           :unreachable,
+           "distribution does not connect #{node()} to the owner, #{name}"
+         )
   end
 
   defp outcome({pid, ref}, job, deadline) do
@@ -72,7 +70,7 @@ defmodule GpuMat.Sharing.Remote do
         result
 
       {:DOWN, ^ref, _, _, reason} ->
-        Call.error(:system, "the copy failed: #{Exception.format_exit(reason)}")
+        Result.error(:system, "the copy failed: #{Exception.format_exit(reason)}")
     after
       Deadline.left(deadline) ->
         Process.demonitor(ref, [:flush])
@@ -168,7 +166,7 @@ defmodule GpuMat.Sharing.Remote do
         :ok
 
       {:error, reason, message} ->
-        Call.error(reason, message)
+        Result.error(reason, message)
 
       {:DOWN, _, _, _sender, reason} ->
         lost(node(sender), reason)
@@ -177,21 +175,27 @@ defmodule GpuMat.Sharing.Remote do
 
   defp lost(node, reason),
     do:
-      Call.error(:unreachable, "no copy could be had from #{node}: #{inspect(reason, limit: 4)}")
+      Result.error(
+        :unreachable,
+        "no copy could be had from #{node}: #{inspect(reason, limit: 4)}"
+      )
 
   defp timed_out,
     do:
-      Call.error(:timeout, "the copy from the buffer's owner did not end in time: raise :timeout")
+      Result.error(
+        :timeout,
+        "the copy from the buffer's owner did not end in time: raise :timeout"
+      )
 
   @doc "Asks the owner's node to revoke. Returns nil if that node cannot be reached or lacks GpuMat."
   @spec revoke(Offer.t(), Deadline.t()) :: GpuMat.status() | nil
   def revoke(%{token: token} = offer, deadline) do
     with {:ok, node} <- owner_node(offer),
          {:ok, answer} <- Distribution.rpc(node, {Transfer, :revoke, [1, token]}, deadline) do
-      with {reason, message} <- answer, do: Call.error(reason, message)
+      with {reason, message} <- answer, do: Result.error(reason, message)
     else
       :timeout ->
-        Call.error(:timeout, "the buffer's owner, #{offer.owner}, did not answer in time")
+        Result.error(:timeout, "the buffer's owner, #{offer.owner}, did not answer in time")
 
       _unreachable ->
         nil

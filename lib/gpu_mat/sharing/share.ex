@@ -2,15 +2,14 @@ defmodule GpuMat.Sharing.Share do
   @moduledoc false
   # Issues handles, revokes them, and waits until they have been opened (`drain/2`).
 
-  import GpuMat.Native.MatStruct
   import GpuMat.Native.Terms, only: [terms: 1, terms: 2]
 
   alias GpuMat.{CudaStream, Handle, Native}
   alias GpuMat.Args.{Layout, Options, Placement}
   alias GpuMat.Diagnostics.{Events, Report}
-  alias GpuMat.Memory.Pressure
+  alias GpuMat.Memory.{Debt, Pressure}
   alias GpuMat.Native.{Call, Mat}
-  alias GpuMat.Runtime.{Config, Deadline}
+  alias GpuMat.Runtime.{Config, Deadline, Result}
   alias GpuMat.Sharing.{InPlace, Offer, Remote, Tree, Watcher}
 
   @default_ttl 300_000
@@ -21,12 +20,12 @@ defmodule GpuMat.Sharing.Share do
   @spec options() :: [atom()]
   def options, do: [:access, :opens, :ttl, :watch, :move, :copy, :stream, :timeout]
 
-  @spec share(term(), keyword(), [Watcher.watch()]) :: Call.result(Handle.t())
+  @spec share(term(), keyword(), [Watcher.watch()]) :: Result.t(Handle.t())
   def share(mat, opts, watches \\ [])
 
   # The usual call. It allocates nothing and waits for no peer, so it needs neither the memory limit
   # nor a deadline. After an error the general way gives the full message.
-  def share(mat_struct(origin: :allocated) = mat, [], []) do
+  def share(%GpuMat{origin: :allocated} = mat, [], []) do
     with {:ok, native} <- Mat.to_native(mat),
          {:ok, token} <- Call.await(&Native.share(&1, native, @default_terms, Config.place())) do
       Events.shared(native, @default_terms)
@@ -49,10 +48,10 @@ defmodule GpuMat.Sharing.Share do
     end
   end
 
-  @spec share_all(term(), keyword(), [Watcher.watch()]) :: Call.result(term())
+  @spec share_all(term(), keyword(), [Watcher.watch()]) :: Result.t(term())
   def share_all(term, opts, watches \\ []) do
-    mats = Tree.leaves(term, :"Elixir.GpuMat")
-    share_then(mats, opts, watches, &Tree.replace(term, :"Elixir.GpuMat", &1))
+    mats = Tree.leaves(term, GpuMat)
+    share_then(mats, opts, watches, &Tree.replace(term, GpuMat, &1))
   end
 
   @doc """
@@ -60,12 +59,12 @@ defmodule GpuMat.Sharing.Share do
   moved mats are released, only after that. So a caller that is killed meanwhile leaves nothing.
   """
   @spec share_then([term()], keyword(), [Watcher.watch()], ([Handle.t()] -> value)) ::
-          Call.result(value)
+          Result.t(value)
         when value: var
   def share_then(mats, opts, watches, build) do
     {terms, watches, deadline} = check!(opts, watches)
 
-    with {:ok, natives} <- Tree.map_ok(mats, &Mat.to_native/1),
+    with {:ok, natives} <- Result.map(mats, &Mat.to_native/1),
          nif = &Native.share_all(&1, Call.list(natives), &2, Config.place()),
          {:ok, {uncommitted, tokens}} <- issue(nif, terms, watches, deadline),
          built = build.(Enum.zip_with(natives, tokens, &handle(&1, &2, terms))),
@@ -78,11 +77,11 @@ defmodule GpuMat.Sharing.Share do
   A read-only mat on the memory of each, which counts as a reader until it is released. Foreign memory
   is copied.
   """
-  @spec freeze_all([GpuMat.t()], Deadline.t()) :: Call.result([GpuMat.t()])
+  @spec freeze_all([GpuMat.t()], Deadline.t()) :: Result.t([GpuMat.t()])
   def freeze_all(mats, deadline) do
     terms = terms(@default_terms, copy: Placement.memory!([]))
 
-    with {:ok, natives} <- Tree.map_ok(mats, &Mat.to_native/1),
+    with {:ok, natives} <- Result.map(mats, &Mat.to_native/1),
          nif = &Native.freeze_all(&1, Call.list(natives), &2, Config.place()),
          {:ok, frozen} <- issue(nif, terms, [], deadline),
          do: {:ok, for({made, layout} <- frozen, do: Mat.from_native(made, layout))}
@@ -92,7 +91,7 @@ defmodule GpuMat.Sharing.Share do
     do: %Handle{type: type, shape: shape, access: access, token: token}
 
   defp shared({_ref, {type, shape, _, _}} = native, terms) do
-    if terms(terms, :move), do: Pressure.released(Layout.bytes(type, shape))
+    if terms(terms, :move), do: Debt.subtract(Layout.bytes(type, shape))
     Events.shared(native, terms)
   end
 
@@ -163,9 +162,9 @@ defmodule GpuMat.Sharing.Share do
     end
   end
 
-  defp revoke_until(mat_struct() = mat, deadline) do
+  defp revoke_until(%GpuMat{} = mat, deadline) do
     with {:ok, ref} <- Mat.ref(mat),
-         do: Call.done(Call.run(&Native.revoke_mat(&1, ref, Deadline.ms(deadline))))
+         do: Result.done(Call.run(&Native.revoke_mat(&1, ref, Deadline.ms(deadline))))
   end
 
   defp revoke_until(other, _deadline),
@@ -207,7 +206,8 @@ defmodule GpuMat.Sharing.Share do
     deadline = timeout |> Options.cast!(:timeout, :timeout) |> Deadline.new()
     leases? = Options.get!(opts, :leases, false, :boolean)
 
-    with {:error, error} <- Call.done(Call.run(&Native.drain(&1, leases?, Deadline.ms(deadline)))),
+    with {:error, error} <-
+           Result.done(Call.run(&Native.drain(&1, leases?, Deadline.ms(deadline)))),
          do: {:error, %{error | message: "#{error.message}; GpuMat.buffers/1 lists them"}}
   end
 end

@@ -1,6 +1,6 @@
 defmodule GpuMat.Transfer do
   @moduledoc false
-  # Protocol: the functions that other nodes call on a buffer's owner. Released versions call them
+  # Protocol: the functions that other nodes call on a buffer's owner. Other versions call them
   # by this module's name, so the name, the arguments and the messages must keep working. The first
   # argument is the protocol's version.
   #

@@ -8,7 +8,7 @@ defmodule GpuMat.Sharing.Tree do
   @typedoc "The name of the struct that is looked for."
   @type kind :: module()
 
-  @leaf_structs [:"Elixir.GpuMat", GpuMat.Handle]
+  @leaf_structs [GpuMat, GpuMat.Handle]
 
   @spec leaves(term(), kind()) :: [struct()]
   def leaves(term, kind), do: term |> collect(kind, []) |> :lists.reverse()
@@ -51,13 +51,4 @@ defmodule GpuMat.Sharing.Tree do
   end
 
   defp put(other, _kind, new), do: {other, new}
-
-  @doc "Maps with a function that gives `{:ok, value}`, and stops at anything else."
-  @spec map_ok([item], (item -> {:ok, value} | error), [value]) :: {:ok, [value]} | error
-        when item: var, value: var, error: var
-  def map_ok(items, fun, done \\ [])
-  def map_ok([], _fun, done), do: {:ok, :lists.reverse(done)}
-
-  def map_ok([item | items], fun, done),
-    do: with({:ok, value} <- fun.(item), do: map_ok(items, fun, [value | done]))
 end

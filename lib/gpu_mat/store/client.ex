@@ -7,10 +7,8 @@ defmodule GpuMat.Store.Client do
   # after a timeout, an exception or a kill.
 
   alias GpuMat.Args.Options
-  alias GpuMat.Native.Call
-  alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Address, Copying, Distribution, OpenAll}
-  alias GpuMat.Store.Parcel
+  alias GpuMat.Runtime.{Deadline, Result}
+  alias GpuMat.Sharing.{Address, Copying, Distribution, OpenAll, Parcel}
 
   @load_timeout 300_000
 
@@ -21,7 +19,7 @@ defmodule GpuMat.Store.Client do
   def put(store, key, term, opts),
     do: with_ticket(&offer(store, {:put, key}, term, &1, Copying.started(opts)))
 
-  @spec fetch(GenServer.server(), term(), keyword()) :: Call.result(term())
+  @spec fetch(GenServer.server(), term(), keyword()) :: Result.t(term())
   def fetch(store, key, opts) do
     deadline = Address.deadline!(opts)
     with_ticket(&open(call(store, {:fetch, key, &1}, deadline), deadline, opts))
@@ -94,8 +92,8 @@ defmodule GpuMat.Store.Client do
     with {:ok, pid} <- Address.whereis(store, deadline, :timeout) do
       case Distribution.call(pid, request, Deadline.at_least(deadline)) do
         {:ok, reply} -> reply
-        :unreachable -> Call.error(:unreachable, "the store #{inspect(store)} is not running")
-        :timeout -> Call.error(:timeout, "the store #{inspect(store)} #{late(request)}")
+        :unreachable -> Result.error(:unreachable, "the store #{inspect(store)} is not running")
+        :timeout -> Result.error(:timeout, "the store #{inspect(store)} #{late(request)}")
       end
     end
   end

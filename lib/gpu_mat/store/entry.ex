@@ -9,9 +9,8 @@ defmodule GpuMat.Store.Entry do
   alias GpuMat.Native
   alias GpuMat.Args.{Layout, Placement}
   alias GpuMat.Memory.{Buffer, Data}
-  alias GpuMat.Runtime.Deadline
-  alias GpuMat.Sharing.{Distribution, OpenAll, Tree}
-  alias GpuMat.Store.Parcel
+  alias GpuMat.Runtime.{Deadline, Result}
+  alias GpuMat.Sharing.{Distribution, OpenAll, Parcel}
 
   @alignment 256
 
@@ -67,7 +66,7 @@ defmodule GpuMat.Store.Entry do
     foreign = Enum.filter(mats, &Native.has_remote_owner(&1.ref))
 
     with {:ok, copies} <-
-           foreign |> Enum.group_by(& &1.device) |> Enum.to_list() |> Tree.map_ok(&pack/1),
+           foreign |> Enum.group_by(& &1.device) |> Enum.to_list() |> Result.map(&pack/1),
          :ok <- Buffer.release_all(foreign, []) do
       copies = copies |> Enum.concat() |> Map.new()
       {:ok, Enum.map(mats, &Map.get(copies, &1.ref, &1))}
@@ -81,7 +80,7 @@ defmodule GpuMat.Store.Entry do
 
     with {:ok, buffer} <-
            Placement.preferring_vmm([device: device], &Buffer.new(:u8, {bytes}, &1)) do
-      Tree.map_ok(Enum.zip(mats, offsets), fn {%{type: type, shape: shape} = mat, offset} ->
+      Result.map(Enum.zip(mats, offsets), fn {%{type: type, shape: shape} = mat, offset} ->
         {strides, _bytes} = Layout.arrange!(type, shape, nil)
         copy = %{buffer | type: type, shape: shape, strides: strides, offset: offset}
         with :ok <- Data.copy(mat, copy, []), do: {:ok, {mat.ref, copy}}

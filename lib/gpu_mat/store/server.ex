@@ -7,7 +7,7 @@ defmodule GpuMat.Store.Server do
   # explains their tickets.
 
   use GenServer
-  alias GpuMat.Native.Call
+  alias GpuMat.Runtime.Result
   alias GpuMat.Sharing.Distribution
   alias GpuMat.Store.Entry
 
@@ -44,7 +44,7 @@ defmodule GpuMat.Store.Server do
       reply(
         state,
         from,
-        Call.error(:not_found, "the store has no entry #{inspect(key, limit: 12)}")
+        Result.error(:not_found, "the store has no entry #{inspect(key, limit: 12)}")
       )
 
   defp request({:fetch_or_wait, key, ticket}, from, state) do
@@ -76,7 +76,7 @@ defmodule GpuMat.Store.Server do
       reply(
         state,
         from,
-        Call.error(:unsupported, "this process is a store, and does not know the request")
+        Result.error(:unsupported, "this process is a store, and does not know the request")
       )
 
   @impl true
@@ -103,7 +103,7 @@ defmodule GpuMat.Store.Server do
   defp failure({:shutdown, {:error, _} = error}), do: error
 
   defp failure(reason),
-    do: Call.error(:system, "the put failed: #{Exception.format_exit(reason)}")
+    do: Result.error(:system, "the put failed: #{Exception.format_exit(reason)}")
 
   defp install(state, %{verb: :put, key: key, from: from}, entry),
     do: retire(put_in(state.entries[key], entry), state.entries[key], from)

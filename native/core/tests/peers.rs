@@ -107,7 +107,7 @@ fn garbage_and_half_messages_end_that_connection_and_no_other() {
     let _silent = Stranger::connect(&handle);
 
     for packet in [&b"GET / HTTP/1.1"[..], &open_request(&handle)[..20], &[0xff; 5000], &[]] {
-        let stranger = Stranger::greet(&handle, 1);
+        let stranger = Stranger::greet(&handle, 3);
         stranger.send(packet);
         assert_eq!(stranger.hear(), "");
     }
@@ -124,7 +124,7 @@ fn garbage_and_half_messages_end_that_connection_and_no_other() {
 fn a_wrong_secret_or_digest_gets_nothing() {
     let owner = start();
     let handle = share(owner, &upload(owner)).unwrap();
-    let stranger = Stranger::greet(&handle, 1);
+    let stranger = Stranger::greet(&handle, 3);
     for (field, at) in [("id", 12), ("secret", 20), ("digest", 36)] {
         let mut request = open_request(&handle);
         request[at] ^= 1;
@@ -141,7 +141,7 @@ fn a_wrong_secret_or_digest_gets_nothing() {
 fn one_peer_cannot_release_the_lease_of_another() {
     let owner = start();
     let handle = share(owner, &upload(owner)).unwrap();
-    let (first, second) = (Stranger::greet(&handle, 1), Stranger::greet(&handle, 1));
+    let (first, second) = (Stranger::greet(&handle, 3), Stranger::greet(&handle, 3));
     first.send(&open_request(&handle));
     first.hear();
     second.send(&[&[4, 0, 0, 0][..], &[9; 8]].concat());
@@ -151,19 +151,36 @@ fn one_peer_cannot_release_the_lease_of_another() {
 }
 
 #[test]
-fn an_unknown_protocol_version_is_told_so() {
+fn a_holder_of_another_protocol_version_is_told_which_side_to_upgrade() {
     let owner = start();
     let handle = share(owner, &upload(owner)).unwrap();
-    let stranger = Stranger::greet(&handle, 200);
-    assert!(stranger.hear().contains("not 200"));
-    assert_eq!(stranger.hear(), "");
+    for (version, side) in [(1, "this side"), (2, "this side"), (200, "the owner")] {
+        let stranger = Stranger::greet(&handle, version);
+        assert!(stranger.hear().contains(&format!("not {version}: upgrade GpuMat on {side}")));
+        assert_eq!(stranger.hear(), "");
+    }
+}
+
+#[test]
+fn a_handle_of_protocol_1_is_read_and_its_owner_is_refused_if_it_still_runs() {
+    let (owner, holder) = (start(), start());
+    let mut bytes = share(owner, &upload(owner)).unwrap().bytes().to_vec();
+    let mut edit = |at: usize, byte: fn(u8) -> u8| {
+        bytes[at] = byte(bytes[at]);
+        let (signed, digest) = bytes.split_last_chunk_mut().unwrap();
+        *digest = siphasher::sip::SipHasher13::new().hash(signed).to_le_bytes();
+        open(holder, &Handle::parse(&bytes).unwrap()).err().unwrap()
+    };
+    let old = edit(22, |_protocol| 1);
+    assert!(old.reason == Reason::Unsupported && old.message.contains("older GpuMat"));
+    assert_eq!(edit(6, |owner| !owner).reason, Reason::OwnerDown);
 }
 
 #[test]
 fn a_peer_that_never_reads_holds_up_nobody() {
     let (owner, holder) = (start(), start());
     let handle = share(owner, &upload(owner)).unwrap();
-    let deaf = Stranger::greet(&handle, 1);
+    let deaf = Stranger::greet(&handle, 3);
     (0..5000).for_each(|_| deaf.send(&[&[9, 0, 0, 0][..], &[1; 8]].concat()));
     assert_content(holder, &open(holder, &handle).unwrap());
 }
@@ -185,7 +202,7 @@ fn each_limit_refuses_and_recovers() {
         .for_each(|mat| first.release(&mat.reference, None, Wait::Yes).unwrap().wait().unwrap());
     assert_content(first, &open(first, &handle).unwrap());
 
-    let occupant = Stranger::greet(&handle, 1);
+    let occupant = Stranger::greet(&handle, 3);
     assert!(open(second, &handle).err().unwrap().message.contains("serves 2 processes"));
     drop(occupant);
     let deadline = Instant::now() + Duration::from_secs(10);
@@ -198,7 +215,7 @@ fn three_hundred_peers_hold_one_buffer_at_once() {
     let owner = start();
     let mat = upload(owner);
     let handle = share(owner, &mat).unwrap();
-    let peers: Vec<_> = (0..300).map(|_| Stranger::greet(&handle, 1)).collect();
+    let peers: Vec<_> = (0..300).map(|_| Stranger::greet(&handle, 3)).collect();
     peers.iter().for_each(|peer| peer.send(&open_request(&handle)));
     peers.iter().for_each(|peer| assert!(!peer.hear().is_empty()));
     assert_eq!(owner.stats().leases, 300);

@@ -1,10 +1,12 @@
 //! Work on the contents of mats: decoding, resizing, conversion, point clouds and users' own kernels.
 //!
 //! The core knows nothing of this crate, which reaches memory through `Node::compute`. Everything
-//! except users' kernels also runs on the host. `jpeg` builds on `ops`, and both build on `nvidia`.
+//! except users' kernels also runs on the host. `decode` builds on `jpeg`, `formats` and `ops`, and
+//! those on `nvidia`.
 
 mod checks;
 mod cores;
+pub mod decode;
 mod exif;
 pub mod formats;
 pub mod jpeg;
@@ -19,3 +21,4 @@ pub use ops::draw::draw_boxes;
 pub use ops::join::concatenate;
 pub use ops::kernel::{Argument, Kernel};
 pub use ops::resize::{Filter, Format, Matrix, Place, Recipe, Yuv, preprocess};
+pub use picture::{Encoding, Mode};

@@ -4,6 +4,9 @@ use gpu_mat_core::Result;
 
 use crate::scratch;
 
+/// A file's bytes, wherever they are kept.
+pub type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
+
 /// The channels of a picture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]

@@ -9,7 +9,9 @@ use gpu_mat_core::{
     Subscribe, Tag, WORKERS, Wait,
 };
 use parking_lot::{Mutex, RwLock};
-use rustler::{Binary, Encoder, Env, LocalPid, Monitor, OwnedEnv, Resource, ResourceArc, Term};
+use rustler::{
+    Binary, Encoder, Env, LocalPid, Monitor, NifMap, OwnedEnv, Resource, ResourceArc, Term,
+};
 
 use crate::call::{Caller, checked, later, later_from, now, promised, soon, tell};
 use crate::handles::{Place, Token};
@@ -204,15 +206,24 @@ fn publish<'a>(
     }
 }
 
+#[derive(NifMap)]
+struct Joining {
+    name: String,
+    is_latest: bool,
+    max_held: u32,
+    watch: Tag,
+}
+
 /// Adds a subscriber, and gives its number. Without a mailbox, another node will attach to it.
 #[rustler::nif]
 fn channel_subscribe<'a>(
     tag: Term<'a>,
     channel: ResourceArc<Channel>,
-    (name, is_latest, max_held, watch): (String, bool, u32, Tag),
+    joining: Joining,
     mailbox: Option<ResourceArc<Mailbox>>,
     place: Place<'a>,
 ) -> Term<'a> {
+    let Joining { name, is_latest, max_held, watch } = joining;
     let (site, sink) = (Site::from(place), mailbox.map(|it| it.sink()));
     let mode = if is_latest { Mode::Latest } else { Mode::Every };
     soon(tag, move |wait| {
@@ -228,11 +239,16 @@ fn channel_unsubscribe(tag: Term<'_>, channel: ResourceArc<Channel>, subscriber:
     promised(tag, channel.hub.unsubscribe(subscriber))
 }
 
-/// `{capacity, free, subscribers, seq}`
 #[rustler::nif]
 fn channel_info(env: Env<'_>, channel: ResourceArc<Channel>) -> Term<'_> {
     let info = channel.hub.info();
-    now(env, || Ok(Plain((info.capacity, info.free, info.subscribers, info.seq))))
+    let fields = [
+        ("capacity", info.capacity.encode(env)),
+        ("free", info.free.encode(env)),
+        ("subscribers", info.subscribers.encode(env)),
+        ("seq", info.seq.encode(env)),
+    ];
+    now(env, || Ok(Plain(terms::map(env, &fields))))
 }
 
 /// Who holds the frames, or nil if that is not why the subscriber gets none.

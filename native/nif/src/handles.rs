@@ -83,13 +83,13 @@ impl IntoTerm for Token {
 /// `{layout, access, moved, owner_name}`
 impl IntoTerm for Handle {
     fn into_term(self, env: Env<'_>) -> Term<'_> {
-        (
-            self.layout().into_term(env),
-            self.access().into_term(env),
-            self.moved(),
-            self.owner_name(),
-        )
-            .encode(env)
+        let fields = [
+            ("layout", self.layout().into_term(env)),
+            ("access", self.access().into_term(env)),
+            ("moved?", self.moved().encode(env)),
+            ("owner", self.owner_name().encode(env)),
+        ];
+        terms::map(env, &fields)
     }
 }
 
@@ -139,7 +139,7 @@ fn open<'a>(
     })
 }
 
-/// `{made, layout, bytes}` if the handle opens at once and is as `expected`, which is nil or
+/// `{made, layout}` if the handle opens at once and is as `expected`, which is nil or
 /// `{type, shape, access}`. Otherwise nil.
 #[rustler::nif]
 fn claim<'a>(env: Env<'a>, token: Term<'a>, expected: Term<'a>) -> Term<'a> {
@@ -149,8 +149,7 @@ fn claim<'a>(env: Env<'a>, token: Term<'a>, expected: Term<'a>) -> Term<'a> {
             return None;
         }
         let reference = node().open_now(&handle, false).ok()?;
-        let bytes = reference.bytes();
-        Some((reference.into_term(env), handle.layout().into_term(env), bytes))
+        Some((reference.into_term(env), handle.layout().into_term(env)))
     };
     charge(env);
     attempt().encode(env)

@@ -2,7 +2,7 @@
 
 use gpu_mat_core::{DType, Grid, Layout, Mat, Promise, Reason, Result};
 use gpu_mat_imaging::{Argument, Filter, Format, Kernel, Matrix, Place, Recipe, Yuv};
-use rustler::{Atom, Binary, Env, NifUnitEnum, Resource, ResourceArc, Term};
+use rustler::{Atom, Binary, Env, NifMap, NifUnitEnum, Resource, ResourceArc, Term};
 
 use crate::call::{Orphan, checked, later, later_from, later_with};
 use crate::lists::with_list;
@@ -118,7 +118,8 @@ fn draw_boxes<'a>(
     tag: Term<'a>,
     picture: Term<'a>,
     boxes: Term<'a>,
-    (color, thickness): (Term<'a>, u16),
+    color: Term<'a>,
+    thickness: u16,
     stream: Term<'a>,
 ) -> Term<'a> {
     checked(env, || {
@@ -184,14 +185,20 @@ fn transform<'a>(
     })
 }
 
-/// `texts` is `{source, name, options}`. Gives `{kernel, [{kind, bytes}]}`.
+#[derive(NifMap)]
+struct Program<'a> {
+    source: Binary<'a>,
+    name: Binary<'a>,
+    options: Vec<Binary<'a>>,
+}
+
+/// `texts` is a [`Program`]. Gives `{kernel, [{kind, bytes}]}`.
 #[rustler::nif]
 fn kernel_compile<'a>(env: Env<'a>, tag: Term<'a>, texts: Term<'a>, device: Term<'a>) -> Term<'a> {
     checked(env, || {
         let device = terms::device(device)?;
         Ok(later_from(tag, texts, move |texts| {
-            let (source, name, options): (Binary, Binary, Vec<Binary>) =
-                argument(texts, "binaries")?;
+            let Program { source, name, options } = argument(texts, "binaries")?;
             let options: Vec<_> = options.iter().map(|option| option.to_vec()).collect();
             let kernel = Kernel::compile(device, &source, &name, &options)?;
             let parameters: Vec<_> =
@@ -201,6 +208,13 @@ fn kernel_compile<'a>(env: Env<'a>, tag: Term<'a>, texts: Term<'a>, device: Term
     })
 }
 
+#[derive(NifMap)]
+struct Launch<'a> {
+    blocks: Term<'a>,
+    threads: Term<'a>,
+    shared_bytes: u32,
+}
+
 /// Each argument is a binary or `{access, mat}`.
 #[rustler::nif]
 fn kernel_launch<'a>(
@@ -208,9 +222,10 @@ fn kernel_launch<'a>(
     tag: Term<'a>,
     kernel: Term<'a>,
     arguments: Term<'a>,
-    (blocks, threads, shared_bytes): (Term<'a>, Term<'a>, u32),
+    launch: Launch<'a>,
     stream: Term<'a>,
 ) -> Term<'a> {
+    let Launch { blocks, threads, shared_bytes } = launch;
     checked(env, || {
         let kernel: ResourceArc<KernelResource> =
             argument(kernel, "a kernel that was compiled on this node")?;

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use gpu_mat_core::{Borrow, Foreign, Reason};
 use parking_lot::Mutex;
-use rustler::{Atom, Binary, Env, LocalPid, OwnedBinary, OwnedEnv, Term};
+use rustler::{Atom, Binary, Env, LocalPid, NifMap, OwnedBinary, OwnedEnv, Term};
 
 use crate::call::{checked, later, now, soon};
 use crate::resource::{self, MatResource};
@@ -68,16 +68,26 @@ fn locate(tag: Term<'_>, address: u64) -> Term<'_> {
     later(tag, move || gpu_mat_core::locate(address, 0))
 }
 
-/// `pointer` is an address, 64 bytes or `{:named, name}`. `keep_alive` is a list, empty if there is nothing to keep.
+#[derive(NifMap)]
+struct Borrowing<'a> {
+    device: Term<'a>,
+    access: Atom,
+    /// A list, which is empty if there is nothing to keep.
+    keep_alive: Term<'a>,
+    notify: Option<LocalPid>,
+}
+
+/// `pointer` is an address, 64 bytes or `{:named, name}`.
 #[rustler::nif]
 fn borrow<'a>(
     env: Env<'a>,
     tag: Term<'a>,
     pointer: Term<'a>,
     layout: Term<'a>,
-    (device, access, stream): (Term<'a>, Atom, Term<'a>),
-    (keep_alive, notify): (Term<'a>, Option<LocalPid>),
+    how: Borrowing<'a>,
+    stream: Term<'a>,
 ) -> Term<'a> {
+    let Borrowing { device, access, keep_alive, notify } = how;
     checked(env, || {
         let pointer = if let Ok((_, name)) = pointer.decode::<(Atom, Binary)>() {
             Foreign::Named(name.to_vec())

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpu_mat_core::{BufferInfo, DeviceInfo, Shortage, Stats};
 use parking_lot::Mutex;
-use rustler::{Binary, Encoder, Env, OwnedEnv, Term};
+use rustler::{Binary, Encoder, Env, NifMap, OwnedEnv, Term};
 
 use crate::call::{Orphan, checked, deadline, eventually, later, promised};
 use crate::resource::{self, Maker};
@@ -64,15 +64,18 @@ fn drain<'a>(env: Env<'a>, tag: Term<'a>, leases: bool, timeout_ms: Option<u64>)
     promised(tag, node().drain(leases, deadline(timeout_ms), is_alive))
 }
 
-/// Whether the call that ran out of memory should be tried again.
-#[rustler::nif]
-fn relieve(
-    tag: Term<'_>,
+/// How far a call that ran out of memory has got with its retries.
+#[derive(NifMap)]
+struct Retrying {
     of_descriptors: bool,
     round: u32,
     elapsed_ms: u64,
-    timeout_ms: Option<u64>,
-) -> Term<'_> {
+}
+
+/// Whether the call should be tried again.
+#[rustler::nif]
+fn relieve(tag: Term<'_>, retrying: Retrying, timeout_ms: Option<u64>) -> Term<'_> {
+    let Retrying { of_descriptors, round, elapsed_ms } = retrying;
     let elapsed = Duration::from_millis(elapsed_ms);
     let shortage = Shortage { of_descriptors, round, elapsed, deadline: deadline(timeout_ms) };
     eventually(tag, Orphan::Drop, move |wait| {

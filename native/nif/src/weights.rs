@@ -12,13 +12,13 @@ use std::sync::Arc;
 use gpu_mat_core::{Mat, Promise, Reason, Result, WORKERS};
 use gpu_mat_weights::{Checkpoint, Plan, Tensor};
 use parking_lot::Mutex;
-use rustler::{Binary, Encoder, Env, OwnedEnv, Resource, ResourceArc, Term};
+use rustler::{Binary, Encoder, Env, NifMap, OwnedEnv, Resource, ResourceArc, Term};
 
 use crate::call::{Orphan, checked, later};
 use crate::lists::with_list;
 use crate::resource;
 use crate::runtime::node;
-use crate::terms::{IntoTerm, argument, kind};
+use crate::terms::{IntoTerm, argument, kind, map, tuple};
 
 /// A plan and its open files, until `close_weights`.
 struct Loading(Mutex<Option<Arc<Plan>>>);
@@ -55,10 +55,12 @@ impl IntoTerm for Checkpoint {
                 Ok(dtype) => (kind(env, dtype), dtype.bits()).encode(env),
                 Err(name) => name.encode(env),
             };
-            (&tensor.name, dtype, tensor.shape()).encode(env)
+            (&tensor.name, map(env, &[("type", dtype), ("shape", tuple(env, &tensor.shape()))]))
+                .encode(env)
         };
         let tensors: Vec<_> = self.tensors.iter().map(describe).collect();
-        (tensors, Vec::from_iter(self.metadata)).encode(env)
+        let metadata = Vec::from_iter(self.metadata);
+        map(env, &[("tensors", tensors.encode(env)), ("metadata", metadata.encode(env))])
     }
 }
 
@@ -86,18 +88,26 @@ fn plan_weights<'a>(tag: Term<'a>, place: Binary<'a>, all: bool, names: Term<'a>
     })
 }
 
+/// Bytes of one of a plan's packs.
+#[derive(NifMap)]
+struct Part {
+    pack: usize,
+    from: u64,
+    to: u64,
+}
+
 #[rustler::nif]
 fn read_weights<'a>(
     tag: Term<'a>,
     loading: ResourceArc<Loading>,
-    (pack, first, end): (usize, u64, u64),
+    part: Part,
     dst: Term<'a>,
 ) -> Term<'a> {
     checked(tag.get_env(), || {
         let plan =
             loading.0.lock().clone().ok_or(Reason::Released.because("the load has ended"))?;
         let dst = resource::reference(dst)?;
-        Ok(later(tag, move || plan.read(node(), pack, &dst, first..end)))
+        Ok(later(tag, move || plan.read(node(), part.pack, &dst, part.from..part.to)))
     })
 }
 

@@ -13,8 +13,8 @@ defmodule GpuMat.Args.TypeTest do
   end
 
   test "the table has the documented types, and no other type is taken for one of them" do
-    assert Enum.split_with(Type.all(), &Type.released?/1) ==
-             {GpuMat.Test.Helpers.types(), [bool: 8, f: 8, f8_e4m3fn: 8, c: 64, c: 128]}
+    assert Type.all() ==
+             GpuMat.Test.Helpers.types() ++ [bool: 8, f: 8, f8_e4m3fn: 8, c: 64, c: 128]
 
     for type <- [{:f, 4}, {:bf, 32}, {:u, 128}, {:c, 32}] do
       assert_raise ArgumentError, ~r/a type/, fn -> Type.encode!(1, type) end

@@ -91,7 +91,7 @@ defmodule GpuMat.Doctor.ChecksTest do
     assert there =~ ~r/by copy, because .*GPU.*CUDA_VISIBLE_DEVICES/ and back =~ "in place"
   end
 
-  test "a node beside this one shares in place both ways, whatever its version" do
+  test "a node beside this one shares in place both ways, unless its GpuMat is too old" do
     b = Peer.start()
     assert {:ok, output} = doctor(b.node)
 
@@ -101,8 +101,8 @@ defmodule GpuMat.Doctor.ChecksTest do
     assert %{handles: 0, leases: 0, live_buffers: 0} = run(b, &GpuMat.stats/0)
 
     run(b, fn -> :code.del_path(:gpu_mat) && :code.delete(HandOff) && :code.purge(HandOff) end)
-    assert [{:ok, _, _}, {:note, _, text}] = HandOff.with_node(b.node)
-    assert text =~ "older GpuMat"
+    assert [{:fail, _, text}] = HandOff.with_node(b.node)
+    assert text =~ "GpuMat 0.2 or later"
   end
 
   @tag needs(:root)

@@ -40,6 +40,31 @@ defmodule GpuMat.Image.DecodeTest do
   end
 
   @tag needs(:pillow)
+  test "info gives each kind of file's format, and the size that decoding gives" do
+    python = python()
+
+    formats =
+      for kind <- names(python, "KINDS"), uniq: true do
+        file = file(python, "KINDS['#{kind}']()")
+        %{format: format, height: height, width: width} = Image.info!(file)
+        assert {kind, Image.decode!(file).shape} == {kind, {height, width, 3}}
+
+        assert Python.ask(python, "reply = Image.open(io.BytesIO(file)).format.lower()") ==
+                 "#{format}"
+
+        format
+      end
+
+    assert Enum.sort(formats -- [:jpeg]) == [:bmp, :gif, :png, :tiff, :webp]
+    jpeg = JPEG.encode!(GpuMat.new!(:u8, {3, 5, 3}))
+    assert Image.info!(jpeg) == %{format: :jpeg, height: 3, width: 5, orientation: 1}
+    assert reason(JPEG.info(elem(png({2, 2}), 0))) == :invalid_image
+
+    for bad <- ["", "%PDF-1.7", binary_part(jpeg, 0, 20)],
+        do: assert(reason(Image.info(bad)) == :invalid_image)
+  end
+
+  @tag needs(:pillow)
   test "16-bit grey is scaled where Pillow clips it" do
     python = python()
     grey = Image.decode!(file(python, "deep(1)"), mode: :gray)

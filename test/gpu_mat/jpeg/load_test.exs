@@ -46,6 +46,7 @@ defmodule GpuMat.JPEG.LoadTest do
   end
 
   @tag needs(:nvjpeg)
+  @tag :alone
   test "nvJPEG comes back after the GPU was too full to start it", %{device: device} do
     jpeg = noisy(512)
 

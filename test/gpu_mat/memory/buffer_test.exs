@@ -274,6 +274,7 @@ defmodule GpuMat.Memory.BufferTest do
       assert GpuMat.download!(GpuMat.new!(:u8, {1})) == <<0>>
     end
 
+    @tag :alone
     test "a full device is an error, and the next call works", %{device: device} do
       %{total_bytes: total} = Enum.find(GpuMat.devices(), &(&1.device == device))
       assert {:error, error} = GpuMat.new(:u8, {total - 4096}, zero: false)

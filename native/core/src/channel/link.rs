@@ -59,7 +59,7 @@ impl<T: Default + Send + 'static> Link<T> {
                 let pipe = reply.and_then(|(_, file)| {
                     Pipe::open(&file.ok_or_else(|| Error::descriptors("attaching to a channel"))?)
                 });
-                if pipe.as_ref().is_err_and(|error| error.reason != Reason::Unsupported) {
+                if pipe.is_err() {
                     connection.send(&ToOwner::Detach { link: id });
                 }
                 resolver.resolve(pipe.map(|pipe| Self::new(connection, id, pipe)));

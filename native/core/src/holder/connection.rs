@@ -15,7 +15,7 @@ use crate::ipc::socket::{STALLED, Socket};
 use crate::os::fork::Descriptor;
 use crate::os::locks::{Mutex, MutexGuard};
 use crate::os::threads::{Alarm, WORKERS};
-use crate::wire::version::{self, Version};
+use crate::wire::version;
 use crate::wire::{Answer, Identity, LeaseId, RequestId, Ticket, ToOwner};
 use crate::{Error, Handle, Promise, Reason, Result, Tag, unique_id};
 
@@ -42,7 +42,6 @@ pub(crate) struct Connection {
     pub claimant: Mutex<Claimant>,
     /// Set when a lease ends, which may leave a mapping idle.
     pub has_released: AtomicBool,
-    version: Version,
     /// Calls `time_out` when a deadline is due.
     alarm: &'static Alarm,
     state: Mutex<State>,
@@ -65,16 +64,15 @@ struct State {
 }
 
 impl Connection {
-    /// Greets the owner of `first`, in the newest version of the protocol that both speak.
+    /// Greets the owner of `first`.
     pub fn new(socket: Socket, first: &Handle, identity: Identity, alarm: &'static Alarm) -> Self {
-        let version = version::agree(first.body.protocol);
-        socket.send(&ToOwner::Hello { version, identity });
+        socket.send(&ToOwner::Hello { version: version::CURRENT, identity });
         let (claimant, has_released, state) = Default::default();
         let owner_name = first.owner_name().into();
-        Self { socket, owner_name, claimant, has_released, version, alarm, state }
+        Self { socket, owner_name, claimant, has_released, alarm, state }
     }
 
-    /// Sends a message that has no answer, and that every version has.
+    /// Sends a message that has no answer.
     pub fn send(&self, message: &ToOwner) {
         self.socket.send(message);
     }
@@ -87,7 +85,7 @@ impl Connection {
         done: impl FnOnce(Reply) + Send + 'static,
     ) {
         let mut state = self.state.lock();
-        if let Err(refusal) = self.admit(&state, &message) {
+        if let Err(refusal) = self.admit(&state) {
             return WORKERS.run(|| done(Err(refusal)));
         }
         state.pending.insert(id, (deadline, Box::new(done)));
@@ -103,7 +101,7 @@ impl Connection {
         deadline.into_iter().for_each(|deadline| self.alarm.set_for(deadline));
     }
 
-    fn admit(&self, state: &State, message: &ToOwner) -> Result<()> {
+    fn admit(&self, state: &State) -> Result<()> {
         state.failure.clone().map_or(Ok(()), Err)?;
         if state.pending.len().max(self.socket.unsent()) >= MAX_REQUESTS {
             return Err(Reason::Limit.because(format!(
@@ -111,12 +109,7 @@ impl Connection {
                  it may be stopped"
             )));
         }
-        self.check_version(message)
-    }
-
-    /// Refuses a message that the owner is too old to decode.
-    pub fn check_version(&self, message: &ToOwner) -> Result<()> {
-        version::check(message, self.version, &self.owner_name)
+        Ok(())
     }
 
     fn send_held_back(&self, state: &mut State) {

@@ -16,7 +16,7 @@ use crate::os::ids::own_pid;
 use crate::os::locks::Mutex;
 use crate::os::threads::{Alarm, REAPER, WORKERS};
 use crate::os::timers;
-use crate::wire::OwnerId;
+use crate::wire::{OwnerId, version};
 use crate::{Handle, Identity, Reason, Result, Tag};
 
 /// How many dead owners are remembered. For an older one, the refused connection tells us.
@@ -103,6 +103,8 @@ impl Holder {
         }
         let same_network = self.network == Some(handle.body.network);
         let socket = endpoint::connect(owner, same_network, site.socket_dir.as_deref())?;
+        // Checked after connecting, so that a stored handle whose owner has ended says so.
+        version::check_owner(handle.body.protocol, handle.owner_name())?;
         let identity = Identity { pid: own_pid(), name: site.name.clone() };
         let connection = Connection::new(Socket::new(socket)?, handle, identity, &self.alarm);
         let session = Arc::new(Session::new(self, owner, connection));

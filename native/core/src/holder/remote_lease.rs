@@ -54,8 +54,6 @@ impl Lease for RemoteLease {
             layout: layout.clone(),
             terms: terms.clone(),
         };
-        // First, so that a refusal leaves the lease as it was.
-        self.connection.check_version(&message(0))?;
         // A later write finds the lease suspended, and its `Resume` follows this request.
         let _no_writes = buffer.order.exclude_writers(wait)?;
         buffer.order.finish(Scope::before(terms.access), wait)?;

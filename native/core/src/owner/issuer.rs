@@ -176,7 +176,7 @@ impl Owner {
         let id = self.next_handle.fetch_add(1, Relaxed);
         Ok(Handle::new(Body {
             owner: self.id,
-            protocol: version::NEWEST,
+            protocol: version::CURRENT,
             network: self.network.unwrap_or(0),
             id,
             secret: self.secrets.of(id),

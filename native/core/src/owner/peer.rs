@@ -115,7 +115,7 @@ impl Peer {
     }
 
     fn greet(&self, version: u16, identity: Identity) -> bool {
-        if let Err(refusal) = version::accept(version) {
+        if let Err(refusal) = version::check_holder(version) {
             self.socket.send(&ToHolder::Goodbye { refusal: refusal.into() });
             return false;
         }

@@ -1,6 +1,6 @@
 //! What a channel and its ends in other processes say to each other through their pipe.
 //!
-//! The order of variants and of fields is the wire format, from version 3 of the peer protocol.
+//! The order of variants and of fields is the wire format.
 //! A record of the pipe is one of these messages, and then the bytes of any `meta`.
 
 use std::num::NonZeroU32;

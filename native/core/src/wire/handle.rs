@@ -6,10 +6,9 @@ use siphasher::sip::SipHasher13;
 
 use super::codec::{decode, encode_into};
 use super::ids::{HandleId, OwnerId, Ticket};
-use super::version;
 use crate::memory::cache::BlockId;
 use crate::memory::cuda;
-use crate::{Access, Device, Error, Layout, Memory, Reason, Result};
+use crate::{Access, DType, Device, Error, Layout, Memory, Reason, Result};
 
 const MAGIC: &[u8; 4] = b"GMAT";
 /// The newest format. Format 2 has the same fields as format 1, and more element types.
@@ -43,9 +42,13 @@ pub(crate) struct Body {
 }
 
 impl Body {
-    /// The oldest format that can say this, so that as many readers as possible can open it.
+    /// The oldest format that has its type. Readers refuse a handle that names any other.
     fn format(&self) -> u16 {
-        if version::of_dtype(self.layout.dtype()) == 1 { 1 } else { 2 }
+        use DType::*;
+        match self.layout.dtype() {
+            U8 | U16 | U32 | U64 | S8 | S16 | S32 | S64 | F16 | F32 | F64 | BF16 => 1,
+            BOOL | F8 | F8_E4M3FN | C64 | C128 => 2,
+        }
     }
 }
 

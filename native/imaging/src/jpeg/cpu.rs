@@ -12,16 +12,8 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 use super::file::File;
 use super::header::{Colour, Header, invalid};
 use super::libjpeg;
-use super::mend::mended;
 use super::verify::{Form, lossless_pixels};
 use crate::picture::{Encoding, Mode, to_rgb};
-use crate::scratch::Share;
-
-/// Gives dense rows of pixels, without applying the EXIF orientation.
-pub fn decode(file: &File, mode: Mode) -> Result<Vec<u8>> {
-    let _share = Share::wait_for(working_bytes(file.pixels(), file.header.is_progressive()))?;
-    pixels(file, mode)
-}
 
 /// The RGB pixels of a JPEG that is a part of another file, if it has this width and at most this
 /// height. The caller has a share of the working memory.
@@ -30,9 +22,7 @@ pub fn decode_part(bytes: Vec<u8>, [height, width]: [u64; 2]) -> Result<Vec<u8>>
     if header.height > height || header.width != width {
         return Err(invalid("it does not fit its place in the picture"));
     }
-    header.check(&bytes)?;
-    let bytes = mended(&bytes, &header).unwrap_or(bytes);
-    pixels(&File::new(Box::new(bytes), header), Mode::Rgb)
+    decode(&*File::new(Box::new(bytes), header)?, Mode::Rgb)
 }
 
 /// For the pixels as stored and as RGB, and for all the coefficients of a progressive file.
@@ -40,7 +30,8 @@ pub fn working_bytes(pixels: u64, is_progressive: bool) -> u64 {
     pixels * if is_progressive { 15 } else { 7 }
 }
 
-fn pixels(file: &File, mode: Mode) -> Result<Vec<u8>> {
+/// Dense rows of the picture as it is stored. The caller has a share of the working memory.
+pub fn decode(file: &File, mode: Mode) -> Result<Vec<u8>> {
     let (bytes, header) = (file.bytes(), &file.header);
     let pixels = match (with_zune(bytes, header), file.verdict()?) {
         (Some(pixels), Form::Baseline | Form::Standard) => pixels,

@@ -9,8 +9,10 @@ use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use super::header::Header;
+use super::mend::mended;
 use super::verify::{Form, verify};
 use crate::cores::cores;
+use crate::picture::Bytes;
 
 /// What is worth waking one more thread for.
 const BYTES_PER_VERIFIER: usize = 96 << 10;
@@ -30,10 +32,7 @@ struct Backlog {
     verifiers: usize,
 }
 
-/// A file's bytes, wherever they are kept.
-pub type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
-
-pub(super) struct File {
+pub struct File {
     bytes: Bytes,
     pub header: Header,
     begun: AtomicBool,
@@ -41,8 +40,11 @@ pub(super) struct File {
 }
 
 impl File {
-    pub fn new(bytes: Bytes, header: Header) -> Arc<Self> {
-        Arc::new(Self { bytes, header, begun: AtomicBool::new(false), verdict: OnceCell::new() })
+    /// Refuses what no decoder reads, and mends what can be mended.
+    pub fn new(bytes: Bytes, header: Header) -> Result<Arc<Self>> {
+        header.check((*bytes).as_ref())?;
+        let bytes = mended((*bytes).as_ref(), &header).map_or(bytes, |mended| Box::new(mended));
+        Ok(Arc::new(Self { bytes, header, begun: false.into(), verdict: OnceCell::new() }))
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -77,10 +79,10 @@ impl File {
 
 /// Threads that are counted as verifiers and have yet to start.
 #[must_use]
-pub(super) struct Verifiers(usize);
+pub struct Verifiers(usize);
 
 /// Adds files to the backlog.
-pub(super) fn verify_soon<'a>(files: impl Iterator<Item = &'a Arc<File>>) -> Verifiers {
+pub fn verify_soon<'a>(files: impl Iterator<Item = &'a Arc<File>>) -> Verifiers {
     let files: Vec<_> = files.filter(|file| !file.begun.load(Relaxed)).collect();
     let bytes: usize = files.iter().map(|file| file.bytes().len()).sum();
     // The other cores are for the decoders and the callers.

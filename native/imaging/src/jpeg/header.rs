@@ -11,7 +11,7 @@ const LOSSLESS: u8 = 0xc3;
 const COARSEST_STEP: u8 = 110;
 
 /// How many pixels share a sample of colour, across and down. Zeros for a grey picture.
-pub(super) type Subsampling = (u8, u8);
+pub(crate) type Subsampling = (u8, u8);
 
 /// What the components are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,10 +53,10 @@ pub struct Header {
 }
 
 impl Header {
-    /// Fails for anything but a JPEG, and names the format if it is another.
+    /// Fails for anything but a JPEG.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         if !bytes.starts_with(&[0xff, 0xd8]) {
-            return Err(not_a_jpeg(bytes));
+            return Err(invalid("it has no start marker"));
         }
         let (mut at, mut frame, mut segments) = (2, None, Vec::new());
         let (mut exif, mut xmp, mut jfif, mut adobe) = (None, None, false, None);
@@ -159,7 +159,7 @@ impl Header {
     }
 
     /// `None` for factors that cameras and editors do not use.
-    pub(super) fn subsampling(&self) -> Option<Subsampling> {
+    pub(crate) fn subsampling(&self) -> Option<Subsampling> {
         match *self.sampling {
             [_] => Some((0, 0)),
             [luma, blue, red] if blue == red => [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (4, 2)]
@@ -170,13 +170,13 @@ impl Header {
     }
 
     /// How many samples its components have together.
-    pub(super) fn samples(&self) -> u64 {
+    pub(crate) fn samples(&self) -> u64 {
         let each = self.sampling.iter().map(|&(across, down)| u64::from(across * down));
         self.height * self.width * each.clone().sum::<u64>() / each.max().unwrap_or(1).max(1)
     }
 
     /// Names this kind of file, if only libjpeg is sure to give libjpeg's picture for it.
-    pub(super) fn oddity(&self) -> Option<&'static str> {
+    pub(crate) fn oddity(&self) -> Option<&'static str> {
         match (self.colour, self.subsampling()) {
             _ if self.is_arithmetic() => Some("arithmetic coding"),
             _ if self.is_lossless() => Some("lossless JPEGs"),
@@ -245,26 +245,6 @@ fn list_tables(mut body: &[u8], ids: &mut Vec<u8>, mut len: impl FnMut(&[u8]) ->
         }
         body = rest;
     }
-}
-
-fn not_a_jpeg(bytes: &[u8]) -> Error {
-    let formats: [(usize, &[u8], &str); 8] = [
-        (0, b"\x89PNG", "a PNG"),
-        (0, b"GIF8", "a GIF"),
-        (8, b"WEBP", "a WebP"),
-        (0, b"BM", "a BMP"),
-        (0, b"II*\0", "a TIFF"),
-        (0, b"MM\0*", "a TIFF"),
-        (4, b"ftyp", "a HEIF, AVIF or MP4"),
-        (4, b"jP  ", "a JPEG 2000"),
-    ];
-    let found = formats
-        .iter()
-        .find(|(at, magic, _)| bytes.get(*at..).is_some_and(|rest| rest.starts_with(magic)));
-    Reason::InvalidImage.because(match found {
-        Some((_, _, name)) => format!("this is {name} file, not a JPEG"),
-        None => format!("these {} bytes are not a JPEG", bytes.len()),
-    })
 }
 
 fn truncated() -> Error {

@@ -1,5 +1,6 @@
 use super::*;
-use crate::jpeg::{Encoding, Mode, cpu};
+use crate::jpeg::cpu;
+use crate::{Encoding, Mode};
 
 fn next(seed: &mut u64) -> usize {
     *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);

@@ -1,10 +1,10 @@
-defmodule GpuMat.Test.Released.Mat do
+defmodule GpuMat.Test.Previous.Mat do
   @moduledoc false
   # What nodes and Python processes can both do, so that one test serves every pair of sides.
   # Each function works on the side's variable `mat`. A handle is its bytes.
 
   import ExUnit.Assertions
-  import GpuMat.Test.Released.Side, only: [on: 2, python: 2, python: 3]
+  import GpuMat.Test.Previous.Side, only: [on: 2, python: 2, python: 3]
   alias GpuMat.Handle
 
   @doc "Allocates `mat` on the device under test, with these bytes."

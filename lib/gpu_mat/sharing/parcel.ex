@@ -1,21 +1,20 @@
-defmodule GpuMat.Store.Parcel do
+defmodule GpuMat.Sharing.Parcel do
   @moduledoc false
   # A term on its way to or from a store: its outline, and a handle for each of its mats. In the
   # outline a mat's `ref` is its number. So handles that the user has put in the term stay as they are.
 
   alias GpuMat.Args.Layout
-  alias GpuMat.Native.{Call, Mat}
+  alias GpuMat.Native.Mat
+  alias GpuMat.Runtime.Result
   alias GpuMat.Sharing.{Share, Tree}
-
-  @mat :"Elixir.GpuMat"
 
   @type t :: {outline :: term(), [GpuMat.Handle.t()]}
 
   @spec split(term()) :: {outline :: term(), [GpuMat.t()]}
   def split(term) do
-    mats = Enum.map(Tree.leaves(term, @mat), &Mat.well_formed!/1)
+    mats = Enum.map(Tree.leaves(term, GpuMat), &Mat.well_formed!/1)
 
-    {Tree.replace(term, @mat, Enum.with_index(mats, &%{&1 | ref: &2, mark: nil, frame: nil})),
+    {Tree.replace(term, GpuMat, Enum.with_index(mats, &%{&1 | ref: &2, mark: nil, frame: nil})),
      mats}
   end
 
@@ -25,13 +24,13 @@ defmodule GpuMat.Store.Parcel do
 
     Tree.replace(
       outline,
-      @mat,
-      for(%{ref: number} <- Tree.leaves(outline, @mat), do: elem(mats, number))
+      GpuMat,
+      for(%{ref: number} <- Tree.leaves(outline, GpuMat), do: elem(mats, number))
     )
   end
 
   @doc "The handles last until the process `ticket` exits or cannot be reached."
-  @spec share(term(), [GpuMat.t()], pid(), timeout()) :: Call.result(t())
+  @spec share(term(), [GpuMat.t()], pid(), timeout()) :: Result.t(t())
   def share(outline, mats, ticket, timeout) do
     opts = [ttl: :infinity, watch: false, timeout: timeout]
 

@@ -1,6 +1,6 @@
-defmodule GpuMat.Released.ChannelTest do
-  # Channels between the current version and the released one, in both directions.
-  use GpuMat.Test.Released.Case
+defmodule GpuMat.Previous.ChannelTest do
+  # Channels between the current version and the previous one, in both directions.
+  use GpuMat.Test.Previous.Case
 
   @moduletag timeout: 180_000
 
@@ -44,35 +44,32 @@ defmodule GpuMat.Released.ChannelTest do
       Channel.publish!(Camera, GpuMat.slice(loan, [2..3, 8..15]))
     end
 
-    # The released version publishes the whole buffer, whatever the view.
-    expected =
-      if publisher.version == :released,
-        do: {{64, 64}, bytes},
-        else: {{2, 8}, binary_part(bytes, 2 * 64 + 8, 8) <> binary_part(bytes, 3 * 64 + 8, 8)}
-
+    expected = {{2, 8}, binary_part(bytes, 2 * 64 + 8, 8) <> binary_part(bytes, 3 * 64 + 8, 8)}
     {%{shape: shape}, nil} = on(subscriber, {mat, _} = Channel.recv!(subscription))
     assert {shape, Mat.download(subscriber)} == expected
   end
 
-  @tag needs([:released, :python])
-  test "Python publishes to a released node, whose own channels have no address", %{
-    sides: sides
-  } do
-    {current, released} = {sides[{:current, :node}], sides[{:released, :node}]}
-    channel = start_channel(current)
-    on(released, subscription = Channel.subscribe!(channel))
+  both_ways "Python publishes to a node's channel", publisher: :python, owner: :node do
+    channel = start_channel(owner)
+    on(owner, subscription = Channel.subscribe!(channel))
 
-    python(sides[{:current, :python}], """
+    python(publisher, """
     with gpu_mat.Channel('#{GpuMat.Channel.address!(channel)}') as channel:
         channel.publish(channel.loan()[:2], {'pts': 40})
     """)
 
-    assert {%{shape: {2, 64}}, %{"pts" => 40}} = on(released, Channel.recv!(subscription))
-    old = start_channel(released)
-    assert reason(GpuMat.Channel.address(old)) == :unsupported
-    subscription = GpuMat.Channel.subscribe!(old)
-    assert reason(GpuMat.Channel.recv(subscription, 10)) == :timeout
-    assert GpuMat.Channel.info!(old).subscribers == 1
+    assert {%{shape: {2, 64}}, %{"pts" => 40}} = on(owner, Channel.recv!(subscription))
+  end
+
+  both_ways "frames of handle format 2 are relayed",
+    publisher: :node,
+    subscriber: :node,
+    needs: :root do
+    subscriber = Side.another(subscriber, Peer.as_stranger())
+    {:ok, masks} = on(publisher, Channel.start_link(name: Camera, type: :bool, shape: {2}))
+    on(subscriber, subscription = Channel.subscribe!(masks, copy: :auto))
+    on(publisher, Channel.publish!(masks, tap(Channel.loan!(masks), &GpuMat.fill!(&1, [1, 0]))))
+    assert on(subscriber, GpuMat.to_list!(elem(Channel.recv!(subscription), 0))) == [true, false]
   end
 
   both_ways "unsubscribing returns the unopened frames", publisher: :node, subscriber: :node do

@@ -1,17 +1,17 @@
-defmodule GpuMat.Test.Released.Case do
+defmodule GpuMat.Test.Previous.Case do
   @moduledoc false
-  # Tests between the current and the released version. The module's tests share a node and a
+  # Tests between the current and the previous version. The module's tests share a node and a
   # Python process of each version, and each test must leave all four empty.
 
   alias GpuMat.Test.Needs
-  alias GpuMat.Test.Released.Side
+  alias GpuMat.Test.Previous.Side
 
   defmacro __using__(_opts) do
     quote do
       use GpuMat.Test.Case
-      import GpuMat.Test.Released.Case, only: [both_ways: 3]
-      import GpuMat.Test.Released.Side, only: [on: 2, python: 2]
-      alias GpuMat.Test.Released.{Mat, Side}
+      import GpuMat.Test.Previous.Case, only: [both_ways: 3]
+      import GpuMat.Test.Previous.Side, only: [on: 2, python: 2]
+      alias GpuMat.Test.Previous.{Mat, Side}
 
       setup_all do: [sides: unquote(__MODULE__).start_sides()]
       setup %{sides: sides}, do: unquote(__MODULE__).clean_up_on_exit(Map.values(sides))
@@ -21,7 +21,7 @@ defmodule GpuMat.Test.Released.Case do
   def start_sides do
     kinds = if Needs.met?(:python), do: [:node, :python], else: [:node]
 
-    for version <- [:current, :released], kind <- kinds, into: %{} do
+    for version <- [:current, :previous], kind <- kinds, into: %{} do
       {{version, kind}, Side.start({version, kind})}
     end
   end
@@ -47,14 +47,14 @@ defmodule GpuMat.Test.Released.Case do
     {opts, [{first, first_kinds}, {second, second_kinds}]} =
       Keyword.split(roles ++ block, [:do, :needs])
 
-    for {one, other} <- [current: :released, released: :current],
+    for {one, other} <- [current: :previous, previous: :current],
         first_kind <- kinds(first_kinds),
         second_kind <- kinds(second_kinds) do
       title = "#{name} (#{first}: #{one} #{first_kind}, #{second}: #{other} #{second_kind})"
       python = if :python in [first_kind, second_kind], do: [:python], else: []
 
       quote do
-        @tag Needs.needs(unquote([:released | python] ++ List.wrap(opts[:needs])))
+        @tag Needs.needs(unquote([:previous | python] ++ List.wrap(opts[:needs])))
         test unquote(title), %{sides: sides} do
           unquote(Macro.var(first, nil)) = sides[unquote({one, first_kind})]
           unquote(Macro.var(second, nil)) = sides[unquote({other, second_kind})]

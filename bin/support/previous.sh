@@ -1,28 +1,28 @@
 #!/usr/bin/env bash
-# Builds the released version from git history into .tools/released, for the
-# tests in test/cluster/released. The folder holds its NIF, its Python package, and the source of
+# Builds the previous version from git history into .tools/previous, for the
+# tests in test/cluster/previous. The folder holds its NIF, its Python package, and the source of
 # its Elixir modules, which the test compiles with whichever Elixir runs it. So the folder can be
-# copied to a machine without git or cargo, and named there in GPU_MAT_TEST_RELEASED.
+# copied to a machine without git or cargo, and named there in GPU_MAT_TEST_PREVIOUS.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 . bin/support/setup.sh
 
-commit=1ac959b0828881e630997aa0413b3373c1068721
-folder=$tools/released
+commit=3d5bab898a9f8ec50790a4fa5a6d38a8148f9302
+folder=$tools/previous
 
 skip() {
-  echo "Not building the released version: $*."
+  echo "Not building the previous version: $*."
   exit 0
 }
 
-[ -z "${GPU_MAT_TEST_RELEASED:-}" ] || exit 0
+[ -z "${GPU_MAT_TEST_PREVIOUS:-}" ] || exit 0
 [ "$(cat "$folder/commit" 2>/dev/null)" != "$commit" ] || exit 0
 have cargo || skip "cargo is not on PATH"
 git cat-file -e "$commit^{commit}" 2>/dev/null || skip "git has no commit ${commit:0:7} here"
 
-echo "Building the released version (${commit:0:7}) into .tools/released"
+echo "Building the previous version (${commit:0:7}) into .tools/previous"
 mkdir -p "$tools"
-work=$(mktemp -d "$tools/released.XXXXXX")
+work=$(mktemp -d "$tools/previous.XXXXXX")
 trap 'rm -rf "$work"' EXIT
 git archive "$commit" | tar -x -C "$work"
 

@@ -1,13 +1,12 @@
-//! The native side of `GpuMat.JPEG`: decoding, encoding and reading a file's header.
+//! Decodes picture files of any format, reads their headers, and encodes JPEGs.
 
 use std::sync::Arc;
 
 use gpu_mat_core::{Result, WORKERS};
-use gpu_mat_imaging::jpeg::{
-    self, Admission, Backend, Client, Decoded, Decoding, Encoding, Header, Input, Mode,
-};
+use gpu_mat_imaging::decode::{self, Admission, Backend, Client, Decoded, Decoding, Info, Input};
+use gpu_mat_imaging::{Encoding, Mode, jpeg};
 use parking_lot::Mutex;
-use rustler::{Atom, Binary, Encoder, Env, NifTuple, NifUnitEnum, OwnedEnv, Term};
+use rustler::{Atom, Binary, Encoder, Env, NifMap, NifUnitEnum, OwnedEnv, Term};
 
 use crate::buffers::filled_binary;
 use crate::call::{Caller, checked, later, later_with};
@@ -31,8 +30,9 @@ enum BackendName {
     Cpu,
 }
 
-#[derive(NifTuple)]
+#[derive(NifMap)]
 struct Options<'a> {
+    only_jpeg: bool,
     mode: ModeName,
     orient: bool,
     max_pixels: u64,
@@ -80,7 +80,7 @@ impl Client for Waiting {
 
 /// Each input is `{binary, into}`. Gives a result for each.
 #[rustler::nif]
-fn jpeg_decode<'a>(
+fn picture_decode<'a>(
     env: Env<'a>,
     tag: Term<'a>,
     inputs: Term<'a>,
@@ -89,6 +89,7 @@ fn jpeg_decode<'a>(
 ) -> Term<'a> {
     checked(env, || {
         let how = Decoding {
+            only_jpeg: options.only_jpeg,
             mode: options.mode.into(),
             orient: options.orient,
             max_pixels: options.max_pixels,
@@ -123,7 +124,7 @@ fn jpeg_decode<'a>(
             });
             drop(kept);
             match inputs {
-                Ok(inputs) => jpeg::decode(node(), admission, inputs, how, Waiting(caller)),
+                Ok(inputs) => decode::decode(node(), admission, inputs, how, Waiting(caller)),
                 Err(error) => caller.reply::<()>(Err(error)),
             }
         });
@@ -139,21 +140,39 @@ impl IntoTerm for Decoded {
     }
 }
 
-/// `{{height, width}, orientation, colour, sampling, progressive?}`
 #[rustler::nif]
-fn jpeg_info<'a>(tag: Term<'a>, jpeg: Term<'a>) -> Term<'a> {
-    later_with(tag, jpeg, |bytes| {
-        let header = Header::parse(bytes)?;
-        let (colour, progressive) =
-            (format!("{:?}", header.colour).to_lowercase(), header.is_progressive());
-        Ok(Plain((
-            (header.height, header.width),
-            header.orientation,
-            colour,
-            header.sampling,
-            progressive,
-        )))
-    })
+fn picture_info<'a>(tag: Term<'a>, file: Term<'a>, only_jpeg: bool) -> Term<'a> {
+    later_with(tag, file, move |bytes| Info::of(bytes, only_jpeg))
+}
+
+impl IntoTerm for Info {
+    fn into_term(self, env: Env<'_>) -> Term<'_> {
+        let atom = |name: &str| Atom::from_str(env, &name.to_lowercase()).expect("a short name");
+        let jpeg = self.jpeg.as_ref().map(|header| {
+            let fields = [
+                ("color", atom(&format!("{:?}", header.colour)).encode(env)),
+                ("sampling", header.sampling.encode(env)),
+                ("progressive", header.is_progressive().encode(env)),
+            ];
+            terms::map(env, &fields)
+        });
+        let [height, width] = self.upright();
+        let fields = [
+            ("format", atom(self.format.name()).encode(env)),
+            ("height", height.encode(env)),
+            ("width", width.encode(env)),
+            ("orientation", self.orientation.encode(env)),
+            ("jpeg", jpeg.encode(env)),
+        ];
+        terms::map(env, &fields)
+    }
+}
+
+#[derive(NifMap)]
+struct EncodingOptions {
+    mode: ModeName,
+    quality: u8,
+    subsample: bool,
 }
 
 /// `{binary, why_on_the_cpu | nil}`
@@ -162,9 +181,10 @@ fn jpeg_encode<'a>(
     env: Env<'a>,
     tag: Term<'a>,
     mat: Term<'a>,
-    (mode, quality, subsample): (ModeName, u8, bool),
+    options: EncodingOptions,
     stream: Term<'a>,
 ) -> Term<'a> {
+    let EncodingOptions { mode, quality, subsample } = options;
     checked(env, || {
         let (mat, stream) = (resource::mat(mat)?, streams::decode(stream)?);
         Ok(later(tag, move || {
@@ -184,6 +204,7 @@ fn jpeg_encode<'a>(
 }
 
 #[rustler::nif]
-fn jpeg_counts() -> Vec<u64> {
-    jpeg::decoded_so_far().into()
+fn jpeg_counts(env: Env<'_>) -> Term<'_> {
+    let all = [("hardware", Backend::Hardware), ("hybrid", Backend::Hybrid), ("cpu", Backend::Cpu)];
+    terms::map(env, &all.map(|(name, backend)| (name, backend.count().encode(env))))
 }

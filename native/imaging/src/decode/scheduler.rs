@@ -18,11 +18,10 @@ use parking_lot::Mutex;
 use super::backend::Backend;
 use super::balance::Engines;
 use super::cpu;
-use super::file::verify_soon;
-use super::header::Subsampling;
 use super::job::Job;
-use super::verify::Form;
 use crate::cores::cores;
+use crate::jpeg::file::verify_soon;
+use crate::jpeg::{Form, Subsampling};
 use crate::nvidia::nvjpeg::{self, Decoder, Planes};
 
 /// The most pixels in a batch. It bounds the buffers that nvJPEG keeps for its largest batch.
@@ -110,10 +109,11 @@ pub fn start(jobs: Vec<Job>) {
     }
     // The longest first, so that none of them is left to run alone at the end.
     for jobs in groups.values_mut() {
-        jobs.sort_by_key(|job| Reverse(job.file.bytes().len()));
+        jobs.sort_by_key(|job| Reverse(job.bytes().len()));
     }
     let on_gpu = groups.iter().filter(|((backend, _), _)| *backend != Backend::Cpu);
-    let mut files: Vec<_> = on_gpu.flat_map(|(_, jobs)| jobs).map(|job| job.file.clone()).collect();
+    let mut files: Vec<_> =
+        on_gpu.flat_map(|(_, jobs)| jobs).map(|job| job.file().clone()).collect();
     files.sort_by_key(|file| Reverse(file.bytes().len()));
     let wanted: Vec<_> = groups
         .into_iter()
@@ -169,7 +169,7 @@ impl Queue {
             }
             // A panic answers its own jobs by dropping them, and must not end this runner.
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| match self.backend {
-                Backend::Cpu => jobs.into_iter().for_each(on_cpu),
+                Backend::Cpu => jobs.into_iter().for_each(cpu::run),
                 _ => self.on_gpu(jobs),
             }));
         }
@@ -184,11 +184,14 @@ impl Queue {
             state.running -= 1;
             return None;
         };
-        let kind = |job: &Job| (job.call.how.mode, job.file.header.subsampling());
-        let window = state.jobs.iter().take(if state.engines > 0 { WINDOW } else { 1 });
+        if state.engines == 0 {
+            return state.jobs.pop_front().map(|job| vec![job]);
+        }
+        let kind = |job: &Job| (job.call.how.mode, job.file().header.subsampling());
+        let window = state.jobs.iter().take(WINDOW);
         let alike = window.enumerate().filter(|(_, job)| kind(job) == kind(oldest));
-        let mut alike: Vec<_> = alike.map(|(index, job)| (index, job.file.pixels())).collect();
-        let size = oldest.file.pixels();
+        let mut alike: Vec<_> = alike.map(|(index, job)| (index, job.file().pixels())).collect();
+        let size = oldest.file().pixels();
         alike.sort_by_key(|&(_, pixels)| pixels.max(size) / pixels.min(size));
         let (mut count, mut pixels) = (0, 0);
         while count < alike.len() && !state.is_batch(count, pixels) {
@@ -201,7 +204,7 @@ impl Queue {
 
     fn on_gpu(&self, jobs: Vec<Job>) {
         let subsampling =
-            jobs[0].file.header.subsampling().filter(|_| self.backend == Backend::Hardware);
+            jobs[0].file().header.subsampling().filter(|_| self.backend == Backend::Hardware);
         let named = jobs.iter().any(|job| job.call.how.backend.is_some());
         let mut decoder = match self.decoder(subsampling, named) {
             Ok(decoder) => decoder,
@@ -210,9 +213,9 @@ impl Queue {
             }
         };
         let begin = |job: Job| {
-            let header = &job.file.header;
+            let header = &job.file().header;
             let admitted = match decoder.interpolates() || !job.needs_interpolation() {
-                true => decoder.admit(job.file.bytes(), [header.height, header.width]),
+                true => decoder.admit(job.bytes(), [header.height, header.width]),
                 false => Err(Reason::Unavailable.because(TOO_OLD)),
             };
             if let Err(refusal) = admitted {
@@ -224,7 +227,7 @@ impl Queue {
         let mut jobs: Vec<_> = jobs.into_iter().filter_map(begin).collect();
         let booking = self
             .loads
-            .book(decoder.engines().max(1), &mut jobs, |(job, _)| job.file.header.samples());
+            .book(decoder.engines().max(1), &mut jobs, |(job, _)| job.file().header.samples());
         let outcomes: Vec<_> = match decode(&mut decoder, &jobs) {
             // One bad file fails a whole batch.
             Err(error) if jobs.len() > 1 && !nvjpeg::spoils_instance(&error) => {
@@ -249,7 +252,7 @@ impl Queue {
 
     /// Fails unless this back end is sure to have written every block, as libjpeg would.
     fn trust(&self, job: &Job) -> Result<()> {
-        match (job.file.verdict()?, self.backend) {
+        match (job.file().verdict()?, self.backend) {
             (Form::Flawed, _) => Err(Reason::Unavailable
                 .because("nvJPEG is not used for JPEGs that depart from the standard")),
             (Form::Standard, Backend::Hardware) => Err(Reason::Unavailable
@@ -296,7 +299,7 @@ impl Queue {
 
 /// The job with its buffer, or `None` if it has failed for lack of one.
 fn with_target(job: Job) -> Option<(Job, Mat)> {
-    match job.target() {
+    match job.target(job.size) {
         Ok(target) => Some((job, target)),
         Err(error) => {
             job.fail(error);
@@ -307,23 +310,10 @@ fn with_target(job: Job) -> Option<(Job, Mat)> {
 
 fn decode(decoder: &mut Decoder, jobs: &[(Job, Mat)]) -> Result<()> {
     let Some((first, _)) = jobs.first() else { return Ok(()) };
-    let jpegs: Vec<_> = jobs.iter().map(|(job, _)| job.file.bytes()).collect();
+    let jpegs: Vec<_> = jobs.iter().map(|(job, _)| job.bytes()).collect();
     let mut targets = jobs.iter().map(|(_, it)| Planes::of(it)).collect::<Result<Vec<_>>>()?;
-    let verify = || jobs.iter().for_each(|(job, _)| job.file.verify_if_untouched());
+    let verify = || jobs.iter().for_each(|(job, _)| job.file().verify_if_untouched());
     // SAFETY: each JPEG was admitted at the size of its target, which is new, is ours alone, and
     // has this mode's channels.
     unsafe { decoder.decode(&jpegs, &mut targets, first.call.how.mode, verify) }
-}
-
-fn on_cpu(job: Job) {
-    let Some((job, target)) = with_target(job) else { return };
-    verify_soon([&job.file].into_iter()).start();
-    let pixels = cpu::decode(&job.file, job.call.how.mode);
-    match pixels.and_then(|pixels| job.call.node.initialize(&target.reference, 0, &pixels)) {
-        Ok(()) => job.finish(target, Backend::Cpu),
-        Err(error) => {
-            drop(target);
-            job.fail(error);
-        }
-    }
 }

@@ -1,4 +1,4 @@
-defmodule GpuMat.Python.Result do
+defmodule GpuMat.Python.Answers do
   @moduledoc false
   # A batch's result: the rules that it must keep, and each caller's share of it.
   #
@@ -7,11 +7,9 @@ defmodule GpuMat.Python.Result do
 
   alias GpuMat.Error
   alias GpuMat.Memory.Data
-  alias GpuMat.Native.Call
   alias GpuMat.Python.{Errors, Rows}
+  alias GpuMat.Runtime.Result
   alias GpuMat.Sharing.Tree
-
-  @mat :"Elixir.GpuMat"
 
   @doc "Reads what `marked` in the worker's rows.py gives. Also lists the rows that have failed."
   @spec read({term(), list(), list()}, String.t()) :: {term(), [{non_neg_integer(), Error.t()}]}
@@ -62,7 +60,7 @@ defmodule GpuMat.Python.Result do
 
     found = with {:rows, count, _} <- leaf, do: "has #{count}", else: (_ -> "has no rows")
 
-    Call.error(
+    Result.error(
       reason,
       "#{name} was given a batch of #{rows} row(s), but result#{Rows.steps(path)} #{found}. " <>
         "Return a list or an array with one row for each row given, or wrap a value that every " <>
@@ -75,7 +73,7 @@ defmodule GpuMat.Python.Result do
   def cut(result, counts), do: Rows.cut(result, counts, &with({:for_all, it} <- &1, do: it))
 
   @doc "Joins the results of a call's parts, each of which has passed `check/3`."
-  @spec join([term(), ...], String.t()) :: Call.result(term())
+  @spec join([term(), ...], String.t()) :: Result.t(term())
   def join([first | others] = results, function) do
     {form, leaves} = comparable(first)
 
@@ -87,7 +85,7 @@ defmodule GpuMat.Python.Result do
         {_, theirs} = comparable(other)
         path = with {path, _} <- List.first((leaves -- theirs) ++ (theirs -- leaves)), do: path
 
-        Call.error(
+        Result.error(
           :python,
           "#{function} got this call in #{length(results)} parts, since it has more rows than the " <>
             "batch's :size, and result#{Rows.steps(path || [])} differs between them. A for_all " <>
@@ -107,7 +105,7 @@ defmodule GpuMat.Python.Result do
   defp leaf_form(plain), do: plain
 
   defp by_value(value) do
-    mats = Tree.leaves(value, @mat)
-    Tree.replace(value, @mat, Enum.map(mats, &{&1.type, &1.shape, Data.download(&1, [])}))
+    mats = Tree.leaves(value, GpuMat)
+    Tree.replace(value, GpuMat, Enum.map(mats, &{&1.type, &1.shape, Data.download(&1, [])}))
   end
 end

@@ -1,9 +1,9 @@
-defmodule GpuMat.Test.Released.Shell do
+defmodule GpuMat.Test.Previous.Shell do
   @moduledoc false
   # Evaluates a test's code on a node of either version. Like IEx, it runs everything in one
   # process and keeps the variables between calls.
   #
-  # This is the only module of this tree that a released node loads, so it must call no other.
+  # This is the only module of this tree that a previous node loads, so it must call no other.
 
   @aliases "alias GpuMat.{Channel, Cluster, Handle}, warn: false\n"
 

@@ -1,13 +1,13 @@
-defmodule GpuMat.Test.Released.Side do
+defmodule GpuMat.Test.Previous.Side do
   @moduledoc false
-  # One side of an exchange between versions: a node or a Python process, current or released.
+  # One side of an exchange between versions: a node or a Python process, current or previous.
   #
   # `GpuMat.Test.Peer` would give a node this tree's code. A side gets only its own version's, and
   # a test steers it with source text: `on/2` for a node, and `python/3` for a Python process.
 
   import ExUnit.Assertions
-  alias GpuMat.Test.{Helpers, Peer, Python, Released}
-  alias GpuMat.Test.Released.Shell
+  alias GpuMat.Test.{Helpers, Peer, Python, Previous}
+  alias GpuMat.Test.Previous.Shell
 
   @doc """
   Starts a side, which ends with the test or with the module's tests.
@@ -65,8 +65,8 @@ defmodule GpuMat.Test.Released.Side do
     {:os_pid, os_pid} = Agent.get(control, &Port.info(&1, :os_pid))
     side = %{control: control, spawned: os_pid}
 
-    if version == :released,
-      do: python(side, "import sys; sys.path.insert(0, data.decode())", Released.site())
+    if version == :previous,
+      do: python(side, "import sys; sys.path.insert(0, data.decode())", Previous.site())
 
     assert python(side, "import gpu_mat") == ""
     side
@@ -75,9 +75,9 @@ defmodule GpuMat.Test.Released.Side do
   @doc "The folder of a version's compiled modules."
   def modules(:current), do: Application.app_dir(:gpu_mat, "ebin")
 
-  def modules(:released) do
+  def modules(:previous) do
     with nil <- :persistent_term.get(__MODULE__, nil),
-         do: tap(Released.compile!(), &:persistent_term.put(__MODULE__, &1))
+         do: tap(Previous.compile!(), &:persistent_term.put(__MODULE__, &1))
   end
 
   @doc """

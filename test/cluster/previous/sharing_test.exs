@@ -1,7 +1,7 @@
-defmodule GpuMat.Released.SharingTest do
-  # Mats between the current version and the released one, in both directions.
-  use GpuMat.Test.Released.Case
-  alias GpuMat.Test.Released
+defmodule GpuMat.Previous.SharingTest do
+  # Mats between the current version and the previous one, in both directions.
+  use GpuMat.Test.Previous.Case
+  alias GpuMat.Test.Previous
 
   @moduletag timeout: 180_000
 
@@ -127,7 +127,7 @@ defmodule GpuMat.Released.SharingTest do
     both_ways "Cluster.send reaches a pid and a name", sender: :node, receiver: :node do
       pid = on(receiver, self())
 
-      for {dest, seed} <- [{pid, 1}, {{Released.Shell, receiver.node}, 2}] do
+      for {dest, seed} <- [{pid, 1}, {{Previous.Shell, receiver.node}, 2}] do
         Mat.new(sender, noise(4096, seed))
         on(sender, Cluster.send!(dest, mat, meta: %{seed: seed}))
         assert {%{origin: :shared}, %{seed: ^seed}} = on(receiver, {mat, _} = Cluster.recv!())
@@ -191,19 +191,19 @@ defmodule GpuMat.Released.SharingTest do
     end
   end
 
-  @tag needs(:released)
-  test "the released node has none of this tree's code but the shell", %{sides: sides} do
-    side = sides[{:released, :node}]
-    assert on(side, Application.app_dir(:gpu_mat, "ebin")) == Side.modules(:released)
+  @tag needs(:previous)
+  test "the previous node has none of this tree's code but the shell", %{sides: sides} do
+    side = sides[{:previous, :node}]
+    assert on(side, Application.app_dir(:gpu_mat, "ebin")) == Side.modules(:previous)
     refute to_charlist(Side.modules(:current)) in on(side, :code.get_path())
-    assert File.read!("/proc/#{side.spawned}/maps") =~ "/released/lib/gpu_mat/priv/gpu_mat_nif.so"
+    assert File.read!("/proc/#{side.spawned}/maps") =~ "/previous/lib/gpu_mat/priv/gpu_mat_nif.so"
   end
 
-  @tag needs([:released, :python])
-  test "only the released Python process has the released package", %{sides: sides} do
+  @tag needs([:previous, :python])
+  test "only the previous Python process has the previous package", %{sides: sides} do
     for {{version, :python}, side} <- sides do
       file = python(side, "reply = gpu_mat._native.__file__")
-      assert String.starts_with?(file, Released.site()) == (version == :released)
+      assert String.starts_with?(file, Previous.site()) == (version == :previous)
     end
   end
 end

@@ -1,0 +1,41 @@
+//! The CPU back end, within a limit on the working memory of all the pictures in progress.
+
+use gpu_mat_core::{Mat, Result};
+
+use super::backend::Backend;
+use super::job::{Job, Source};
+use super::orientation::Orientation;
+use crate::scratch::Share;
+use crate::{formats, jpeg};
+
+pub fn run(mut job: Job) {
+    match decode(&job) {
+        Ok(target) => {
+            job.orientation = Orientation::UPRIGHT;
+            job.finish(target, Backend::Cpu);
+        }
+        Err(error) => job.fail(error),
+    }
+}
+
+/// A new mat with the upright picture.
+fn decode(job: &Job) -> Result<Mat> {
+    let (mode, pixels) = (job.call.how.mode, job.size[0] * job.size[1]);
+    let allocate = || job.target(job.orientation.arrange(job.size));
+    let turning = if job.orientation == Orientation::UPRIGHT { 0 } else { 3 * pixels };
+    let (_share, stored, target) = match &job.source {
+        Source::Jpeg(file) => {
+            let target = allocate()?;
+            jpeg::file::verify_soon([file].into_iter()).start();
+            let working = jpeg::working_bytes(pixels, file.header.is_progressive());
+            (Share::wait_for(working + turning)?, jpeg::cpu::decode(file, mode)?, target)
+        }
+        // Only reading shows whether the file has the pixels that it claims, so its buffer comes last.
+        Source::Other(format, _) => {
+            let file = formats::File::open(*format, job.bytes())?;
+            (Share::wait_for(file.working_bytes() + turning)?, file.read(mode)?, allocate()?)
+        }
+    };
+    job.call.node.initialize(&target.reference, 0, &job.orientation.turn(stored, job.size)?)?;
+    Ok(target)
+}
