@@ -39,9 +39,9 @@ rm -rf "$built"/{.fingerprint,build}/gpu_mat_* "$built"/deps/*gpu_mat_*
 # As this tree builds them, so that the third-party crates get the same features.
 build_native --manifest-path "$work/Cargo.toml" --target-dir "$work/target"
 
-mkdir -p "$work"/result/{native,site}
+mkdir -p "$work"/result/site
 cp -r "$work"/{lib,mix.exs} "$built/libgpu_mat_nif.so" "$work/result"
-cp "$work/native/compiler.exs" "$work/result/native"
+(cd "$work" && cp -r --parents native/{compiler.exs,core/src/array,python/{launch.py,gpu_mat}} result)
 cp -r "$work/native/python/gpu_mat" "$work/result/site"
 cp "$built/libgpu_mat_python.so" "$work/result/site/gpu_mat/_native.abi3.so"
 echo "$commit" >"$work/result/commit"

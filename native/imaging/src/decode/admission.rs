@@ -18,7 +18,7 @@ impl Admission {
         let add = |now: usize| now.checked_add(pictures).filter(|&sum| sum <= MOST_PICTURES);
         ADMITTED.fetch_update(Relaxed, Relaxed, add).map(|_| Self(pictures)).map_err(|now| {
             Reason::Limit.because(format!(
-                "the queue of pictures is full: it has {now} and room for {MOST_PICTURES}; \
+                "the decoding queue is full: it has {now} pictures and room for {MOST_PICTURES}; \
                  try again later, or decode from fewer processes"
             ))
         })
