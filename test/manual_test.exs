@@ -236,7 +236,8 @@ defmodule GpuMat.ManualTest do
       assert is_map(doc), "#{what} has no docs"
       assert List.keymember?(specs, {name, arity}, 0), "#{what} has no spec"
       # The doctor prints what differs on each machine, and `with_image` needs Evision.
-      assert name in [:doctor, :doctor!, :with_image, :with_image!] or text =~ ~r/iex> .*#{call}!?[(\/]/,
+      assert name in [:doctor, :doctor!, :with_image, :with_image!] or
+               text =~ ~r/iex> .*#{call}!?[(\/]/,
              "#{what} has no doctest"
     end
   end

@@ -86,7 +86,7 @@ defmodule GpuMat.MessageClusterTest do
   test "errors and buffers/1 name the process whose tensor outlives a with block" do
     python = start_python()
     {:os_pid, os_pid} = Port.info(python, :os_pid)
-    mat = GpuMat.new!(:u8, {4}, label: :held)
+    mat = GpuMat.new!(:u8, {4}, label: :held, memory: :vmm)
     code = "with gpu_mat.loads(data) as mat: tensor = mat.__dlpack__()"
     assert Python.ask(python, code, Message.encode!(mat)) == ""
 

@@ -1,6 +1,7 @@
 //! What a pool's worker needs beyond messages: arguments that end with their call, and results
 //! that the script cannot change afterwards.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
@@ -48,11 +49,13 @@ impl Arguments {
         let released = soon(py, |wait| node.release_all(&dropped, None, wait));
         resolve(py, released.or_raise()?)?.or_raise()?;
         // Views that were dropped on a GPU end on the core's threads.
-        let is_ending = |(reference, anchor, trace): &(Reference, Weak<_>, Trace)| {
+        let is_ending = |(reference, anchor, trace): &&(Reference, Weak<_>, Trace)| {
             reference.device() != Device::Host && anchor.strong_count() == 0 && !trace.has_ended()
         };
-        if self.0.iter().any(is_ending) {
-            blocking(py, || node.settle());
+        let devices: BTreeSet<_> =
+            self.0.iter().filter(is_ending).map(|it| it.0.device()).collect();
+        for device in devices {
+            blocking(py, || node.retire_work(device).map(|()| node.settle())).or_raise()?;
         }
         Ok(self.0.iter().all(|(.., trace)| trace.has_ended()))
     }

@@ -14,6 +14,8 @@ defmodule GpuMat.Memory.PressureTest do
     assert stats.live_bytes + stats.cached_bytes <= 1024 * @mib
   end
 
+  # An owner waits only 255 ms for a consumer, and other tests can stall the GPU for longer.
+  @tag :alone
   test "its owner never fails when a consumer opens and drops as many", %{b: b} do
     configure(:memory_limit, 1024 * @mib)
     test = self()

@@ -124,7 +124,16 @@ impl Node {
         self.heap.cache.freed(None)
     }
 
-    /// Waits until the references that were dropped have ended, with the GPU work on them.
+    /// Waits until the work on a device's own queue is done, and has let go of its mats. That
+    /// happens on another thread, and so may come later than the end of the work.
+    pub fn retire_work(&self, device: Device) -> Result<()> {
+        // A queue lets go in order, so it drops this marker last.
+        let (marker, dropped) = std::sync::mpsc::channel::<()>();
+        let fence = device.backend()?.queue()?.fence(Box::new(marker))?;
+        fence.map_or(Ok(()), |fence| fence.wait()).map(|()| _ = dropped.recv())
+    }
+
+    /// Waits until the references that were dropped, and that no queued work uses, have ended.
     pub fn settle(&self) {
         COLLECTOR.flush();
         // The first pass ends them; the second runs what that queued.

@@ -343,3 +343,19 @@ fn a_copy_and_a_share_wait_for_foreign_work() {
         assert_eq!(peek(&shared), 2);
     });
 }
+
+#[test]
+fn a_dropped_mat_that_queued_work_reads_ends_once_that_work_is_retired() {
+    let node = node();
+    let (source, copy) = (mat(node, 1), mat(node, 0));
+    let trace = source.reference.trace().unwrap();
+    Deferred::by_default(|_| {
+        node.copy(&source, &copy, None).unwrap();
+        drop(source);
+        node.settle();
+        assert!(!trace.has_ended());
+        node.retire_work(Device::Host).unwrap();
+        node.settle();
+        assert!(trace.has_ended());
+    });
+}
