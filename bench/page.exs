@@ -26,6 +26,7 @@ sections = [
   jpeg: {"bench/jpeg.exs", [photos], " FOLDER", []},
   kernels: {"bench/kernels.exs", [], "", []},
   frames: {"bench/frames.exs", [], "", []},
+  dali: {"bench/dali.exs", [photos], " FOLDER", []},
   serving: {"bench/serving.exs", [photos], " FOLDER", []},
   pool: {"bench/pool.exs", [], "", []},
   calls: {"bench/calls.exs", [], "", []},

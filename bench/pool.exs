@@ -17,6 +17,7 @@ defmodule PoolBench do
     crop_fraction: 0.875,
     filter: :pillow_bilinear,
     type: :f16,
+    layout: :nhwc,
     mean: [0.485, 0.456, 0.406],
     std: [0.229, 0.224, 0.225]
   ]

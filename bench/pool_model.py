@@ -1,4 +1,4 @@
-"""The functions that pool.exs calls. The model is ResNet-18 as it is tuned for speed: half precision,
+"""The functions that pool.exs and dali.exs call. The model is ResNet-18 as it is tuned for speed: half precision,
 folded batch norms, and a CUDA graph for each of several batch sizes."""
 
 import time
@@ -41,9 +41,11 @@ def load(size: int) -> float:
 
 
 def predict(batch: Any) -> Any:
+    """The batch is {n, height, width, 3}, which is the order that the model's memory has."""
     import torch
 
+    batch = torch.from_dlpack(batch)
     graph, pixels, scores = graphs[min(it for it in graphs if it >= len(batch))]
-    pixels[: len(batch)].copy_(torch.from_dlpack(batch))
+    pixels[: len(batch)].copy_(batch.permute(0, 3, 1, 2))
     graph.replay()
     return scores[: len(batch)]

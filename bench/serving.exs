@@ -30,7 +30,7 @@ defmodule Serving do
     sets = Map.new(@sets, fn {name, _, _} -> {name, List.to_tuple(read.(name))} end)
     File.rm_rf!(folder)
 
-    prepare = fn [pictures] -> [elem(Image.preprocess!(pictures, @recipe), 0)] end
+    prepare = fn [files] -> [elem(Image.preprocess!(files, @recipe), 0)] end
 
     {:ok, _} =
       Python.start_link(
@@ -44,8 +44,6 @@ defmodule Serving do
       for {name, _, _} <- @sets, into: %{} do
         check!(elem(sets[name], 0), peer["#{name}_scores"])
         job = fn -> classify(pick(sets[name])) end
-        # This run makes nvJPEG's decoders for the set, as the peer's first rounds do.
-        Load.closed_loop(@callers, job)
         {name, Load.closed_loop(@callers, job)}
       end
 
@@ -78,12 +76,7 @@ defmodule Serving do
   defp pick(set), do: elem(set, :rand.uniform(tuple_size(set)) - 1)
 
   defp classify(jpeg) do
-    picture = JPEG.decode!(jpeg)
-    tap(score(picture), fn _ -> GpuMat.release!(picture) end)
-  end
-
-  defp score(picture) do
-    with {:ok, scores} <- Python.call(Model, :predict, [[picture]], timeout: 60_000) do
+    with {:ok, scores} <- Python.call(Model, :predict, [[jpeg]], timeout: 60_000) do
       tap({:ok, GpuMat.download!(scores)}, fn _ -> GpuMat.release!(scores) end)
     end
   end

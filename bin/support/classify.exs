@@ -47,13 +47,12 @@ defmodule Classify do
     ]
   end
 
-  defp prepare([pictures]),
-    do: [elem(Image.preprocess!(pictures, :persistent_term.get(__MODULE__)), 0)]
+  defp prepare([files]),
+    do: [elem(Image.preprocess!(files, :persistent_term.get(__MODULE__)), 0)]
 
   defp classify(pool, path) do
     with {:ok, file} <- File.read(path),
-         {:ok, picture} <- Image.decode(file),
-         {:ok, [labels]} <- Python.call(pool, :top_five, [[picture]], timeout: :infinity),
+         {:ok, [labels]} <- Python.call(pool, :top_five, [[file]], timeout: :infinity),
          do: {:ok, labels}
   end
 
@@ -69,7 +68,11 @@ defmodule Classify do
   end
 
   defp print(name, {:error, error}) do
-    why = if is_atom(error), do: :file.format_error(error), else: error.message
+    why =
+      if is_atom(error),
+        do: :file.format_error(error),
+        else: String.replace_prefix(error.message, "row 0: ", "")
+
     IO.puts(:stderr, "#{name}: #{why}")
     false
   end

@@ -4,6 +4,7 @@ defmodule GpuMat.Error do
 
   Match on `reason`; `message` says what to do. `cuda_code` is the driver's `CUresult` when it
   was the driver that refused, and `exception` is the name of the class when Python has raised one.
+  `row` is the place of a bad file in the list that `GpuMat.Image.preprocess/2` was given.
   `GpuMat.Cluster.recv/1` fills in `handle` and `meta`, and so does
   `GpuMat.Cluster.send/3` when a move has timed out.
 
@@ -55,11 +56,12 @@ defmodule GpuMat.Error do
           message: String.t(),
           cuda_code: non_neg_integer() | nil,
           exception: String.t() | nil,
+          row: non_neg_integer() | nil,
           handle: term(),
           meta: term()
         }
 
-  defexception [:reason, :message, :cuda_code, :exception, :handle, :meta]
+  defexception [:reason, :message, :cuda_code, :exception, :row, :handle, :meta]
 end
 
 defimpl Inspect, for: GpuMat.Error do

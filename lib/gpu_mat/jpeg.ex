@@ -23,7 +23,7 @@ defmodule GpuMat.JPEG do
   alias GpuMat.Native.Mat
   alias GpuMat.Runtime.Result
 
-  @type backend :: :hardware | :hybrid | :cpu
+  @type backend :: :cuda | :hybrid | :hardware | :cpu
   @type info :: %{
           height: pos_integer(),
           width: pos_integer(),

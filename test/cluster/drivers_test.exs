@@ -130,22 +130,17 @@ defmodule GpuMat.DriversTest do
   end
 
   @tag needs(:old_nvjpeg)
-  test "nvJPEG 12.0 decodes what it gets right, and whatever it is told to" do
+  test "nvJPEG 12.0 encodes, and changes no decoded pixel" do
     peer = Peer.start(env: [GPU_MAT_NVJPEG: System.get_env("GPU_MAT_TEST_OLD_NVJPEG")])
 
     run(peer, fn ->
       Application.ensure_all_started(:ex_unit)
-      picture = GpuMat.upload!(noise(64 * 64 * 3), :u8, {64, 64, 3})
-      [full, halved] = for it <- [false, true], do: GpuMat.JPEG.encode!(picture, subsample: it)
-      GpuMat.JPEG.decode!(full)
-      for backend <- [:hardware, :hybrid], do: GpuMat.JPEG.decode(halved, backend: backend)
-      assert %{cpu: 0, hybrid: hybrid} = GpuMat.JPEG.stats()
-      assert hybrid > 0
-      assert capture_log(fn -> GpuMat.JPEG.decode!(halved) end) =~ "use 12.4 or later"
-      assert GpuMat.JPEG.stats().cpu == 1
+      jpeg = GpuMat.JPEG.encode!(GpuMat.upload!(noise(64 * 64 * 3), :u8, {64, 64, 3}))
+      pixels = &GpuMat.download!(GpuMat.JPEG.decode!(jpeg, backend: &1))
+      assert pixels.(:auto) == pixels.(:cpu)
     end)
 
     assert {:ok, output} = doctor(peer)
-    assert output =~ ~r/^note +nvJPEG .* use 12.4 or later/m
+    assert output =~ ~r/^ok +nvJPEG +encodes/m
   end
 end

@@ -47,18 +47,17 @@ defmodule GpuMat.JPEGTest do
   @tag needs(:pillow)
   test "every kind of JPEG is Pillow's upright picture, in each mode" do
     python = Python.start_with_pictures()
-    backends = if Needs.met?(:nvjpeg), do: [:auto, :hybrid, :cpu], else: [:auto]
+    backends = if Needs.met?(:gpu), do: [:auto, :hybrid, :cpu], else: [:auto]
 
     gaps =
       for kind <- String.split(Python.ask(python, "reply = ','.join(KINDS)"), ","),
           jpeg = Python.ask(python, "reply = jpeg = KINDS['#{kind}']()"),
           backend <- backends,
-          backend != :hybrid or match?({:ok, _}, JPEG.decode(jpeg, backend: :hybrid)),
           opts <- [[mode: :rgb], [mode: :bgr], [mode: :gray], [orient: false]],
           do: {kind, backend, opts, gap(python, jpeg, [backend: backend] ++ opts)}
 
     assert length(gaps) >= 88
-    assert Enum.filter(gaps, &(elem(&1, 3) >= 1)) == []
+    assert Enum.filter(gaps, &(elem(&1, 3) > 0)) == []
   end
 
   @tag needs([:pillow, :photos])
@@ -71,8 +70,8 @@ defmodule GpuMat.JPEGTest do
         {gap(python, File.read!(path), []), Path.basename(path)}
       end
 
-    IO.puts("\nThe worst mean difference of #{length(gaps)} JPEGs: #{inspect(Enum.max(gaps))}")
-    assert Enum.filter(gaps, &(elem(&1, 0) >= 1)) == []
+    assert gaps != []
+    assert Enum.filter(gaps, &(elem(&1, 0) > 0)) == []
   end
 
   @tag needs(:pillow)
@@ -202,7 +201,7 @@ defmodule GpuMat.JPEGTest do
 
     # It is found to be cut only after it has been given a buffer and decoded.
     late = binary_part(noisy(), 0, 9000) <> <<0xFF, 0xD9>>
-    backend = if Needs.met?(:nvjpeg), do: :hybrid, else: :cpu
+    backend = if Needs.met?(:gpu), do: :cuda, else: :cpu
     peer = Peer.start()
 
     {before, later} =
@@ -333,22 +332,22 @@ defmodule GpuMat.JPEGTest do
            ]
   end
 
-  @tag needs([:nvjpeg, :pillow])
-  test "nvJPEG takes all that it can" do
+  @tag needs([:gpu, :pillow])
+  test "the kernels take all that they can" do
     python = Python.start_with_pictures()
 
     jpegs =
-      for kind <- ~w(420 mjpeg grey progressive cmyk),
+      for kind <- ~w(420 mjpeg grey progressive cmyk restarts 411),
           do: Python.ask(python, "reply = KINDS['#{kind}']()")
 
-    engines = if match?({:ok, _}, JPEG.decode(hd(jpegs), backend: :hardware)), do: 3, else: 0
-
     assert counted(fn -> JPEG.decode_batch!(jpegs) end) == %{
-             hardware: engines,
-             hybrid: 4 - engines,
-             cpu: 1
+             cuda: 6,
+             hybrid: 1,
+             hardware: 0,
+             cpu: 0
            }
 
+    assert reason(JPEG.decode(Enum.at(jpegs, 3), backend: :cuda)) == :unavailable
     assert reason(JPEG.decode(Enum.at(jpegs, 3), backend: :hardware)) == :unavailable
   end
 
@@ -366,7 +365,7 @@ defmodule GpuMat.JPEGTest do
   end
 
   @tag needs(:gpu)
-  test "without nvJPEG, the CPU does the work and says so once", %{device: device} do
+  test "without nvJPEG, the GPU decodes, and the CPU encodes and says so once", %{device: device} do
     {jpeg, peer} = {flat(60), Peer.start(env: [GPU_MAT_NVJPEG: "/missing.so"])}
 
     run(peer, fn ->
@@ -378,11 +377,36 @@ defmodule GpuMat.JPEGTest do
           assert mat.device == device and flat?(mat, 60)
         end)
 
-      assert [["decoding"], ["encoding"]] =
+      assert [["encoding"]] =
                Regex.scan(~r/(?<=is )\w+(?= a JPEG on the CPU, because GPU_MAT_NVJPEG)/, log)
 
-      assert JPEG.stats() == %{hardware: 0, hybrid: 0, cpu: 2}
+      assert JPEG.stats() == %{cuda: 2, hardware: 0, hybrid: 0, cpu: 0}
     end)
+  end
+
+  @tag needs([:gpu, :pillow])
+  test "large files, and streams that never fall into step, have the host's pixels" do
+    python = Python.start_with_pictures()
+
+    for code <- [
+          "speckled(2000, 3001, quality=100, subsampling=0)",
+          "speckled(1500, 1999, orientation=7, restart_marker_rows=1)",
+          "speckled(1000, 1500, progressive=True)",
+          "saved(Image.new('RGB', (4032, 3024), 'white'), optimize=True)"
+        ] do
+      jpeg = Python.ask(python, "reply = #{code}")
+      pixels = &GpuMat.download!(JPEG.decode!(jpeg, &1))
+      assert {code, pixels.([]) == pixels.(device: :host)} == {code, true}
+    end
+  end
+
+  @tag needs(:gpu)
+  test "the decoder's working memory counts against the limit, and the CPU steps in" do
+    jpeg = flat(5, {1024, 1024, 3})
+    GpuMat.trim()
+    configure(:memory_limit, 4 * 1024 * 1024)
+    assert reason(JPEG.decode(jpeg, backend: :cuda)) == :out_of_memory
+    assert %{cpu: 1, cuda: 0} = counted(fn -> assert flat?(JPEG.decode!(jpeg), 5) end)
   end
 
   test "malformed arguments raise" do

@@ -121,10 +121,8 @@ defmodule GpuMat.Test.Needs do
     )
   end
 
-  defp met?(:nvjpeg, _device) do
-    jpeg = GpuMat.JPEG.encode!(GpuMat.new!(:u8, {64, 64, 3}, device: :host))
-    match?({:ok, _}, GpuMat.JPEG.decode(jpeg, backend: :hybrid))
-  end
+  defp met?(:nvjpeg, device),
+    do: device != :host and match?([{:ok, _, _}], GpuMat.Doctor.Machine.nvjpeg())
 
   defp met?(:nvrtc, _device),
     do: match?({:ok, _}, GpuMat.CudaKernel.compile("__global__ void f() {}", "f"))

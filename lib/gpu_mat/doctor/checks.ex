@@ -21,7 +21,12 @@ defmodule GpuMat.Doctor.Checks do
     stages = [
       [Library: &Machine.library/0],
       [Driver: &Machine.driver/0, Descriptors: &Machine.descriptors/0, Device: &Machine.device/0],
-      [nvJPEG: &Machine.nvjpeg/0, NVRTC: &Machine.nvrtc/0, "Hand-off": &HandOff.to_new_process/0] ++
+      [
+        JPEG: &Machine.jpeg/0,
+        nvJPEG: &Machine.nvjpeg/0,
+        NVRTC: &Machine.nvrtc/0,
+        "Hand-off": &HandOff.to_new_process/0
+      ] ++
         if(node, do: [Node: fn -> HandOff.with_node(node) end], else: [])
     ]
 

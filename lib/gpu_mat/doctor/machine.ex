@@ -1,19 +1,18 @@
 defmodule GpuMat.Doctor.Machine do
   @moduledoc false
-  # Checks the native library, the driver, the default device, nvJPEG, NVRTC and the descriptor
-  # limit. Each part is put to work and its result compared. Only the default device is used, since
-  # a CUDA context takes memory on its GPU until the node stops.
+  # Checks the native library, the driver, the default device, JPEG decoding, nvJPEG, NVRTC and the
+  # descriptor limit. Each part is put to work and its result compared. Only the default device is used,
+  # since a CUDA context takes memory on its GPU until the node stops.
 
   alias GpuMat.{CudaKernel, JPEG, Native}
   alias GpuMat.Args.Device
   alias GpuMat.Doctor.{Checks, Remedy}
   alias GpuMat.Memory.{Buffer, Data, View}
-  alias GpuMat.Native.Call
+  alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Runtime.Result
 
   @few_descriptors 4096
   @find_nvidia ~S|import nvidia; print(*nvidia.__path__, sep="\n")|
-  @old_nvjpeg "This nvJPEG gives other colours than libjpeg for most photographs: use 12.4 or later"
   @wrong "gave wrong bytes. Run another program on this GPU to see whether it is faulty, and update the driver"
 
   @doc "Also starts the application, which `bin/app eval` and the task do not."
@@ -61,35 +60,39 @@ defmodule GpuMat.Doctor.Machine do
     [verdict(right?, "Device", "#{name} is the default, and works")]
   end
 
-  @spec nvjpeg() :: [Checks.finding()]
-  def nvjpeg do
-    optional("nvJPEG", {"nvjpeg", "nvjpeg"}, "JPEGs are decoded on the CPU", fn ->
-      grey = :binary.copy(<<128>>, 64 * 64 * 3)
-      jpeg = encode(grey)
-
-      with {:ok, mat} <- JPEG.decode(jpeg, backend: :hybrid) do
-        {mats, engines} =
-          case JPEG.decode(jpeg, backend: :hardware) do
-            {:ok, other} -> {[mat, other], "with"}
-            {:error, _} -> {[mat], "without"}
-          end
-
-        right? = Enum.all?(mats, &(download!(&1) == grey))
-
-        if right? and not blends_colours?(),
-          do: Result.error(:unavailable, @old_nvjpeg),
-          else: {:ok, right?, "decodes, #{engines} hardware engines"}
-      end
-    end)
+  @spec jpeg() :: [Checks.finding()]
+  def jpeg do
+    if Device.option!([]) == :host do
+      [{:ok, "JPEG", "is decoded on the CPU"}]
+    else
+      jpeg = encode(for(level <- 1..(64 * 64 * 3), into: <<>>, do: <<level>>))
+      pixels = &download!(JPEG.decode!(jpeg, backend: &1))
+      [verdict(pixels.(:cuda) == pixels.(:cpu), "JPEG", "is decoded on the GPU")]
+    end
   end
 
-  # Where red meets blue, a decoder that does not interpolate colour is dozens of levels off.
-  defp blends_colours? do
-    jpeg =
-      encode(:binary.copy(:binary.copy(<<255, 0, 0>>, 4) <> :binary.copy(<<0, 0, 255>>, 4), 512))
+  @spec nvjpeg() :: [Checks.finding()]
+  def nvjpeg do
+    optional("nvJPEG", {"nvjpeg", "nvjpeg"}, "JPEGs are encoded on the CPU", fn ->
+      grey = :binary.copy(<<128>>, 64 * 64 * 3)
+      mat = Result.unwrap!(Buffer.upload(grey, :u8, {64, 64, 3}, []))
+      how = %{mode: :rgb, quality: 90, subsample: true}
 
-    levels = &:binary.bin_to_list(download!(JPEG.decode!(jpeg, backend: &1)))
-    Enum.max(Enum.zip_with(levels.(:hybrid), levels.(:cpu), &abs(&1 - &2))) < 16
+      case Call.run(&Native.jpeg_encode(&1, Result.unwrap!(Mat.to_native(mat)), how, nil)) do
+        {:ok, {jpeg, nil}} ->
+          engines =
+            if match?({:ok, _}, JPEG.decode(jpeg, backend: :hardware)), do: "has", else: "lacks"
+
+          {:ok, download!(JPEG.decode!(jpeg)) == grey,
+           "encodes, and the GPU #{engines} JPEG engines"}
+
+        {:ok, {_jpeg, why_on_cpu}} ->
+          Result.error(:unavailable, why_on_cpu)
+
+        error ->
+          error
+      end
+    end)
   end
 
   defp encode(pixels),

@@ -21,21 +21,35 @@ defmodule GpuMat.Image.Decode do
   @spec one(term(), keyword(), formats()) :: Result.t(GpuMat.t())
   def one(file, opts, formats) do
     Options.check!(opts, @options)
-    hd(decode([file], if(opts[:into] != nil, do: [opts[:into]]), opts, formats))
+    hd(whole([file], if(opts[:into] != nil, do: [opts[:into]]), opts, formats))
   end
 
   @spec batch(term(), keyword(), formats()) :: [Result.t(GpuMat.t())]
   def batch(files, opts, formats) when length(files) >= 0,
-    do: decode(files, Options.check!(opts, @options)[:into], opts, formats)
+    do: whole(files, Options.check!(opts, @options)[:into], opts, formats)
 
   def batch(other, _opts, _formats), do: Options.malformed!("a list of files", other)
 
+  @doc """
+  Pictures of which only a window, `{left, top, right, bottom}`, is sure to be filled. They may share
+  buffers, so releasing one can release others.
+  """
+  @spec windows([{binary(), tuple()}], keyword()) :: [Result.t(GpuMat.t())]
+  def windows(files, opts) do
+    inputs = for {file, window} <- files, do: {file, nil, window}
+
+    decode(inputs, how!(opts, :any), nil, fn {made, layout} ->
+      {:ok, Mat.from_native(made, layout)}
+    end)
+  end
+
   @doc "What a file's header says. `:jpeg` is nil for other formats."
   @spec info(term(), formats()) :: Result.t(map())
-  def info(file, formats) do
-    binary = Options.binary!(file)
-    Call.run(&Native.picture_info(&1, binary, formats == :jpeg))
-  end
+  def info(file, formats), do: hd(infos([Options.binary!(file)], formats))
+
+  @spec infos([binary()], formats()) :: [Result.t(map())]
+  def infos(files, formats),
+    do: Enum.map(answers(files, &Native.picture_info(&1, &2, formats == :jpeg)), &Call.wrap/1)
 
   @doc "Logs each reason for using the CPU in a GPU's place once."
   @spec log_fallback(String.t(), String.t() | nil) :: :ok
@@ -46,29 +60,35 @@ defmodule GpuMat.Image.Decode do
     Config.log_once({doing, why}, :warning, message)
   end
 
-  defp decode(files, into, opts, formats) do
+  defp whole(files, into, opts, formats) do
     if into != nil, do: Placement.refuse_new!(opts)
+    how = how!(if(into != nil, do: [device: :host] ++ opts, else: opts), formats)
+    inputs = Enum.zip_with(files, targets!(into, length(files)), &{Options.binary!(&1), &2, nil})
+    decode(inputs, how, CudaStream.option!(opts), &adopt(&1, how.label, opts))
+  end
 
-    how = %{
+  defp how!(opts, formats) do
+    %{
       only_jpeg: formats == :jpeg,
       mode: Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr, :gray]}),
       orient: Options.get!(opts, :orient, true, :boolean),
       max_pixels: Options.get!(opts, :max_pixels, @max_pixels, :count),
-      backend: Options.get!(opts, :backend, :auto, {:in, [:auto, :hardware, :hybrid, :cpu]}),
-      device: if(into != nil, do: :host, else: Device.option!(opts)),
+      backend:
+        Options.get!(opts, :backend, :auto, {:in, [:auto, :cuda, :hybrid, :hardware, :cpu]}),
+      device: Device.option!(opts),
       memory: Placement.memory!(opts),
       label: Placement.label!(opts[:label])
     }
+  end
 
-    stream = CudaStream.option!(opts)
+  defp decode(inputs, how, stream, adopt) do
     nif = &Native.picture_decode(&1, &2, how, stream)
-    pairs = Enum.zip(Enum.map(files, &Options.binary!/1), targets!(into, length(files)))
 
-    for chunk <- Enum.chunk_every(pairs, @chunk),
-        {result, {_file, target}} <- Enum.zip(decode_chunk(chunk, nif), chunk) do
+    for chunk <- Enum.chunk_every(inputs, @chunk),
+        {result, {_file, target, _window}} <- Enum.zip(decode_chunk(chunk, nif), chunk) do
       with {:ok, {made, why}} <- result,
            :ok <- log_fallback("decoding", why),
-           do: if(target, do: {:ok, target}, else: adopt(made, how.label, opts))
+           do: if(target, do: {:ok, target}, else: adopt.(made))
     end
   end
 
@@ -87,8 +107,8 @@ defmodule GpuMat.Image.Decode do
   end
 
   # A file that finds memory short is tried again by itself.
-  defp decode_chunk(pairs, nif) do
-    inputs = Enum.map(pairs, &input/1)
+  defp decode_chunk(chunk, nif) do
+    inputs = Enum.map(chunk, &input/1)
     Pressure.prepare()
 
     {results, []} =
@@ -103,12 +123,12 @@ defmodule GpuMat.Image.Decode do
     results
   end
 
-  defp input({file, nil}), do: {:ok, {file, nil}}
+  defp input({_file, nil, _window} = input), do: {:ok, input}
 
-  defp input({file, into}) do
+  defp input({file, into, window}) do
     with {:ok, native, _device} <- Mat.located(into),
          :ok <- Data.resume([native]),
-         do: {:ok, {file, native}}
+         do: {:ok, {file, native, window}}
   end
 
   defp answers(inputs, nif) do

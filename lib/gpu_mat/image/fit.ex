@@ -53,6 +53,20 @@ defmodule GpuMat.Image.Fit do
   defp half(excess, :even), do: round_to_even(excess / 2)
   defp half(excess, :floor), do: div(excess, 2)
 
+  @doc "Edges, `{left, top, right, bottom}`, that enclose every pixel that any filter reads."
+  @spec window(Picture.size(), Picture.size(), t()) :: tuple()
+  def window({h, w}, {height, width}, {[rows, columns], [y, x]}) do
+    {{top, bottom}, {left, right}} = {needed(h, rows, y, height), needed(w, columns, x, width)}
+    {left, top, right, bottom}
+  end
+
+  defp needed(from, to, corner, frame) do
+    reach = 2 * max(from / to, 1) + 1
+
+    {max(floor(-corner * from / to - reach), 0),
+     min(ceil((frame - corner) * from / to + reach), from)}
+  end
+
   @spec placement(Picture.size(), t()) :: GpuMat.Image.placement()
   def placement({h, w}, {[rows, columns], [top, left]}),
     do: %{scale_x: columns / w, scale_y: rows / h, pad_x: left, pad_y: top}

@@ -8,7 +8,7 @@ defmodule GpuMat.Image.Preprocess do
 
   alias GpuMat.{CudaStream, Error, Native}
   alias GpuMat.Args.{Device, Options, Placement, Type}
-  alias GpuMat.Image.{Boxes, Fit, Picture, Yuv}
+  alias GpuMat.Image.{Boxes, Files, Fit, Picture, Yuv}
   alias GpuMat.Memory.{Buffer, Data, View}
   alias GpuMat.Native.Mat
   alias GpuMat.Runtime.Result
@@ -28,8 +28,30 @@ defmodule GpuMat.Image.Preprocess do
   @typep batch :: {:ok, GpuMat.t(), [GpuMat.Image.placement()]} | {:error, Error.t()}
 
   @spec preprocess(term(), keyword()) :: batch()
-  def preprocess(pictures, opts) do
-    Options.check!(opts, @batching ++ Placement.derived_options())
+  def preprocess(file, opts) when is_binary(file), do: preprocess([file], opts)
+
+  def preprocess(items, opts) do
+    Options.check!(opts, Files.options() ++ @batching ++ Placement.derived_options())
+
+    if is_list(items) and has_file?(items),
+      do: from_files(items, opts),
+      else: from_pictures(items, opts)
+  end
+
+  defp has_file?(items) when length(items) <= @max_batch, do: Enum.any?(items, &is_binary/1)
+  defp has_file?(_items), do: false
+
+  # The files are decoded where the other pictures or `:into` are, unless `:device` says otherwise.
+  defp from_files(items, opts) do
+    if opts[:yuv] != nil, do: Options.malformed!("frames, and no encoded file, with :yuv", items)
+    {size, fit} = {Picture.size!(opts[:size]), Fit.options!(opts)}
+    window = &Fit.window(&1, size, Fit.place(&1, size, fit))
+    near = for %GpuMat{device: device} <- [opts[:into] | items], do: {:device, device}
+    decoding = Keyword.take(opts, Files.options()) ++ Enum.take(near, 1)
+    Files.with_pictures(items, window, decoding, &from_pictures(&1, opts))
+  end
+
+  defp from_pictures(pictures, opts) do
     yuv = if opts[:yuv] != nil, do: Yuv.options!(opts[:yuv])
     {mats, sizes} = Enum.unzip(sources!(pictures, yuv))
     {size, fit} = {Picture.size!(opts[:size]), Fit.options!(opts)}
@@ -146,7 +168,7 @@ defmodule GpuMat.Image.Preprocess do
     codings = if yuv, do: Enum.map(sizes, &Yuv.coding(yuv, &1)), else: []
 
     with {:ok, refs, layouts} <- pack(mats, [], <<>>),
-         {:ok, device} <- if(like == [], do: {:ok, Device.option!([])}, else: Mat.device(like)) do
+         {:ok, device} <- if(like == [], do: {:ok, Device.option!(opts)}, else: Mat.device(like)) do
       sources = {if(mats == [], do: {:u, 8}, else: hd(mats).type), refs, layouts, places}
 
       write = fn {sources, dst, coding} ->

@@ -306,12 +306,12 @@ defmodule GpuMat.Native do
   @spec alive?(pid()) :: boolean()
   def alive?(_pid), do: :erlang.nif_error(:not_loaded)
 
-  @spec picture_decode(tag(), [{binary(), mat() | nil}], map(), stream()) ::
+  @spec picture_decode(tag(), [{binary(), mat() | nil, tuple() | nil}], map(), stream()) ::
           answer([result({{made(), layout()} | nil, why_on_cpu :: String.t() | nil})])
   def picture_decode(_tag, _inputs, _options, _stream), do: :erlang.nif_error(:not_loaded)
 
-  @spec picture_info(tag(), binary(), boolean()) :: answer(map())
-  def picture_info(_tag, _file, _only_jpeg?), do: :erlang.nif_error(:not_loaded)
+  @spec picture_info(tag(), [binary()], boolean()) :: answer([result(map())])
+  def picture_info(_tag, _files, _only_jpeg?), do: :erlang.nif_error(:not_loaded)
 
   @spec jpeg_encode(tag(), mat(), map(), stream()) :: answer({binary(), String.t() | nil})
   def jpeg_encode(_tag, _mat, _options, _stream), do: :erlang.nif_error(:not_loaded)

@@ -8,9 +8,10 @@ defmodule GpuMat.Python.Batch do
   # `{:shutdown, {error, suspects}}`, and the scheduler finds out whose fault that was.
 
   alias GpuMat.{Error, Message, Native}
+  alias GpuMat.Image.Files
   alias GpuMat.Memory.Buffer
   alias GpuMat.Message.Codec
-  alias GpuMat.Python.{Contents, Errors, Job, Answers, Rows, Scheduler, Settings, Wire}
+  alias GpuMat.Python.{Answers, Contents, Errors, Job, Rows, Scheduler, Settings, Wire}
   alias GpuMat.Sharing.{Share, Tree}
 
   # The handles end with this process.
@@ -60,11 +61,35 @@ defmodule GpuMat.Python.Batch do
   defp run(batch, calls) do
     # The pool is late to hear that a batched call's caller has exited.
     batch = %{batch | calls: Enum.filter(calls, &Process.alive?(&1.caller))}
-    {answers, opened} = answer(batch)
+    Files.remember()
+    {answers, opened} = answer_without_bad_files(batch)
     # Before the answers, so that a caller can write to its mats at once.
     release(opened ++ Enum.flat_map(calls, & &1.frozen))
-    Enum.zip_with(batch.calls, answers, &send(&1.id, {&1.id, &2}))
+    for {%{id: id}, answer} <- answers, do: send(id, {id, answer})
     exit({:shutdown, :delivered})
+  end
+
+  # Bad files are common, and halving the batch would decode the good ones again and again. So the
+  # calls at the rows of bad files are prepared alone. If each fails, that is its answer.
+  defp answer_without_bad_files(batch) do
+    {answers, opened} = answer(batch)
+    {Enum.zip(batch.calls, answers), opened}
+  catch
+    :exit, {:shutdown, {%Error{row: row} = error, []}}
+    when row != nil and tl(batch.calls) != [] ->
+      suspects = suspects(batch.calls, Files.failed_rows())
+      {bad, others} = Enum.split_with(batch.calls, &is_map_key(suspects, &1.id))
+      if bad == [], do: fail(error)
+      refusals = for call <- bad, do: {call, {:error, error_alone(batch, call) || fail(error)}}
+      {answers, opened} = answer_without_bad_files(%{batch | calls: others})
+      {refusals ++ answers, opened}
+  end
+
+  defp error_alone(batch, call) do
+    {args, kwargs} = Contents.unpack(call.args)
+    prepare(batch, [List.to_tuple(args)], kwargs) && nil
+  catch
+    :exit, {:shutdown, {%Error{} = error, _suspects}} -> error
   end
 
   defp answer(%{calls: []}), do: {[], []}
@@ -180,12 +205,15 @@ defmodule GpuMat.Python.Batch do
     if length(Tree.leaves(finished, Error)) == length(failures), do: finished, else: fail(error)
   catch
     :exit, {:shutdown, {_error, []}} ->
-      exit({:shutdown, {error, suspects(batch.calls, failures)}})
+      exit(
+        {:shutdown, {error, Map.keys(suspects(batch.calls, Enum.map(failures, &elem(&1, 0))))}}
+      )
   end
 
-  defp suspects(calls, failures) do
-    ids = calls |> Enum.flat_map(&List.duplicate(&1.id, &1.rows))
-    for {id, row} <- Enum.with_index(ids), List.keymember?(failures, row, 0), do: id
+  # The ids of the calls that have these rows, as the keys of a map.
+  defp suspects(calls, rows) do
+    ids = calls |> Enum.flat_map(&List.duplicate(&1.id, &1.rows)) |> List.to_tuple()
+    for row <- rows, row < tuple_size(ids), into: %{}, do: {elem(ids, row), true}
   end
 
   defp checked(result, rows, maker) do

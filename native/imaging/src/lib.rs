@@ -12,6 +12,7 @@ pub mod formats;
 pub mod jpeg;
 mod nvidia;
 mod ops;
+mod orientation;
 mod picture;
 mod scratch;
 
@@ -21,4 +22,4 @@ pub use ops::draw::draw_boxes;
 pub use ops::join::concatenate;
 pub use ops::kernel::{Argument, Kernel};
 pub use ops::resize::{Filter, Format, Matrix, Place, Recipe, Yuv, preprocess};
-pub use picture::{Encoding, Mode};
+pub use picture::{Encoding, Mode, Window};

@@ -7,6 +7,9 @@ use crate::scratch;
 /// A file's bytes, wherever they are kept.
 pub type Bytes = Box<dyn AsRef<[u8]> + Send + Sync>;
 
+/// A part of a picture: its left, top, right and bottom edge.
+pub type Window = [u32; 4];
+
 /// The channels of a picture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustler::{Atom, Binary, Encoder, Env, NifMap, NifUnitEnum, OwnedEnv, Term};
 
 use crate::buffers::filled_binary;
-use crate::call::{Caller, checked, later, later_with};
+use crate::call::{Caller, checked, later, later_from};
 use crate::resource::{self, Maker};
 use crate::runtime::node;
 use crate::streams;
@@ -25,6 +25,7 @@ enum ModeName {
 #[derive(NifUnitEnum)]
 enum BackendName {
     Auto,
+    Cuda,
     Hardware,
     Hybrid,
     Cpu,
@@ -66,6 +67,8 @@ impl AsRef<[u8]> for Lent {
     }
 }
 
+type Edges = (u32, u32, u32, u32);
+
 struct Waiting(Caller);
 
 impl Client for Waiting {
@@ -78,7 +81,7 @@ impl Client for Waiting {
     }
 }
 
-/// Each input is `{binary, into}`. Gives a result for each.
+/// Each input is `{binary, into, window}`. Gives a result for each.
 #[rustler::nif]
 fn picture_decode<'a>(
     env: Env<'a>,
@@ -95,6 +98,7 @@ fn picture_decode<'a>(
             max_pixels: options.max_pixels,
             backend: match options.backend {
                 BackendName::Auto => None,
+                BackendName::Cuda => Some(Backend::Cuda),
                 BackendName::Hardware => Some(Backend::Hardware),
                 BackendName::Hybrid => Some(Backend::Hybrid),
                 BackendName::Cpu => Some(Backend::Cpu),
@@ -111,13 +115,14 @@ fn picture_decode<'a>(
             if caller.is_gone() {
                 return;
             }
-            let lend = |(binary, into): (Binary, Term)| {
+            let lend = |(binary, into, window): (Binary, Term, Option<Edges>)| {
                 let bytes = Box::new(Lent {
                     start: binary.as_ptr() as usize,
                     len: binary.len(),
                     _env: kept.clone(),
                 });
-                Ok(Input { bytes, into: terms::present(into).map(resource::mat).transpose()? })
+                let into = terms::present(into).map(resource::mat).transpose()?;
+                Ok(Input { bytes, into, window: window.map(Into::into) })
             };
             let inputs: Result<Vec<_>> = kept.lock().run(|env| {
                 argument::<Vec<_>>(saved.load(env), "binaries")?.into_iter().map(lend).collect()
@@ -140,9 +145,13 @@ impl IntoTerm for Decoded {
     }
 }
 
+/// Gives a result for each file.
 #[rustler::nif]
-fn picture_info<'a>(tag: Term<'a>, file: Term<'a>, only_jpeg: bool) -> Term<'a> {
-    later_with(tag, file, move |bytes| Info::of(bytes, only_jpeg))
+fn picture_info<'a>(tag: Term<'a>, files: Term<'a>, only_jpeg: bool) -> Term<'a> {
+    later_from(tag, files, move |files| {
+        let files: Vec<Binary> = argument(files, "binaries")?;
+        Ok(files.iter().map(|file| Info::of(file, only_jpeg)).collect::<Vec<_>>())
+    })
 }
 
 impl IntoTerm for Info {
@@ -205,6 +214,11 @@ fn jpeg_encode<'a>(
 
 #[rustler::nif]
 fn jpeg_counts(env: Env<'_>) -> Term<'_> {
-    let all = [("hardware", Backend::Hardware), ("hybrid", Backend::Hybrid), ("cpu", Backend::Cpu)];
+    let all = [
+        ("cuda", Backend::Cuda),
+        ("hardware", Backend::Hardware),
+        ("hybrid", Backend::Hybrid),
+        ("cpu", Backend::Cpu),
+    ];
     terms::map(env, &all.map(|(name, backend)| (name, backend.count().encode(env))))
 }

@@ -24,7 +24,7 @@ defmodule GpuMat.Doctor.ChecksTest do
   } do
     assert {:ok, output} = doctor()
 
-    for topic <- ~w(Driver Descriptors Device nvJPEG NVRTC),
+    for topic <- ~w(Driver Descriptors Device JPEG nvJPEG NVRTC),
         do: assert(output =~ ~r/^(ok|note) +#{topic}/m)
 
     readers = Regex.scan(~r/^ok +Hand-off .* OS process (\d+) read the same bytes/m, output)
@@ -33,7 +33,7 @@ defmodule GpuMat.Doctor.ChecksTest do
     assert os_pid != System.pid()
     eventually(fn -> not File.exists?("/proc/#{os_pid}/fd/0") end)
     assert device == :host or output =~ ~r/^ok +GPU 0 +\S/m
-    assert output =~ ~r/^ok +nvJPEG +decodes/m == Needs.met?(:nvjpeg)
+    assert output =~ ~r/^ok +nvJPEG +encodes/m == Needs.met?(:nvjpeg)
     assert output =~ ~r/^ok +NVRTC +compiles/m == Needs.met?(:nvrtc)
     refute_received _
   end

@@ -1,15 +1,16 @@
 defmodule GpuMat.JPEG.DamageTest do
   use GpuMat.Test.Case
   alias GpuMat.JPEG
-  alias GpuMat.Test.{Needs, Python}
+  alias GpuMat.Test.Python
 
   @shape {149, 227, 3}
   @finish <<0xFF, 0xD9>>
 
   defp backends do
-    jpeg = noisy(0)
-    named = Enum.filter([:hardware, :hybrid], &is_binary(pixels(JPEG.decode(jpeg, backend: &1))))
-    if Needs.met?(:nvjpeg), do: named ++ [:cpu], else: [:cpu]
+    Enum.filter(
+      [:cuda, :hybrid, :hardware, :cpu],
+      &is_binary(pixels(JPEG.decode(noisy(0), backend: &1)))
+    )
   end
 
   # Noise within 64 levels, with a quantisation table of its own.
@@ -74,12 +75,12 @@ defmodule GpuMat.JPEG.DamageTest do
           backend <- backends do
         case JPEG.decode(jpeg, backend: backend) do
           {:ok, mat} -> {name, backend, elem(Python.difference(python, mat, "decoded(jpeg)"), 0)}
-          {:error, %{reason: :unavailable}} when backend in [:hardware, :hybrid] -> nil
+          {:error, %{reason: :unavailable}} when backend not in [:auto, :cpu] -> nil
           {:error, error} -> {name, backend, error.message}
         end
       end
 
-    allowed = &if(&1 == :cpu, do: 0, else: 1)
+    allowed = &if(&1 == :hardware, do: 1, else: 0)
     assert for({_, backend, gap} = found <- gaps, gap > allowed.(backend), do: found) == []
   end
 
@@ -131,6 +132,23 @@ defmodule GpuMat.JPEG.DamageTest do
       assert {backend, for({seed, false, _} <- results, do: seed)} == {backend, []}
       assert Enum.count(results, &elem(&1, 2)) in div(count, 10)..(count - div(count, 10))
     end
+  end
+
+  @tag needs([:gpu, :pillow])
+  test "whatever the damage, a GPU gives the host's pixels or its error" do
+    python = Python.start_with_pictures()
+    count = String.to_integer(System.get_env("GPU_MAT_TEST_MUTATIONS", "300"))
+    files = for seed <- 1..(5 * count), do: made(python, "mutated(#{seed})")
+    results = &for(it <- JPEG.decode_batch(files, &1), do: with({:ok, _} <- it, do: pixels(it)))
+
+    same =
+      Enum.zip_with(
+        results.(max_pixels: 1_000_000),
+        results.(max_pixels: 1_000_000, device: :host),
+        &==/2
+      )
+
+    assert for({false, seed} <- Enum.with_index(same, 1), do: seed) == []
   end
 
   @tag needs(:pillow)

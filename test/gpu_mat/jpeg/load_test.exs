@@ -47,11 +47,11 @@ defmodule GpuMat.JPEG.LoadTest do
 
   @tag needs(:nvjpeg)
   @tag :alone
-  test "nvJPEG comes back after the GPU was too full to start it", %{device: device} do
+  test "each back end comes back after the GPU was too full to start it", %{device: device} do
     jpeg = noisy(512)
 
     backends =
-      Enum.filter([:hardware, :hybrid], &match?({:ok, _}, JPEG.decode(jpeg, backend: &1)))
+      Enum.filter([:hardware, :cuda], &match?({:ok, _}, JPEG.decode(jpeg, backend: &1)))
 
     run(Peer.start(), fn ->
       Application.ensure_all_started(:ex_unit)

@@ -2,15 +2,17 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-static COUNTS: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
+static COUNTS: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
 
-/// A kind of decoder. They are tried in this order.
+/// A kind of decoder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backend {
-    /// The GPU's JPEG engines.
-    Hardware,
-    /// nvJPEG's kernels, after Huffman decoding on the CPU.
+    /// Our kernels.
+    Cuda,
+    /// Our kernels, after libjpeg has read the file's codes on the CPU.
     Hybrid,
+    /// The GPU's JPEG engines, which are used only if the caller names them.
+    Hardware,
     /// The CPU, which alone takes other formats than JPEG.
     Cpu,
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::admission::Admission;
 use super::backend::Backend;
-use crate::picture::{Bytes, Mode};
+use crate::picture::{Bytes, Mode, Window};
 
 /// How to decode.
 pub struct Decoding {
@@ -39,6 +39,9 @@ pub struct Input {
     pub bytes: Bytes,
     /// Where it goes, if not into a new mat.
     pub into: Option<Mat>,
+    /// The pixels that are needed, if not all. The others may be anything, and the picture may share
+    /// its reference with the call's other pictures.
+    pub window: Option<Window>,
 }
 
 /// One picture.
@@ -85,13 +88,31 @@ impl Call {
         self.client.lock().as_ref().is_none_or(|(client, _)| client.is_gone())
     }
 
-    pub fn allocate(&self, [height, width]: [u64; 2], device: Device) -> Result<Mat> {
-        let layout = Layout::dense(DType::U8, vec![height, width, self.how.mode.channels()])?;
-        let wanted = Allocation {
-            memory: self.how.memory,
-            note: self.how.note.clone(),
-            ..Allocation::like(&layout, device)?
-        };
+    /// A picture of this height and width.
+    pub fn allocate(&self, size: [u64; 2], device: Device) -> Result<Mat> {
+        self.allocate_like(&self.layout(size)?, device)
+    }
+
+    /// Several pictures in one buffer, whose size is rounded up so that it is found in the cache.
+    pub fn allocate_together(&self, sizes: &[[u64; 2]], device: Device) -> Result<Vec<Mat>> {
+        let (mut layouts, mut end) = (Vec::new(), 0);
+        for &size in sizes {
+            let it = self.layout(size)?;
+            layouts.push(Layout::new(DType::U8, it.shape().into(), it.strides().into(), end)?);
+            end += it.bytes().next_multiple_of(256);
+        }
+        let all =
+            self.allocate_like(&Layout::dense(DType::U8, vec![end.next_power_of_two()])?, device)?;
+        Ok(layouts.into_iter().map(|layout| Mat { layout, ..all.clone() }).collect())
+    }
+
+    fn layout(&self, [height, width]: [u64; 2]) -> Result<Layout> {
+        Layout::dense(DType::U8, vec![height, width, self.how.mode.channels()])
+    }
+
+    fn allocate_like(&self, layout: &Layout, device: Device) -> Result<Mat> {
+        let (memory, note) = (self.how.memory, self.how.note.clone());
+        let wanted = Allocation { memory, note, ..Allocation::like(layout, device)? };
         self.node.allocate(&wanted, None, Wait::Yes)
     }
 }

@@ -4,11 +4,12 @@ use gpu_mat_core::{Mat, Result};
 
 use super::backend::Backend;
 use super::job::{Job, Source};
-use super::orientation::Orientation;
+use crate::orientation::Orientation;
 use crate::scratch::Share;
 use crate::{formats, jpeg};
 
-pub fn run(mut job: Job) {
+/// This is the last back end, so it hands nothing on.
+pub fn run(mut job: Job) -> Option<(Backend, Job)> {
     match decode(&job) {
         Ok(target) => {
             job.orientation = Orientation::UPRIGHT;
@@ -16,6 +17,7 @@ pub fn run(mut job: Job) {
         }
         Err(error) => job.fail(error),
     }
+    None
 }
 
 /// A new mat with the upright picture.

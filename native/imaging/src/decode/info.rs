@@ -2,9 +2,9 @@
 
 use gpu_mat_core::Result;
 
-use super::orientation::Orientation;
 use crate::formats::{File, Format};
 use crate::jpeg::Header;
+use crate::orientation::Orientation;
 
 /// What a file's header says.
 pub struct Info {

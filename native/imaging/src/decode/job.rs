@@ -11,10 +11,11 @@ use gpu_mat_core::{Device, Error, Mat, Reason, Result, Stream, Tuple, WORKERS};
 use super::backend::Backend;
 use super::call::{Call, Decoded, Input};
 use super::info::Info;
-use super::orientation::Orientation;
 use crate::formats::Format;
 use crate::jpeg::file::File;
-use crate::picture::{Bytes, Mode};
+use crate::jpeg::kernels;
+use crate::orientation::Orientation;
+use crate::picture::{Bytes, Window};
 
 const MAX_SIDE: u64 = 65_535;
 
@@ -28,10 +29,16 @@ pub(super) struct Job {
     /// The turn that its buffer needs once it is decoded.
     pub orientation: Orientation,
     into: Option<Mat>,
+    pub window: Option<Window>,
+    /// Its coefficients, between the two halves of [`Backend::Hybrid`].
+    pub read: Option<kernels::Source>,
     pub device: Device,
     /// Why the last back end passed it on.
     pub refusal: Option<Error>,
 }
+
+/// Jobs, each with the back end that is to take it next.
+pub(super) type HandedOn = Vec<(Backend, Job)>;
 
 pub(super) enum Source {
     Jpeg(Arc<File>),
@@ -39,7 +46,8 @@ pub(super) enum Source {
 }
 
 impl Job {
-    pub fn new(call: &Arc<Call>, index: usize, Input { bytes, into }: Input) -> Result<Self> {
+    pub fn new(call: &Arc<Call>, index: usize, input: Input) -> Result<Self> {
+        let Input { bytes, into, window } = input;
         let how = &call.how;
         let Info { format, size, orientation, jpeg } = Info::of((*bytes).as_ref(), how.only_jpeg)?;
         let [height, width] = size;
@@ -68,7 +76,18 @@ impl Job {
         let device = into.as_ref().map_or(how.device, |into| into.reference.device());
         Stream::check(how.stream.as_ref(), &[device])?;
         let call = call.clone();
-        Ok(Self { call, index, source, size, orientation, into, device, refusal: None })
+        Ok(Self {
+            call,
+            index,
+            source,
+            size,
+            orientation,
+            into,
+            window,
+            read: None,
+            device,
+            refusal: None,
+        })
     }
 
     pub fn jpeg(&self) -> Option<&Arc<File>> {
@@ -99,41 +118,44 @@ impl Job {
         self.call.allocate(size, self.device)
     }
 
-    /// Fails if nvJPEG would refuse it, or not give libjpeg's picture.
-    pub fn suits_nvjpeg(&self) -> Result<()> {
-        let obstacle = match self.jpeg() {
-            None => Some("other files than JPEGs, which only the :cpu back end takes"),
-            Some(_) if self.device == Device::Host => Some("the host"),
-            Some(file) => file.header.oddity(),
+    /// Chooses its back end. If the caller has named one that cannot take it, answers so.
+    pub fn with_first_backend(self) -> Option<(Backend, Self)> {
+        let obstacle = match (self.call.how.backend, self.jpeg()) {
+            (Some(Backend::Cpu), _) => return Some((Backend::Cpu, self)),
+            (_, None) => "only the :cpu back end takes other files than JPEGs".into(),
+            _ if self.device == Device::Host => {
+                "only the :cpu back end decodes for the host".into()
+            }
+            (Some(Backend::Hardware), Some(file)) if file.header.oddity().is_some() => {
+                format!("the engines are not used for {}", file.header.oddity()?)
+            }
+            (Some(named), _) => return Some((named, self)),
+            (None, Some(file)) if file.header.is_sequential() => {
+                return Some((Backend::Cuda, self));
+            }
+            (None, Some(_)) => return Some((Backend::Hybrid, self)),
         };
-        obstacle.map_or(Ok(()), |what| {
-            Err(Reason::Unavailable.because(format!("nvJPEG is not used for {what}")))
-        })
+        self.refuse(Reason::Unavailable.because(obstacle), Backend::Cpu)
     }
 
-    /// Whether only a decoder that interpolates colour will do. A caller who names a back end takes
-    /// that back end's colours.
-    pub fn needs_interpolation(&self) -> bool {
-        let is_subsampled = self.file().header.subsampling().is_some_and(|it| it > (1, 1));
-        is_subsampled && self.call.how.mode != Mode::Gray && self.call.how.backend.is_none()
-    }
-
-    /// Fails for a JPEG that is not complete. The other formats' readers find that out themselves.
-    fn verify(&self) -> Result<()> {
-        self.jpeg().map_or(Ok(()), |file| file.verdict().map(drop))
-    }
-
-    /// Answers with an error. If the file is damaged, reports that instead, as the likely cause.
-    pub fn fail(self, error: Error) {
-        self.call.answer(self.index, self.verify().and(Err(error)));
-    }
-
-    /// Delivers the decoded `target`, but only if the file has proved to be complete.
-    pub fn finish(self, target: Mat, backend: Backend) {
-        if let Err(damage) = self.verify() {
-            drop(target);
-            return self.fail(damage);
+    /// Hands it on to the `next` back end, unless the caller has named this one or the file is damaged.
+    pub fn refuse(mut self, refusal: Error, next: Backend) -> Option<(Backend, Self)> {
+        if self.call.how.backend.is_some() || refusal.reason == Reason::InvalidImage {
+            self.fail(refusal);
+            return None;
         }
+        self.refusal = Some(refusal);
+        Some((next, self))
+    }
+
+    /// Answers with an error. If a JPEG is damaged, reports that instead, as the likely cause.
+    pub fn fail(self, error: Error) {
+        let damage = self.jpeg().and_then(|file| file.verdict().err());
+        self.call.answer(self.index, Err(damage.unwrap_or(error)));
+    }
+
+    /// Delivers the decoded `target`. The back end has made sure that the file is complete.
+    pub fn finish(self, target: Mat, backend: Backend) {
         self.jpeg().inspect(|_| backend.count_one());
         let at_once = self.orientation == Orientation::UPRIGHT && self.into.is_none();
         let deliver = move || {

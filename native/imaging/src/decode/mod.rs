@@ -1,18 +1,17 @@
 //! Decodes picture files of any format into mats.
 //!
 //! A `call` reads each file's `info` and makes a `job` of it. The `scheduler` queues the jobs and
-//! gives them to a back end: JPEGs to a GPU in batches, and everything else to the `cpu`. While a
-//! JPEG is decoded, other threads verify that it is complete, and its pixels are handed over only
-//! if it is.
+//! gives them to a back end: our `cuda` kernels, the GPU's `hardware` engines, or the `cpu`.
 
 mod admission;
 mod backend;
 mod balance;
 mod call;
 mod cpu;
+mod cuda;
+mod hardware;
 mod info;
 mod job;
-mod orientation;
 mod scheduler;
 
 pub use admission::Admission;

@@ -81,12 +81,12 @@ impl Header {
                 // Another decoder might go by the second.
                 0xc0..=0xcf if frame.is_some() => return Err(invalid("it has two frame headers")),
                 marker @ 0xc0..=0xcf => frame = Some((marker, body)),
-                0xe0 => jfif |= body.starts_with(b"JFIF\0"),
+                0xe0 => jfif |= body.starts_with(b"JFIF\0") && body.len() >= 14,
                 0xe1 => {
                     exif = exif.or(body.strip_prefix(b"Exif\0\0"));
                     xmp = body.strip_prefix(b"http://ns.adobe.com/xap/1.0/\0").or(xmp);
                 }
-                0xee if body.starts_with(b"Adobe") => adobe = body.get(11).copied(),
+                0xee if body.starts_with(b"Adobe") => adobe = body.get(11).copied().or(adobe),
                 _ => {}
             }
             segments.push(at..end);
@@ -105,7 +105,7 @@ impl Header {
             (3, Some(0)) if !jfif => Colour::Rgb,
             (3, None) if !jfif && (named_rgb || frame == LOSSLESS) => Colour::Rgb,
             (3, _) => Colour::YCbCr,
-            (4, Some(2)) => Colour::Ycck,
+            (4, Some(1..)) => Colour::Ycck,
             (4, _) => Colour::Cmyk,
             _ => return Err(invalid(&format!("it has {count} components"))),
         };
@@ -148,6 +148,19 @@ impl Header {
     /// Whether it has several scans that refine each other.
     pub fn is_progressive(&self) -> bool {
         self.frame & 3 == 2
+    }
+
+    /// Whether it is baseline or extended, with Huffman codes.
+    pub(crate) fn is_sequential(&self) -> bool {
+        matches!(self.frame, 0xc0 | 0xc1)
+    }
+
+    /// The largest factors, across and down.
+    pub(super) fn most_sampling(&self) -> [u32; 2] {
+        let larger = |[a, b]: [u32; 2], &(across, down): &(u8, u8)| {
+            [a.max(across.into()), b.max(down.into())]
+        };
+        self.sampling.iter().fold([1, 1], larger)
     }
 
     pub(super) fn is_lossless(&self) -> bool {

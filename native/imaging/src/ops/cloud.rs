@@ -1,10 +1,10 @@
 //! Moves points by an affine matrix.
 
-use gpu_mat_core::{Access, DType, Grid, Mat, Node, Ptx, Result, Stream};
+use gpu_mat_core::{Access, DType, Grid, Kernels, Mat, Node, Result, Stream};
 
 use crate::checks::{Placed, elementwise, require};
 
-static PTX: Ptx = Ptx::new(concat!(include_str!("cloud.ptx"), "\0"));
+static KERNELS: Kernels = Kernels::new(include_bytes!("cloud.gpu"));
 const THREADS: u32 = 256;
 const POINTS_PER_THREAD: u64 = 2;
 
@@ -62,7 +62,7 @@ pub fn transform(
                 return Ok(());
             };
             let blocks = count.div_ceil(u64::from(THREADS) * POINTS_PER_THREAD) as u32;
-            let function = PTX.function(device, if packed { c"packed" } else { c"strided" })?;
+            let function = KERNELS.function(device, if packed { c"packed" } else { c"strided" })?;
             function.launch(stream, Grid::linear(blocks, THREADS), &mut [(&raw mut job).cast()])
         }
     })

@@ -1,6 +1,6 @@
 // Converts elements between any two types and strides. convert.rs and element.rs do so on the host.
 
-#include "dtypes.h" // Made by bin/ptx from the table of element types.
+#include "dtypes.h" // Made by bin/kernels from the table of element types.
 
 typedef unsigned long long u64;
 typedef long long i64;

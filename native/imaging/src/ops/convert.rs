@@ -1,11 +1,11 @@
 //! Converts elements between any two types and strides, in double precision.
 
-use gpu_mat_core::{Access, DType, Grid, Kind, MAX_RANK, Mat, Node, Ptx, Result, Stream};
+use gpu_mat_core::{Access, DType, Grid, Kernels, Kind, MAX_RANK, Mat, Node, Result, Stream};
 
 use super::element::{is_integer, load, load_integer, store, store_integer};
 use crate::checks::{elementwise, require};
 
-static PTX: Ptx = Ptx::new(concat!(include_str!("convert.ptx"), "\0"));
+static KERNELS: Kernels = Kernels::new(include_bytes!("convert.gpu"));
 const THREADS: u32 = 256;
 const MAX_BLOCKS: u64 = 1 << 20;
 
@@ -94,7 +94,7 @@ fn run(
                 return Ok(());
             };
             let blocks = job.count.div_ceil(u64::from(THREADS) * 4).min(MAX_BLOCKS) as u32;
-            PTX.function(device, c"convert")?.launch(
+            KERNELS.function(device, c"convert")?.launch(
                 stream,
                 Grid::linear(blocks, THREADS),
                 &mut [(&raw mut job).cast()],

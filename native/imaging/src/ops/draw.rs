@@ -1,10 +1,10 @@
 //! Draws the outlines of boxes on a picture.
 
-use gpu_mat_core::{Access, DType, Grid, Mat, Node, Ptx, Result, Stream};
+use gpu_mat_core::{Access, DType, Grid, Kernels, Mat, Node, Result, Stream};
 
 use crate::checks::require;
 
-static PTX: Ptx = Ptx::new(concat!(include_str!("draw.ptx"), "\0"));
+static KERNELS: Kernels = Kernels::new(include_bytes!("draw.gpu"));
 const BOXES_PER_LAUNCH: usize = 500;
 const BLOCKS_PER_SIDE: u32 = 4;
 const THREADS: [u32; 3] = [256, 1, 1];
@@ -58,7 +58,7 @@ pub fn draw_boxes(
             let blocks = [BLOCKS_PER_SIDE, 4, boxes.len() as u32];
             let (grid, function) = (
                 Grid { blocks, threads: THREADS, shared_bytes: 0 },
-                PTX.function(device, c"outline")?,
+                KERNELS.function(device, c"outline")?,
             );
             // SAFETY: the kernel takes one `Job`, and each box is within the checked layout.
             unsafe { function.launch(stream, grid, &mut [(&raw mut job).cast()])? };

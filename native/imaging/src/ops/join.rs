@@ -3,11 +3,11 @@
 //! The copies are described in the kernel's argument, so nothing is uploaded. One launch has room
 //! for 96 dense mats, or 60 pitched ones; a longer list takes more launches.
 
-use gpu_mat_core::{Access, Grid, Mat, Node, Ptx, Result, Stream};
+use gpu_mat_core::{Access, Grid, Kernels, Mat, Node, Result, Stream};
 
 use crate::checks::{Placed, apart, require};
 
-static PTX: Ptx = Ptx::new(concat!(include_str!("join.ptx"), "\0"));
+static KERNELS: Kernels = Kernels::new(include_bytes!("join.gpu"));
 const THREADS: u32 = 256;
 /// For each piece. Every piece of a launch gets as many blocks as the largest needs.
 const MAX_BLOCKS: u64 = 2048;
@@ -62,7 +62,7 @@ pub fn concatenate(node: &Node, sources: &[Mat], dst: &Mat, stream: Option<&Stre
             pieces.iter().for_each(|it| unsafe { it.on_host(&it.axes, it.dst, it.src) });
             return Ok(());
         };
-        let (function, mut rest) = (PTX.function(device, c"join")?, &pieces[..]);
+        let (function, mut rest) = (KERNELS.function(device, c"join")?, &pieces[..]);
         while !rest.is_empty() {
             let (mut job, grid) = Job::take(&mut rest);
             // SAFETY: as above, and the kernel takes one `Job`. The launches differ only in their

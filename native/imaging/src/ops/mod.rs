@@ -1,5 +1,5 @@
 //! Operations that read mats and write a mat. Each built-in one has a CUDA kernel (`.cu`, which
-//! `bin/ptx` compiles to the `.ptx` beside it) and a host version that gives the same results.
+//! `bin/kernels` compiles to the `.gpu` file beside it) and a host version that gives the same results.
 
 pub mod cloud;
 pub mod convert;

@@ -1,4 +1,4 @@
-// Strided copy and fill. After a change, run bin/ptx to regenerate kernels.ptx.
+// Strided copy and fill. After a change, run bin/kernels to regenerate kernels.gpu.
 //
 // A job is `count` units of 1 to 16 bytes, numbered in row-major order from `first`. Axis 0 is
 // the innermost. The launcher picks the largest unit that keeps every access aligned.

@@ -4,13 +4,13 @@ use cudarc::driver::sys;
 use once_cell::sync::OnceCell;
 
 use super::gpu::{Gpu, PerGpu};
-use super::module::{Function, Grid, Ptx};
+use super::module::{Function, Grid, Kernels};
 use super::raw_stream::RawStream;
 use crate::array::MAX_RANK;
 use crate::memory::span::{Axis, Plan};
 use crate::{Reason, Result};
 
-static PTX: Ptx = Ptx::new(concat!(include_str!("kernels.ptx"), "\0"));
+static KERNELS: Kernels = Kernels::new(include_bytes!("kernels.gpu"));
 const MAX_AXES: usize = MAX_RANK + 1;
 const THREADS: u32 = 256;
 const UNROLL: u64 = 4;
@@ -20,7 +20,7 @@ const SHIFTED_RUN: u64 = 128;
 const MAX_BLOCKS: u64 = 1 << 20;
 
 /// Each kernel with 32-bit and with 64-bit indices.
-struct Kernels {
+struct Functions {
     copy: [Function; 2],
     fill: [Function; 2],
     shifted: [Function; 2],
@@ -97,11 +97,11 @@ fn pattern(element: &[u8]) -> Result<[u64; 2]> {
     Ok([word(0), word(8)])
 }
 
-fn kernels(gpu: &Gpu) -> Result<&'static Kernels> {
-    static LOADED: PerGpu<OnceCell<Kernels>> = PerGpu::new();
+fn kernels(gpu: &Gpu) -> Result<&'static Functions> {
+    static LOADED: PerGpu<OnceCell<Functions>> = PerGpu::new();
     LOADED.get(gpu).get_or_try_init(|| {
-        let find = |name| PTX.function(gpu.device(), name);
-        Ok(Kernels {
+        let find = |name| KERNELS.function(gpu.device(), name);
+        Ok(Functions {
             copy: [find(c"copy_narrow")?, find(c"copy_wide")?],
             fill: [find(c"fill_narrow")?, find(c"fill_wide")?],
             shifted: [find(c"shifted_narrow")?, find(c"shifted_wide")?],

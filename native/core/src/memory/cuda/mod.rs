@@ -5,7 +5,7 @@
 //! - `foreign`, `plain`, `vmm`: other libraries' memory, and the two kinds that we allocate
 //! - `raw_stream`, `module`, `kernels`: launching kernels, and those for copy and fill
 //! - `event`, `stream`: the fence and the queue
-//! - `staging`: transfers to and from the host
+//! - `pinned`, `staging`: transfers to and from the host
 //! - `backend`: the `Backend` trait, implemented with all of these
 
 mod backend;
@@ -17,6 +17,7 @@ mod gpu;
 mod kernels;
 mod library;
 pub(crate) mod module;
+mod pinned;
 mod plain;
 mod raw_stream;
 mod staging;
@@ -26,5 +27,6 @@ mod vmm;
 pub use context::keeping_context;
 pub use gpu::driver_info;
 pub(crate) use gpu::{Gpu, gpu, gpus};
+pub use pinned::Pinned;
 pub use raw_stream::RawStream;
 pub(crate) use stream::Stream;

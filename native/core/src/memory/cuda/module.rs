@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use miniz_oxide::inflate::decompress_to_vec_zlib;
 
 use super::driver::cu;
 use super::gpu::{Gpu, gpu};
@@ -125,30 +126,46 @@ impl Function {
 }
 
 /// Built-in kernels, which are loaded on each GPU at their first use there.
-pub struct Ptx {
-    text: &'static str,
+pub struct Kernels {
+    archive: &'static [u8],
     modules: Mutex<BTreeMap<Device, Arc<Module>>>,
 }
 
-impl Ptx {
-    /// Kernels in the form of PTX text.
+impl Kernels {
+    /// Takes a `.gpu` file, which `bin/kernels` makes and describes.
     ///
     /// # Panics
-    /// Unless `text` starts with a printable character and ends in a zero. The driver tells the
-    /// kind of an image by its first bytes, and would follow a binary image's offsets unchecked.
-    pub const fn new(text: &'static str) -> Self {
-        assert!(matches!(text.as_bytes(), [b'\n' | b' '..=b'~', .., 0]), "expected PTX text");
-        Self { text, modules: Mutex::new(BTreeMap::new()) }
+    /// Unless it starts as such a file does.
+    pub const fn new(archive: &'static [u8]) -> Self {
+        assert!(matches!(archive, [b'G', b'M', b'K', b'1', ..]), "expected a file of bin/kernels");
+        Self { archive, modules: Mutex::new(BTreeMap::new()) }
+    }
+
+    /// Loads the machine code for this GPU if there is any that the driver takes. Otherwise the driver
+    /// compiles the PTX, which can take seconds.
+    fn load(&self, device: Device) -> Result<Arc<Module>> {
+        let (own, mut rest) = (capability(device)?, &self.archive[4..]);
+        loop {
+            let (&[target, a, b, c], images) = rest.split_first_chunk().expect("PTX comes last");
+            let packed;
+            (packed, rest) = images.split_at(u32::from_le_bytes([a, b, c, 0]) as usize);
+            // Machine code also runs on the later GPUs of its major version.
+            if target == 0 || (i32::from(target)..=i32::from(target) / 10 * 10 + 9).contains(&own) {
+                let image = decompress_to_vec_zlib(packed).expect("an image with its checksum");
+                // SAFETY: `bin/kernels` has packed a whole cubin, or PTX that ends in a zero.
+                match unsafe { Module::load(device, &image) } {
+                    Err(_) if target != 0 => {}
+                    loaded => return loaded,
+                }
+            }
+        }
     }
 
     /// One of its kernels.
     pub fn function(&self, device: Device, name: &CStr) -> Result<Function> {
         let module = match self.modules.lock().entry(device) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(new) => {
-                // SAFETY: `Self::new` has checked that this is text, and ends in a zero.
-                new.insert(unsafe { Module::load(device, self.text.as_bytes())? }).clone()
-            }
+            Entry::Vacant(new) => new.insert(self.load(device)?).clone(),
         };
         module.function(name)
     }
@@ -161,7 +178,7 @@ pub fn capability(device: Device) -> Result<i32> {
     Ok(major * 10 + gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
 }
 
-fn gpu_of(device: Device) -> Result<&'static Gpu> {
+pub(super) fn gpu_of(device: Device) -> Result<&'static Gpu> {
     match device {
         Device::Cuda(ordinal) => gpu(ordinal),
         Device::Host => {

@@ -53,6 +53,15 @@ impl RawStream<'_> {
         self.raw.cast()
     }
 
+    /// Queues a copy from the host. It is fastest from [`super::Pinned`] memory.
+    ///
+    /// # Safety
+    /// `dst` has room for the bytes, and both stay valid and unchanged until the work is done.
+    pub unsafe fn upload(self, dst: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the lifetime keeps the stream alive, and the caller vouches for the memory.
+        unsafe { cu!(cuMemcpyHtoDAsync_v2(dst, bytes.as_ptr().cast(), bytes.len(), self.raw)) }
+    }
+
     /// Waits for all the work that has been queued on the stream.
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the lifetime keeps the stream alive.

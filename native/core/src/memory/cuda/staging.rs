@@ -5,8 +5,8 @@
 //! chunks, so that the CPU copies one while the GPU copies the other. The CPU's copy is the slower,
 //! so a large transfer also uses several stages, on several threads.
 
-use super::driver::cu;
 use super::gpu::{Gpu, PerGpu};
+use super::pinned::Pinned;
 use super::stream::Stream;
 use crate::Result;
 use crate::memory::Span;
@@ -26,7 +26,9 @@ static READING: PerGpu<Pool> = PerGpu::new();
 
 /// A pinned buffer, and a stream to copy it on. Made on demand and never freed.
 struct Stage {
+    /// The address of `_memory`.
     pinned: u64,
+    _memory: Pinned,
     stream: Stream,
 }
 
@@ -156,16 +158,10 @@ impl Pool {
                 return Ok(stage);
             }
             if state.1 < limit {
-                let stream = Stream::new(gpu)?;
-                let mut pinned = std::ptr::null_mut();
-                // SAFETY: making the stream bound the context. With unified addressing, the GPU
-                // reaches this memory at the same address.
-                unsafe {
-                    cu!(cuMemHostAlloc(&mut pinned, bytes as usize, 0))?;
-                    pinned.cast::<u8>().write_bytes(0, bytes as usize);
-                }
+                let (stream, mut memory) =
+                    (Stream::new(gpu)?, Pinned::new(gpu.device(), bytes as usize)?);
                 state.1 += 1;
-                return Ok(Stage { pinned: pinned as u64, stream });
+                return Ok(Stage { pinned: memory.as_mut_ptr() as u64, _memory: memory, stream });
             }
             self.returned.wait(&mut state);
         }

@@ -33,7 +33,7 @@ impl Intervals {
         it.data.reserve(bytes.len() - start + quick::PADDING);
         for (index, first) in (0..units).step_by(interval).enumerate() {
             let (from, last) = (it.data.len(), first + interval >= units);
-            let fill = it.unstuff(bytes);
+            let fill = unstuff(bytes, &mut it.end, &mut it.regular, |run| it.data.extend(run));
             it.spans.push(Span { bytes: from..it.data.len(), units: interval.min(units - first) });
             if !last {
                 let Some(&marker @ 0xd0..=0xd7) = bytes.get(it.end + 1) else {
@@ -45,23 +45,6 @@ impl Intervals {
         }
         it.data.resize(it.data.len() + quick::PADDING, 0);
         Ok(it)
-    }
-
-    /// Copies the data up to the next marker and stops there. Gives the fill bytes before that marker.
-    fn unstuff(&mut self, bytes: &[u8]) -> usize {
-        loop {
-            let rest = &bytes[self.end..];
-            let plain = memchr::memchr(0xff, rest).unwrap_or(rest.len());
-            let fill = rest[plain..].iter().skip(1).take_while(|&&byte| byte == 0xff).count();
-            if rest.get(plain + fill + 1) != Some(&0) {
-                self.data.extend_from_slice(&rest[..plain]);
-                self.end += plain + fill;
-                return fill;
-            }
-            self.data.extend_from_slice(&rest[..=plain]);
-            self.end += plain + fill + 2;
-            self.regular &= fill == 0;
-        }
     }
 
     /// The bytes of coded data.
@@ -100,5 +83,29 @@ impl Drop for Intervals {
         if self.data.capacity() <= KEPT_BYTES {
             BUFFER.set(std::mem::take(&mut self.data));
         }
+    }
+}
+
+/// Gives `copy` the data from `at` up to the next marker, without its stuffed bytes, and moves `at` to
+/// that marker. Returns the fill bytes before it. Fill bytes within the data clear `regular`.
+#[inline]
+pub fn unstuff(
+    bytes: &[u8],
+    at: &mut usize,
+    regular: &mut bool,
+    mut copy: impl FnMut(&[u8]),
+) -> usize {
+    loop {
+        let rest = &bytes[*at..];
+        let plain = memchr::memchr(0xff, rest).unwrap_or(rest.len());
+        let fill = rest[plain..].iter().skip(1).take_while(|&&byte| byte == 0xff).count();
+        if rest.get(plain + fill + 1) != Some(&0) {
+            copy(&rest[..plain]);
+            *at += plain + fill;
+            return fill;
+        }
+        copy(&rest[..=plain]);
+        *at += plain + fill + 2;
+        *regular &= fill == 0;
     }
 }

@@ -13,4 +13,8 @@ mod machine;
 mod quick;
 mod walk;
 
-pub use walk::{Form, lossless_pixels, verify, walk};
+pub use huffman::Code;
+pub use intervals::unstuff;
+#[cfg(feature = "cpu-kernels")]
+pub use walk::walk;
+pub use walk::{Form, LoneScan, lone_scan, lossless_pixels, verify};

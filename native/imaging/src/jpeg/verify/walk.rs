@@ -1,9 +1,12 @@
 //! Goes through a file's segments in order, and checks each scan against the tables before it.
 
+mod lone_scan;
 #[cfg(test)]
 mod tests;
 
 use gpu_mat_core::{Error, Result};
+
+pub use lone_scan::{LoneScan, lone_scan};
 
 use super::blocks;
 use super::huffman::Table;
@@ -52,7 +55,8 @@ struct Walk<'a> {
     components: Vec<Component>,
     /// The DC tables, then the AC ones.
     tables: [[Option<Table>; 4]; 2],
-    quantisers: Vec<u8>,
+    /// The steps of each table, as in the file.
+    quantisers: [Option<&'a [u8]>; 4],
     restart_interval: Option<usize>,
     scans: usize,
     quick_from: usize,
@@ -98,24 +102,30 @@ pub fn walk(bytes: &[u8], header: &Header, quick_from: usize) -> Result<Form> {
 }
 
 impl<'a> Walk<'a> {
-    /// Reads up to the end of the last scan that the picture needs.
-    fn through(bytes: &'a [u8], header: &'a Header, quick_from: usize) -> Result<Self> {
-        let mut walk = Walk {
+    fn new(bytes: &'a [u8], header: &'a Header, quick_from: usize) -> Self {
+        Walk {
             bytes,
             header,
             at: 2,
             components: Vec::new(),
             tables: Default::default(),
-            quantisers: Vec::new(),
+            quantisers: [None; 4],
             restart_interval: None,
             scans: 0,
             quick_from,
             baseline: true,
             regular: true,
             pixels: Vec::new(),
-        };
+        }
+    }
+
+    /// Reads up to the end of the last scan that the picture needs.
+    fn through(bytes: &'a [u8], header: &'a Header, quick_from: usize) -> Result<Self> {
+        let mut walk = Self::new(bytes, header, quick_from);
         while !walk.is_complete() {
-            walk.segment()?;
+            if let Some(scan) = walk.segment()? {
+                walk.scan(scan)?;
+            }
         }
         Ok(walk)
     }
@@ -124,7 +134,8 @@ impl<'a> Walk<'a> {
         self.scans > 0 && self.components.iter().all(|it| it.missing_bits == [Some(0); 64])
     }
 
-    fn segment(&mut self) -> Result<()> {
+    /// Takes in the next segment, unless it is a scan's header, which it gives.
+    fn segment(&mut self) -> Result<Option<&'a [u8]>> {
         let at = next_marker(self.bytes, self.at)
             .filter(|at| self.bytes[at + 1] != 0xd9)
             .ok_or_else(|| invalid("it is truncated: a scan is missing"))?;
@@ -132,7 +143,7 @@ impl<'a> Walk<'a> {
         self.regular &= at == self.at && self.bytes[at + 2..at + 4] >= [0, 2][..];
         self.at = end;
         match self.bytes[at + 1] {
-            0xda => return self.scan(body),
+            0xda => return Ok(Some(body)),
             0xc4 => self.define_codes(body).ok_or_else(|| malformed("a Huffman table"))?,
             0xdb => {
                 self.define_quantisers(body).ok_or_else(|| malformed("a quantisation table"))?
@@ -149,7 +160,7 @@ impl<'a> Walk<'a> {
             marker @ 0xc0..=0xcf if !matches!(marker, 0xc8 | 0xcc) => self.define_frame(body)?,
             _ => self.regular = false,
         }
-        Ok(())
+        Ok(None)
     }
 
     fn define_frame(&mut self, body: &[u8]) -> Result<()> {
@@ -190,14 +201,12 @@ impl<'a> Walk<'a> {
         Some(())
     }
 
-    fn define_quantisers(&mut self, mut body: &[u8]) -> Option<()> {
-        while let Some(&id) = body.first() {
-            body = body.get(if id < 16 { 65 } else { 129 }..).filter(|_| id & 15 < 4)?;
+    fn define_quantisers(&mut self, mut body: &'a [u8]) -> Option<()> {
+        while let [id, rest @ ..] = body {
+            let (steps, rest) = rest.split_at_checked(if *id < 16 { 64 } else { 128 })?;
+            (*self.quantisers.get_mut(usize::from(id & 15))?, body) = (Some(steps), rest);
             // libjpeg keeps the table that a component had at its first scan.
             self.regular &= self.scans == 0;
-            if !self.quantisers.contains(&(id & 15)) {
-                self.quantisers.push(id & 15);
-            }
         }
         Some(())
     }
@@ -227,7 +236,8 @@ impl<'a> Walk<'a> {
                 .find(|&index| self.components[index].id == member[0] && is_free(index))
                 .ok_or_else(bad)?;
             let it = &mut self.components[index];
-            if !self.quantisers.contains(&it.quantiser) && !self.header.is_lossless() {
+            let steps = self.quantisers.get(usize::from(it.quantiser));
+            if steps.is_none_or(Option::is_none) && !self.header.is_lossless() {
                 return Err(invalid("a quantisation table is missing"));
             }
             let expected = (high != 0).then_some(high);

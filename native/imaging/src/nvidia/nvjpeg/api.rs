@@ -35,16 +35,6 @@ functions! {
     nvjpegDecodeBatchedSupported(Raw, Raw, *mut c_int);
     nvjpegDecodeBatchedInitialize(Raw, Raw, c_int, c_int, c_int);
     nvjpegDecodeBatched(Raw, Raw, *const *const u8, *const usize, *mut Planes, Raw);
-    nvjpegDecoderCreate(Raw, c_int, *mut Raw);
-    nvjpegDecoderStateCreate(Raw, Raw, *mut Raw);
-    nvjpegBufferPinnedCreate(Raw, Raw, *mut Raw);
-    nvjpegBufferDeviceCreate(Raw, Raw, *mut Raw);
-    nvjpegStateAttachPinnedBuffer(Raw, Raw);
-    nvjpegStateAttachDeviceBuffer(Raw, Raw);
-    nvjpegDecodeParamsCreate(Raw, *mut Raw);
-    nvjpegDecodeParamsSetOutputFormat(Raw, c_int);
-    nvjpegJpegStreamParse(Raw, *const u8, usize, c_int, c_int, Raw);
-    nvjpegDecodeJpeg(Raw, Raw, Raw, Raw, *mut Planes, Raw, Raw);
     nvjpegEncoderStateCreate(Raw, *mut Raw, Raw);
     nvjpegEncoderParamsCreate(Raw, *mut Raw, Raw);
     nvjpegEncoderParamsSetQuality(Raw, c_int, Raw);
@@ -55,10 +45,6 @@ functions! {
     nvjpegDestroy(Raw);
     nvjpegJpegStateDestroy(Raw);
     nvjpegJpegStreamDestroy(Raw);
-    nvjpegDecoderDestroy(Raw);
-    nvjpegDecodeParamsDestroy(Raw);
-    nvjpegBufferPinnedDestroy(Raw);
-    nvjpegBufferDeviceDestroy(Raw);
     nvjpegEncoderStateDestroy(Raw);
     nvjpegEncoderParamsDestroy(Raw);
 }
@@ -70,13 +56,6 @@ macro_rules! nv {
     };
 }
 pub(super) use nv;
-
-/// Whether a failure to make an instance means that this machine lacks the back end. nvJPEG
-/// reports a shortage of memory under several statuses, so only the statuses listed here count.
-pub fn is_unsupported(error: &Error) -> bool {
-    let names = ["INVALID_PARAMETER", "ARCH_MISMATCH", "IMPLEMENTATION_NOT_SUPPORTED"];
-    Api::get().is_err() || has_status(error, &names)
-}
 
 pub fn is_invalid_parameter(error: &Error) -> bool {
     has_status(error, &["INVALID_PARAMETER"])
@@ -115,20 +94,5 @@ pub fn format(mode: Mode) -> c_int {
         Mode::Gray => 2,
         Mode::Rgb => 5,
         Mode::Bgr => 6,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_shortage_of_memory_is_not_taken_for_a_missing_back_end() {
-        let failure = |status| check("nvjpegCreateEx", status).unwrap_err();
-        for status in [5, 6, 8] {
-            assert!(spoils_instance(&failure(status)));
-            assert_eq!(is_unsupported(&failure(status)), Api::get().is_err());
-        }
-        assert!(is_unsupported(&failure(7)) && !spoils_instance(&failure(3)));
     }
 }

@@ -34,8 +34,6 @@ pub struct Instance {
     /// A decoder's parsed header, or an encoder's parameters.
     pub extra: Raw,
     pub stream: Stream,
-    /// Whether the handle was made with `INTERPOLATE_CHROMA`.
-    pub interpolates: bool,
     /// All that has been made, in order, each with the function that destroys it.
     pub objects: Vec<(Raw, unsafe extern "C" fn(Raw) -> c_int)>,
 }
@@ -52,16 +50,15 @@ impl Instance {
                 Reason::Unavailable.because("the GPU has too little free memory to start nvJPEG")
             );
         }
-        let (objects, interpolates) = (Vec::new(), true);
         let mut it =
-            Self { api, handle: null, state: null, extra: null, stream, interpolates, objects };
+            Self { api, handle: null, state: null, extra: null, stream, objects: Vec::new() };
         // SAFETY: null asks for the default allocators.
         let mut create = |flags| unsafe {
             make!(it, nvjpegCreateEx(backend, null, null, flags; _), nvjpegDestroy)
         };
-        (it.handle, it.interpolates) = match create(INTERPOLATE_CHROMA) {
-            Err(error) if is_invalid_parameter(&error) => (create(0)?, false),
-            made => (made?, true),
+        it.handle = match create(INTERPOLATE_CHROMA) {
+            Err(error) if is_invalid_parameter(&error) => create(0)?,
+            made => made?,
         };
         Ok(it)
     }

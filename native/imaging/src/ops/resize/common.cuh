@@ -1,7 +1,7 @@
 // What every resizing kernel uses: the job, OpenCV's taps, YUV pixels, and the output.
 #pragma once
 
-#include "dtypes.h" // Made by bin/ptx from the table of element types.
+#include "dtypes.h" // Made by bin/kernels from the table of element types.
 
 typedef unsigned long long u64;
 typedef unsigned char u8;

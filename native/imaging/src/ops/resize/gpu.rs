@@ -4,16 +4,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_mat_core::{
-    Allocation, DType, Device, Function, Grid, Layout, Mat, Node, Ptx, RawStream, Result, Wait,
+    Allocation, DType, Device, Function, Grid, Kernels, Layout, Mat, Node, RawStream, Result, Wait,
 };
 
 use super::plan::{Image, Plan};
 use super::taps;
 use super::yuv::{Format, Matrix, Picture, Yuv};
 
-static PTX: Ptx = Ptx::new(concat!(include_str!("kernels.ptx"), "\0"));
-static CROPS_PTX: Ptx = Ptx::new(concat!(include_str!("crops.ptx"), "\0"));
-static YUV_PTX: Ptx = Ptx::new(concat!(include_str!("yuv.ptx"), "\0"));
+static KERNELS: Kernels = Kernels::new(include_bytes!("kernels.gpu"));
+static CROPS_KERNELS: Kernels = Kernels::new(include_bytes!("crops.gpu"));
+static YUV_KERNELS: Kernels = Kernels::new(include_bytes!("yuv.gpu"));
 const THREADS: [u32; 3] = [32, 4, 1];
 /// The size of `struct Image` of `tables.cuh`.
 const IMAGE_BYTES: u64 = 104;
@@ -153,16 +153,16 @@ pub unsafe fn run(
         yuv: recipe.yuv.unwrap_or_else(|| Yuv::new(Format::Nv12, Matrix::Bt709, false)),
     };
     let (tabled, c) = (has_tables(plan), channels as usize - 1);
-    let ptx = match (recipe.yuv, tabled) {
-        (Some(_), _) => &YUV_PTX,
-        (None, true) => &PTX,
-        (None, false) => &CROPS_PTX,
+    let kernels = match (recipe.yuv, tabled) {
+        (Some(_), _) => &YUV_KERNELS,
+        (None, true) => &KERNELS,
+        (None, false) => &CROPS_KERNELS,
     };
     if !tabled {
         let names = [c"direct_1", c"direct_2", c"direct_3", c"direct_4"];
         // SAFETY: the caller's promise.
         return unsafe {
-            direct(plan, images, (job, colors), &ptx.function(device, names[c])?, stream)
+            direct(plan, images, (job, colors), &kernels.function(device, names[c])?, stream)
         };
     }
     let mut shared_bytes = 0;
@@ -180,7 +180,7 @@ pub unsafe fn run(
     };
     let blocks = [width.div_ceil(columns), height.div_ceil(rows), depth];
     let (grid, function) =
-        (Grid { blocks, threads: THREADS, shared_bytes }, ptx.function(device, name)?);
+        (Grid { blocks, threads: THREADS, shared_bytes }, kernels.function(device, name)?);
     let mut arguments = [(&raw mut job).cast(), (&raw mut colors).cast()];
     // SAFETY: the kernel takes a `Job`, and `Colors` too for YUV. It touches what the caller vouches for.
     unsafe {
@@ -267,7 +267,7 @@ unsafe fn describe(
             makes: makes.into(),
         }
     };
-    let function = PTX.function(device, c"describe")?;
+    let function = KERNELS.function(device, c"describe")?;
     let mut all = Sources {
         images: scratch,
         channels: plan.recipe.channels.map(|channel| channel as u32),

@@ -3,6 +3,7 @@
 use gpu_mat_core::{DType, Layout, Mat, Node, Result, Stream};
 
 use crate::ops::convert::mirror;
+use crate::picture::Window;
 use crate::scratch;
 
 /// From 1 to 8.
@@ -12,9 +13,31 @@ pub struct Orientation(pub u8);
 impl Orientation {
     pub const UPRIGHT: Self = Self(1);
 
+    /// Whether the stored rows are the upright picture's columns.
+    pub fn transposes(self) -> bool {
+        self.0 > 4
+    }
+
+    /// Whether the stored columns, and the stored rows, are in reverse.
+    pub fn flips(self) -> [bool; 2] {
+        let [rows, columns] = self.mirrored();
+        self.arrange([columns, rows])
+    }
+
+    /// The same pixels in a stored picture of this width and height: at least one, and none outside it.
+    pub fn stored(self, [left, top, right, bottom]: Window, size: [u32; 2]) -> Window {
+        let (edges, flips) = (self.arrange([[left, right], [top, bottom]]), self.flips());
+        let [[left, right], [top, bottom]] = [0, 1].map(|axis| {
+            let first = edges[axis][0].min(size[axis] - 1);
+            let end = edges[axis][1].clamp(first + 1, size[axis]);
+            if flips[axis] { [size[axis] - end, size[axis] - first] } else { [first, end] }
+        });
+        [left, top, right, bottom]
+    }
+
     /// Puts a pair, such as a height and a width, in the other picture's order.
     pub fn arrange<T>(self, [first, second]: [T; 2]) -> [T; 2] {
-        if self.0 > 4 { [second, first] } else { [first, second] }
+        if self.transposes() { [second, first] } else { [first, second] }
     }
 
     /// Whether the upright picture's rows, and its columns, are stored in reverse.
