@@ -29,7 +29,7 @@ def tiled(photo: Image.Image, size: tuple[int, int], chance: random.Random) -> I
 def with_grain(picture: Image.Image, index: int) -> Image.Image:
     """A sensor's noise, which is what makes a phone's files large."""
     shape = picture.height, picture.width, 1
-    grain = np.random.default_rng(index).integers(-9, 10, shape, np.int16)
+    grain = np.random.default_rng(index).integers(-12, 13, shape, np.int16)
     return Image.fromarray((np.asarray(picture) + grain).clip(0, 255).astype(np.uint8))
 
 

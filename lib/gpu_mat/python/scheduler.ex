@@ -81,7 +81,8 @@ defmodule GpuMat.Python.Scheduler do
     actions: []
   ]
 
-  # The full batches that are prepared for each slot. On a busy node, one alone is often late.
+  # The full batches that are prepared for each slot. On a busy node, one alone is often late. While
+  # a slot is free, preparing is what holds the pool back, so each free slot gets one more.
   @ahead 2
   @empty Sorted.new()
   @dying %Error{reason: :worker_down, message: "the worker is dying"}
@@ -264,7 +265,7 @@ defmodule GpuMat.Python.Scheduler do
   defp dispatch(%{slots: %{free: free, total: total}} = state, hurry?) do
     groups =
       for {number, key, lane, full?} <- Queue.candidates(state.queue),
-          spare = if(full? and lane != :single, do: @ahead * total, else: 0),
+          spare = if(full? and lane != :single, do: @ahead * total + free, else: 0),
           Map.get(state.ahead, lane, 0) < free + spare,
           do: {number, :group, key}
 

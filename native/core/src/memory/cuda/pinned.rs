@@ -49,9 +49,8 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         let (gpu, address) = (self.gpu, self.address);
         REAPER.run(move || {
-            // SAFETY: the memory is ours, and no work on it is still running.
-            let _ =
-                gpu.wait_until_idle().and_then(|()| unsafe { cu!(cuMemFreeHost(address as _)) });
+            // SAFETY: the memory is ours, and whoever queues work on it must keep it until that is done.
+            let _ = gpu.bind().and_then(|()| unsafe { cu!(cuMemFreeHost(address as _)) });
         });
     }
 }

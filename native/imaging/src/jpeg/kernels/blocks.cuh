@@ -99,7 +99,7 @@ KERNEL(make_planes, BLOCKS) {
       u32 halves[2] = {0, 0};
 #pragma unroll
       for (int at = 0; at < 8; at++) far |= values[8 * row + at], halves[at / 4] += to_byte(values[8 * row + at] - 384) << at % 4 * 8;
-      plane[(u64)(8 * y + row) * across + x] = {halves[0], halves[1]};
+      plane[(8 * y + row) * across + x] = {halves[0], halves[1]};
     }
     if (large >= 16384 || far >= 1024) picture.fault = OVERFLOW;
   });

@@ -20,11 +20,13 @@ const FUNCTIONS: [(&CStr, u32); 5] = [
     (c"make_pixels", 256),
 ];
 
+const VERDICT_BYTES: usize = 4 * Decoder::MOST_PICTURES;
+
 /// What one thread needs to decode. Several can work on one GPU at once.
 pub struct Decoder {
     stream: Stream,
     functions: Vec<Function>,
-    /// The verdicts, and then room for the input.
+    /// The verdicts, and then room for the input. It starts small, since pinning takes a while.
     pinned: Pinned,
 }
 
@@ -39,7 +41,7 @@ impl Decoder {
         Ok(Self {
             functions: functions.collect::<Result<_>>()?,
             stream: Stream::new(device)?,
-            pinned: Pinned::new(device, 4 * Self::MOST_PICTURES + Self::INPUT_BYTES)?,
+            pinned: Pinned::new(device, VERDICT_BYTES + Self::INPUT_BYTES / 4)?,
         })
     }
 
@@ -52,11 +54,14 @@ impl Decoder {
         node: &Node,
         requests: &[Request],
     ) -> Result<Vec<Result<(), Fault>>> {
-        let (verdicts, pinned) = self.pinned.split_at_mut(4 * Self::MOST_PICTURES);
+        let needed: usize = requests.iter().map(|it| it.source.input_bytes()).sum();
+        if self.pinned.len() < VERDICT_BYTES + needed.min(Self::INPUT_BYTES) {
+            self.pinned = Pinned::new(self.stream.device(), VERDICT_BYTES + Self::INPUT_BYTES)?;
+        }
+        let (verdicts, pinned) = self.pinned.split_at_mut(VERDICT_BYTES);
         let verdicts = &mut bytemuck::cast_slice_mut::<_, u32>(verdicts)[..requests.len()];
         verdicts.fill(Fault::Damaged as u32);
-        let (needed, mut large) =
-            (requests.iter().map(|it| it.source.input_bytes()).sum(), Vec::<u64>::new());
+        let mut large = Vec::<u64>::new();
         if pinned.len() < needed {
             crate::scratch::grow(&mut large, needed / 8 + 1)?;
         }
@@ -64,10 +69,8 @@ impl Decoder {
         let mut batch = Batch::new(requests, input, verdicts.as_mut_ptr() as u64);
 
         // The size is rounded up, so that other batches find this block in the cache.
-        let (device, layout) = (
-            self.stream.device(),
-            Layout::dense(DType::U8, vec![batch.bytes().next_power_of_two()])?,
-        );
+        let layout = Layout::dense(DType::U8, vec![batch.bytes().next_power_of_two()])?;
+        let device = self.stream.device();
         let buffer = node.allocate(&Allocation::like(&layout, device)?, None, Wait::Yes)?;
         node.compute(device, &[(&buffer, Access::Write)], Some(&self.stream), |at, stream| {
             let (stream, (input, launches)) = (stream.expect("a GPU's stream"), batch.place(at[0]));

@@ -26,12 +26,10 @@ struct Code {
 // Every code takes a bit at least, and advances by one at least.
 DEVICE Code look_up(const Table &table, u32 coming) {
   u32 entry = table.quick[coming >> (32 - QUICK_BITS)];
-  if (entry) return {entry};
-  u32 top = coming >> 16, longer = 0;
-#pragma unroll
-  for (int more = 0; more < 16 - QUICK_BITS; more++) longer += top >= table.ends[more];
-  if (longer == 16 - QUICK_BITS) return {NO_CODE};
-  return {table.long_codes[((top >> (15 - QUICK_BITS - longer)) + table.offsets[longer]) & 255]};
+  if (entry & 31) return {entry};
+  u32 index = (entry >> 8) * 2 + (coming << QUICK_BITS >> (32 - (entry >> 5 & 7)));
+  require(index < LONG_CODES);
+  return {table.long_codes[index]};
 }
 
 // A lane's exit is one word. Its low half is the state: the bits by which its last code reaches into
@@ -45,14 +43,16 @@ const int NEAR_TABLES = 4;
 // A block's lanes, and the tables to read them with.
 struct Lanes {
   // A row also has the next lane's first word, which puts the rows in different banks.
-  u32 rows[LANES * (LANE_WORDS + 1) + 2];
+  u32 rows[LANES * (LANE_WORDS + 1) + 1];
   Table near[NEAR_TABLES];
   // The tables of the slot after each one: DC in the low byte, and AC above it.
   u32 following[10];
-  // How many of its bits are data, and the interval that it belongs to.
+  // How many of each lane's bits are data, times two, plus one if the lane starts an interval.
   u16 ends[LANES];
-  u32 intervals[LANES];
-  bool is_first[LANES];
+  // The low byte of its interval's number.
+  u8 intervals[LANES];
+
+  DEVICE bool is_first(int lane) const { return ends[lane] & 1; }
 
   DEVICE void load(const Picture &picture, u32 first, int count) {
     each<LANES>([&](int thread) {
@@ -70,8 +70,8 @@ struct Lanes {
       }
       if (thread >= count) return;
       u32 lane = first + thread, interval = interval_of(picture, lane);
-      intervals[thread] = interval, is_first[thread] = picture.intervals[interval].first_lane == lane;
-      ends[thread] = at_most(picture.intervals[interval].end - lane * LANE_BITS, LANE_BITS);
+      const Interval own = picture.intervals[interval];
+      intervals[thread] = interval, ends[thread] = 2 * at_most(own.end - lane * LANE_BITS, LANE_BITS) + (own.first_lane == lane);
     });
   }
 
@@ -94,20 +94,21 @@ struct Lanes {
 
   template <class Tables, class Visit> DEVICE u32 walk(const Tables &tables, u32 period, int lane, u32 state, Visit visit) const {
     const u32 *row = rows + lane * (LANE_WORDS + 1);
-    u32 at = state & 31, place = state >> 5 & 63, slot = state >> 11 & 15, blocks = 0, end = ends[lane];
+    u32 at = state & 31, place = state >> 5 & 63, slot = state >> 11 & 15, blocks = 0, end = ends[lane] / 2;
     require(slot < period);
-    u32 own = following[slot ? slot - 1 : period - 1], next = following[slot];
-    u32 ac = own >> 8, table = place ? ac : own & 255, high = row[0], low = row[1], coming_word = row[2];
+    u32 own = following[slot ? slot - 1 : period - 1];
+    u32 ac = own >> 8, table = place ? ac : own & 255, high = row[0], low = row[1];
     while (at < end) {
-      u32 coming = after(high, low, at);
+      // These two loads are not always needed, but they overlap with the look-up's.
+      u32 third = row[at / 32 + 2], next = following[slot], coming = after(high, low, at);
       Code code = look_up(tables[table], coming);
       u32 to = at + code.bits();
-      if ((at ^ to) & 32) high = low, low = coming_word, coming_word = row[to / 32 + 2];
+      if ((at ^ to) & 32) high = low, low = third;
       if (!visit(code, coming, place, blocks, to)) break;
       at = to, place += code.advance(), table = ac;
       if (place >= 64) {
         place = 0, blocks++, table = next & 255, ac = next >> 8;
-        slot = slot + 1 == period ? 0 : slot + 1, next = following[slot];
+        slot = slot + 1 == period ? 0 : slot + 1;
       }
     }
     return (at & 31) | place << 5 | slot << 11 | blocks << 16;
@@ -144,7 +145,7 @@ KERNEL(synchronise, LANES) {
     if (lane == 0) waiting[0] = launch.mends ? 1 : count, tail = effort = 0;
     if (lane >= count) return;
     queue[lane] = lane;
-    if (lanes.is_first[lane]) entries[lane] = AT_START;
+    if (lanes.is_first(lane)) entries[lane] = AT_START;
     else if (!launch.mends) entries[lane] = GUESS;
     else entries[lane] = lane ? picture.exits[first + lane - 1] & STATE : inherited;
     if (launch.mends) exits[lane] = picture.exits[first + lane];
@@ -161,7 +162,7 @@ KERNEL(synchronise, LANES) {
     });
     each<LANES>([&](int lane) {
       if (lane == 0) effort += 1 + latest / 64;
-      if (lane == 0 || lane >= count || lanes.is_first[lane] || entries[lane] == (exits[lane - 1] & STATE)) return;
+      if (lane == 0 || lane >= count || lanes.is_first(lane) || entries[lane] == (exits[lane - 1] & STATE)) return;
       entries[lane] = exits[lane - 1] & STATE, queue[fetch_add(&waiting[~round & 1], 1)] = lane;
     });
   }
@@ -190,18 +191,18 @@ KERNEL(locate, LANES) {
   lanes.load(picture, first, count);
   each<LANES>([&](int lane) {
     if (lane == 0) carried = 0;
-    sums.set(lane, lane < count ? picture.exits[first + lane] >> 16 : 0, lane < count && lanes.is_first[lane]);
+    sums.set(lane, lane < count ? picture.exits[first + lane] >> 16 : 0, lane < count && lanes.is_first(lane));
   });
   each<LANES>([&](int thread) {
-    u32 blocks = 0, since = picture.intervals[lanes.intervals[0]].first_lane / LANES;
+    u32 blocks = 0, since = picture.intervals[Lanes::interval_of(picture, first)].first_lane / LANES;
     for (u32 group = since + thread; group < task.index; group += LANES) blocks += picture.tails[group];
     if (blocks) fetch_add(&carried, blocks);
   });
   sums.add_up();
   each<LANES>([&](int thread) {
     if (thread >= count || picture.fault) return;
-    const u32 lane = first + thread, interval = lanes.intervals[thread], origin = lane * LANE_BITS;
-    const u32 state = lanes.is_first[thread] ? AT_START : picture.exits[lane - 1] & STATE;
+    const u32 lane = first + thread, interval = Lanes::interval_of(picture, lane), origin = lane * LANE_BITS;
+    const u32 state = lanes.is_first(thread) ? AT_START : picture.exits[lane - 1] & STATE;
     if (thread == 0 && state != picture.entries[task.index]) picture.fault = UNSYNCHRONISED;
     u32 earlier = sums.values[0][thread] - (picture.exits[lane] >> 16) + (sums.restarts[0][thread] ? 0 : carried);
     const u32 unit = interval * picture.interval_units, index = unit * picture.unit_blocks + earlier;

@@ -6,15 +6,14 @@
 const int LANE_WORDS = 32, LANE_BITS = 32 * LANE_WORDS, LANES = 256;
 const int BLOCKS = 128;
 const int TILE_WIDTH = 128, TILE_HEIGHT = 32;
-const int QUICK_BITS = 10, END_OF_BLOCK = 127, NO_CODE = 126 << 9 | 16;
+const int QUICK_BITS = 10, LONG_CODES = 448, END_OF_BLOCK = 127;
 
 enum Colour : u32 { GRAY, YCBCR, RGB, CMYK, YCCK };
 enum Mode : u32 { TO_RGB, TO_BGR, TO_GRAY };
 enum Fault : u32 { NONE, DAMAGED, UNSYNCHRONISED, OVERFLOW };
 
 struct Table {
-  u16 quick[1 << QUICK_BITS], long_codes[256];
-  u32 ends[16 - QUICK_BITS], offsets[16 - QUICK_BITS];
+  u16 quick[1 << QUICK_BITS], long_codes[LONG_CODES];
 };
 
 struct Interval {
@@ -65,4 +64,4 @@ struct Launch {
   u64 mends;
 };
 
-static_assert(sizeof(Table) == 2608 && sizeof(Picture) == 1112, "as in layout.rs");
+static_assert(sizeof(Table) == 2944 && sizeof(Picture) == 1112, "as in layout.rs");

@@ -13,6 +13,9 @@ pub const BLOCKS: u32 = 128;
 pub const TILE: [u32; 2] = [128, 32];
 
 const QUICK_BITS: usize = 10;
+/// A table has up to 256 codes. Where their length changes, the parts of `long_codes` repeat some: in
+/// all 2 + 4 + ... + 64 times at most. The last part may have 64 unused entries.
+const LONG_CODES: usize = 448;
 const END_OF_BLOCK: u16 = 127;
 const NO_CODE: u16 = 126 << 9 | 16;
 
@@ -51,36 +54,35 @@ pub struct Span {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Table {
-    /// By the coming bits. Zero for a longer code.
+    /// By the coming bits. If those begin a longer code, the entry has 0 for its bits, how many more
+    /// to read (3 bits), and half the start of their part of `long_codes` (8).
     quick: [u16; 1 << QUICK_BITS],
-    /// By the number of the code.
-    long_codes: [u16; 256],
-    /// For each greater length, where its codes end among the 16-bit numbers.
-    ends: [u32; 16 - QUICK_BITS],
-    /// For each greater length, what turns a code into its number.
-    offsets: [u32; 16 - QUICK_BITS],
+    long_codes: [u16; LONG_CODES],
 }
 
 impl Table {
     /// The codes are in order, and a DC table's symbols are under 16.
     pub fn fill(&mut self, codes: &[Code], is_dc: bool) {
-        *self = Self { long_codes: [NO_CODE; _], ..Self::zeroed() };
-        for (number, code) in codes.iter().enumerate() {
+        *self = Self { quick: [NO_CODE; _], long_codes: [NO_CODE; _] };
+        let prefix = |code: &Code| usize::from(code.bits >> (16 - QUICK_BITS));
+        // Fills a code's entries in a table that is indexed by its first `bits` bits, or by their end.
+        let put = |table: &mut [u16], bits: usize, code: &Code| {
             let (run, size) = (u16::from(code.symbol >> 4), u16::from(code.symbol & 15));
             let advance = if !is_dc && size == 0 && run < 15 { END_OF_BLOCK } else { run + 1 };
-            let entry = advance << 9 | size << 5 | (u16::from(code.len) + size);
-            let (first, len) = (usize::from(code.bits), usize::from(code.len));
-            let end = first + (1 << (16 - len));
-            match len.checked_sub(QUICK_BITS + 1) {
-                None => {
-                    self.quick[first >> (16 - QUICK_BITS)..end >> (16 - QUICK_BITS)].fill(entry)
-                }
-                Some(more) => {
-                    self.long_codes[number] = entry;
-                    self.offsets[more] = (number as u32).wrapping_sub((first >> (16 - len)) as u32);
-                }
-            }
-            self.ends[len.saturating_sub(QUICK_BITS + 1)..].fill(end as u32);
+            let first = usize::from(code.bits >> (16 - bits)) % table.len();
+            table[first..][..1 << (bits - usize::from(code.len))]
+                .fill(advance << 9 | size << 5 | (u16::from(code.len) + size));
+        };
+        let (short, long) =
+            codes.split_at(codes.partition_point(|it| usize::from(it.len) <= QUICK_BITS));
+        short.iter().for_each(|code| put(&mut self.quick, QUICK_BITS, code));
+        let mut start = 0;
+        for part in long.chunk_by(|a, b| prefix(a) == prefix(b)) {
+            let more = usize::from(part[part.len() - 1].len) - QUICK_BITS;
+            self.quick[prefix(&part[0])] = ((start / 2) << 8 | more << 5) as u16;
+            let entries = &mut self.long_codes[start..][..1 << more];
+            part.iter().for_each(|code| put(entries, QUICK_BITS + more, code));
+            start += 1 << more;
         }
     }
 }
@@ -189,4 +191,4 @@ pub enum Kernel {
     MakePixels,
 }
 
-const _: () = assert!(size_of::<Table>() == 2608 && size_of::<Picture>() == 1112);
+const _: () = assert!(size_of::<Table>() == 2944 && size_of::<Picture>() == 1112);

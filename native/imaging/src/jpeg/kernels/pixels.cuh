@@ -6,7 +6,7 @@
 // A component's samples for the eight pixels from `x`, which is a multiple of 8.
 DEVICE void upsample(const Component &component, u32 x, u32 y, int (&samples)[8]) {
   const u32 wide = component.stretch[0], tall = component.stretch[1], last = component.width - 1;
-  const u64 pitch = component.across * 8;
+  const u32 pitch = component.across * 8;
   const Span<const u8> bytes = {(const u8 *)component.plane.start, component.plane.len * 8};
   const Span<const u32> words = {(const u32 *)component.plane.start, component.plane.len * 2};
   auto start_of = [&](u32 row) { return (row - component.top * 8) * pitch - component.left * 8; };
@@ -18,14 +18,14 @@ DEVICE void upsample(const Component &component, u32 x, u32 y, int (&samples)[8]
     return;
   }
   if (!component.blends) {
-    u64 start = start_of(y / tall);
+    u32 start = start_of(y / tall);
 #pragma unroll
     for (int n = 0; n < 8; n++) samples[n] = bytes[start + min((x + n) / wide, last)];
     return;
   }
   // A pixel has three parts of the nearest row and one of the next nearest, and likewise across.
   u32 row = y >> (tall - 1), other = tall == 1 ? row : y & 1 ? min(row + 1, component.height - 1) : max(row, 1u) - 1;
-  u64 near = start_of(row), far = start_of(other);
+  u32 near = start_of(row), far = start_of(other);
   if (wide == 1) {
     Eight own = component.plane[(near + x) / 8], next = component.plane[(far + x) / 8];
 #pragma unroll
@@ -136,12 +136,12 @@ KERNEL(make_pixels, 256) {
   const u32 x = flip_x ? picture.width - left - width : left, y = flip_y ? picture.height - top - height : top;
   const u32 rows = transposed ? width : height;
   const int bytes = (transposed ? height : width) * channels;
-  const u64 stride = (transposed ? picture.height : picture.width) * channels;
-  const u64 corner = (transposed ? x : y) * stride + (transposed ? y : x) * channels;
+  const u32 stride = (transposed ? picture.height : picture.width) * channels;
+  const u32 corner = (transposed ? x : y) * stride + (transposed ? y : x) * channels;
   each<THREADS>([&](int thread) {
     const Span<u8> pixels = picture.pixels;
     for (u32 row = thread / 32; row < rows; row += THREADS / 32) {
-      const u64 start = corner + row * stride;
+      const u32 start = corner + row * stride;
       const int skew = start % 4;
       for (int at = thread % 32; 4 * at - skew < bytes; at += 32) {
         u32 word = after(tile[1 + row * pitch + at], tile[row * pitch + at], 8 * skew);

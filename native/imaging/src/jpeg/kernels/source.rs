@@ -10,7 +10,7 @@ use crate::jpeg::header::Header;
 use crate::jpeg::libjpeg::Coefficients;
 use crate::jpeg::verify::{LoneScan, lone_scan};
 
-/// The kernels count blocks and bits in 32-bit numbers.
+/// The kernels count bytes, blocks and bits in 32-bit numbers.
 const MOST_PIXELS: u64 = 1 << 30;
 const MOST_BYTES: usize = 1 << 28;
 /// libjpeg refuses a longer side, or more blocks in a unit.

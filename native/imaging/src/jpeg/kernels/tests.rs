@@ -1,10 +1,13 @@
 //! The kernels' code, run on the CPU, against libjpeg.
 
+use bytemuck::Zeroable;
 use fastrand::Rng;
 use jpeg_encoder::{ColorType, Encoder, SamplingFactor};
 
+use super::layout::Table;
 use super::{Fault, Source, cpu};
 use crate::jpeg::fuzz::{compare, fuzz, open};
+use crate::jpeg::verify::Code;
 use crate::orientation::Orientation;
 use crate::picture::Mode;
 
@@ -103,6 +106,21 @@ fn a_stream_that_never_falls_into_step_is_given_up_and_read_by_libjpeg() {
     encoder.encode(&vec![130; 3000 * 3000], 3000, 3000, ColorType::Luma).unwrap();
     let outcomes = compare(&open(&bytes).unwrap(), Mode::Gray, Orientation::UPRIGHT, None);
     assert_eq!(outcomes, [Some(Err(Fault::Unsynchronised)), DECODED]);
+}
+
+#[test]
+fn the_long_codes_of_any_table_fit() {
+    let mut rng = Rng::with_seed(6);
+    for _ in 0..20_000 {
+        let mut lengths: Vec<_> = (0..256).map(|_| rng.u8(11..=16)).collect();
+        lengths[..rng.usize(..250)].fill(rng.u8(11..=16));
+        lengths.sort();
+        let code = |next: &mut u16, len| {
+            let bits = std::mem::replace(next, *next + (1 << (16 - len)));
+            Some(Code { bits, len, symbol: 1 })
+        };
+        Table::zeroed().fill(&lengths.into_iter().scan(0, code).collect::<Vec<_>>(), false);
+    }
 }
 
 #[test]
