@@ -58,6 +58,7 @@ KINDS = {
     "progressive": lambda: saved(scene(), progressive=True),
     "grey": lambda: saved(scene().convert("L")),
     "sampled grey": lambda: with_sampling(saved(scene().convert("L"))),
+    "progressive grey": lambda: saved(scene().convert("L"), progressive=True, subsampling=2),
     "rgb": lambda: saved(scene(), keep_rgb=True),
     "cmyk": lambda: saved(inked()),
     "ycck": lambda: as_ycck(saved(inked())),

@@ -14,14 +14,13 @@ use crate::jpeg::file::verify_soon;
 use crate::jpeg::kernels::{Decoder, Fault, Request, Source};
 use crate::orientation::Orientation;
 
-fn tune(name: &str, default: usize) -> usize {
-    gpu_mat_core::variable(name).map_or(default, |it| it.to_str().unwrap().parse().unwrap())
-}
-
 /// About what a file adds to its own length in a batch's input.
 const TABLES_BYTES: usize = 20 << 10;
 /// A file's weight is at least its pixels over this, which bounds a batch's working memory.
 const PIXELS_PER_BYTE: u64 = 16;
+
+/// The least weight that is worth a runner of its own.
+const LEAST_WEIGHT: usize = 768 << 10;
 
 static IDLE: Mutex<BTreeMap<Device, Vec<Decoder>>> = Mutex::new(BTreeMap::new());
 
@@ -32,13 +31,13 @@ pub fn weight(job: &Job) -> usize {
 }
 
 fn most_runners() -> usize {
-    cores().div_ceil(2).clamp(2, tune("TUNE_RUNNERS", 8))
+    cores().div_ceil(2).clamp(2, 8)
 }
 
 /// The weight of a batch, when this much is to be shared among the runners. A runner copies its
 /// batch's data by itself, so small batches start sooner, while large ones need fewer launches.
 fn batch_weight(queued: usize) -> usize {
-    (queued / most_runners()).clamp(tune("TUNE_LEAST", 1024) << 10, Decoder::INPUT_BYTES * 7 / 8)
+    (queued / most_runners()).clamp(LEAST_WEIGHT, Decoder::INPUT_BYTES * 7 / 8)
 }
 
 /// The runners that this weight calls for, and the most that a queue has.
@@ -62,19 +61,21 @@ pub fn take(jobs: &mut VecDeque<Job>, queued: usize) -> Vec<Job> {
 /// meanwhile. A file that is likely to be damaged is verified first.
 pub fn read_codes(mut job: Job) -> Option<(Backend, Job)> {
     let file = job.file().clone();
-    let checked = match job.refusal.is_some() || file.is_short() {
-        true => file.verdict().map(drop),
-        false => {
-            verify_soon([&file].into_iter()).start();
-            Ok(())
-        }
-    };
-    match checked.and_then(|()| Source::read(&file)).and_then(|read| file.verdict().map(|_| read)) {
-        Ok(read) => {
+    let is_suspect = job.refusal.is_some() || file.is_short();
+    if !is_suspect {
+        verify_soon([&file].into_iter()).start();
+    }
+    let read = (!is_suspect || file.verdict().is_ok()).then(|| Source::read(job.call.node, &file));
+    match (file.verdict(), read) {
+        (Ok(_), Some(Ok(read))) => {
             job.read = Some(read);
             Some((Backend::Cuda, job))
         }
-        Err(refusal) => job.refuse(refusal, Backend::Cpu),
+        (Ok(_), Some(Err(refusal))) => job.refuse(refusal, Backend::Cpu),
+        (damage, _) => {
+            job.fail(damage.expect_err("a sound file has been read"));
+            None
+        }
     }
 }
 
@@ -106,9 +107,6 @@ pub fn run(jobs: Vec<Job>) -> HandedOn {
             }
             Ok(Err(Fault::Overflow)) => (unavailable("its coefficients overflow"), Backend::Cpu),
             Ok(Err(_)) => (unavailable("the GPU cannot follow its codes"), Backend::Hybrid),
-            Err(error) if error.reason == Reason::OutOfMemory && job.call.how.backend.is_none() => {
-                (unavailable("the GPU has no room for the decoder's working memory"), Backend::Cpu)
-            }
             Err(error) => (error.clone(), Backend::Cpu),
         };
         drop(target);

@@ -138,13 +138,16 @@ impl Job {
         self.refuse(Reason::Unavailable.because(obstacle), Backend::Cpu)
     }
 
-    /// Hands it on to the `next` back end, unless the caller has named this one or the file is damaged.
+    /// Hands it on to the `next` back end, unless the caller has named this one.
     pub fn refuse(mut self, refusal: Error, next: Backend) -> Option<(Backend, Self)> {
-        if self.call.how.backend.is_some() || refusal.reason == Reason::InvalidImage {
+        if self.call.how.backend.is_some() {
             self.fail(refusal);
             return None;
         }
-        self.refusal = Some(refusal);
+        // Each reason is logged once, so this one leaves out the figures, which vary.
+        let is_shortage = refusal.reason == Reason::OutOfMemory;
+        let shortage = || Reason::OutOfMemory.because("the GPU's decoder lacks working memory");
+        self.refusal = Some(if is_shortage { shortage() } else { refusal });
         Some((next, self))
     }
 

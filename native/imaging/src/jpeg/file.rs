@@ -41,9 +41,13 @@ pub struct File {
 
 impl File {
     /// Refuses what no decoder reads, and mends what can be mended.
-    pub fn new(bytes: Bytes, header: Header) -> Result<Arc<Self>> {
+    pub fn new(bytes: Bytes, mut header: Header) -> Result<Arc<Self>> {
         header.check((*bytes).as_ref())?;
         let bytes = mended((*bytes).as_ref(), &header).map_or(bytes, |mended| Box::new(mended));
+        // A lone component's factors mean nothing, so `mended` has set them to 1.
+        if let [factors] = &mut header.sampling[..] {
+            *factors = (1, 1);
+        }
         Ok(Arc::new(Self { bytes, header, begun: false.into(), verdict: OnceCell::new() }))
     }
 

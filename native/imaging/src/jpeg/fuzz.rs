@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use gpu_mat_core::{Limits, Node};
+use once_cell::sync::Lazy;
+
 use super::cpu;
 use super::file::File;
 use super::header::Header;
@@ -11,6 +14,8 @@ use crate::orientation::Orientation;
 use crate::picture::{Mode, Window};
 
 const MAX_PIXELS: u64 = 1 << 18;
+
+pub(super) static NODE: Lazy<&Node> = Lazy::new(|| Node::start(Limits::default()).expect("a node"));
 
 /// The quick proof of completeness agrees with the exact one, and the kernels with the CPU.
 pub fn fuzz(bytes: &[u8]) {
@@ -42,7 +47,7 @@ pub(super) fn compare(
     let [left, top, right, bottom] = Orientation::UPRIGHT
         .stored(window.unwrap_or([0, 0, u32::MAX, u32::MAX]), whole)
         .map(|it| it as usize);
-    [Source::coded(file), file.verdict().and_then(|_| Source::read(file))].map(|source| {
+    [Source::coded(file), file.verdict().and_then(|_| Source::read(&NODE, file))].map(|source| {
         let outcome = kernels::cpu::decode(&[(&source.ok()?, mode, orientation, window)]).remove(0);
         Some(outcome.map(|pixels| {
             let expected = expected.as_ref().expect("the kernels accept only what the CPU does");

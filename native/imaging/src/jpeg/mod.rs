@@ -1,6 +1,7 @@
 //! What is particular to JPEG: a file's `header`, the check that it is complete, decoding on the `cpu`
 //! and in a GPU's `kernels`, and encoding.
 
+mod coefficients;
 pub(crate) mod cpu;
 mod encode;
 pub(crate) mod file;

@@ -218,9 +218,7 @@ fn geometry(&Request { source, mode, orientation, window, pixels }: &Request) ->
     let size = [header.width, header.height].map(|side| side as u32);
     let [left, top, right, bottom] =
         window.map_or([0, 0, size[0], size[1]], |window| orientation.stored(window, size));
-    // A lone component's factors mean nothing.
-    let is_alone = header.sampling.len() == 1;
-    let most = if is_alone { [1, 1] } else { header.most_sampling() };
+    let most = header.most_sampling();
     (it.size, it.window) = (size, [left / 8 * 8, top, right, bottom]);
     (it.count, it.colour, it.mode) =
         (header.sampling.len() as u32, header.colour as u32, mode as u32);
@@ -230,7 +228,7 @@ fn geometry(&Request { source, mode, orientation, window, pixels }: &Request) ->
     it.units_across = size[0].div_ceil(8 * most[0]);
     it.units = it.units_across * size[1].div_ceil(8 * most[1]);
     for (component, &(across, down)) in it.components.iter_mut().zip(&header.sampling) {
-        let sampling = if is_alone { [1, 1] } else { [across, down].map(u32::from) };
+        let sampling = [across, down].map(u32::from);
         let stretch = [0, 1].map(|axis| most[axis] / sampling[axis]);
         let size = [0, 1].map(|axis| size[axis].div_ceil(stretch[axis]));
         // libjpeg mixes only for these factors, and not across one or two samples.

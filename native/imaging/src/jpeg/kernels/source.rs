@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use gpu_mat_core::{Error, Reason, Result};
+use gpu_mat_core::{Error, Node, Reason, Result};
 
 use super::layout::{BLOCKS, Interval, LANE_BYTES, Picture, TILE, Table, Task};
+use crate::jpeg::coefficients::Coefficients;
 use crate::jpeg::file::File;
 use crate::jpeg::header::Header;
-use crate::jpeg::libjpeg::Coefficients;
 use crate::jpeg::verify::{LoneScan, lone_scan};
 
 /// The kernels count bytes, blocks and bits in 32-bit numbers.
@@ -46,9 +46,9 @@ impl Source {
 
     /// For any file but a lossless one. This reads its codes with libjpeg, and takes long. The file
     /// must be verified before its pixels are used.
-    pub fn read(file: &Arc<File>) -> Result<Self> {
+    pub fn read(node: &Node, file: &Arc<File>) -> Result<Self> {
         check(&file.header)?;
-        Ok(Self { file: file.clone(), codes: Codes::Read(Coefficients::read(file)?) })
+        Ok(Self { file: file.clone(), codes: Codes::Read(Coefficients::read(node, file)?) })
     }
 
     /// At least what a batch copies to the GPU for it.
@@ -87,8 +87,7 @@ fn check(header: &Header) -> Result<()> {
         || header.width.max(header.height) > MOST_SIDE
     {
         Err(refused("pictures of this size"))
-    } else if header.sampling.len() > 1 && !(factors().all(divides) && blocks() <= MOST_UNIT_BLOCKS)
-    {
+    } else if !factors().all(divides) || blocks() > MOST_UNIT_BLOCKS {
         Err(refused("these sampling factors"))
     } else {
         Ok(())

@@ -6,7 +6,7 @@ use jpeg_encoder::{ColorType, Encoder, SamplingFactor};
 
 use super::layout::Table;
 use super::{Fault, Source, cpu};
-use crate::jpeg::fuzz::{compare, fuzz, open};
+use crate::jpeg::fuzz::{NODE, compare, fuzz, open};
 use crate::jpeg::verify::Code;
 use crate::orientation::Orientation;
 use crate::picture::Mode;
@@ -115,7 +115,7 @@ fn the_long_codes_of_any_table_fit() {
         let mut lengths: Vec<_> = (0..256).map(|_| rng.u8(11..=16)).collect();
         lengths[..rng.usize(..250)].fill(rng.u8(11..=16));
         lengths.sort();
-        let code = |next: &mut u16, len| {
+        let code = |next: &mut u16, len: u8| {
             let bits = std::mem::replace(next, *next + (1 << (16 - len)));
             Some(Code { bits, len, symbol: 1 })
         };
@@ -132,7 +132,7 @@ fn a_picture_does_not_depend_on_the_others_in_its_batch() {
             bytes.truncate(bytes.len() - 10);
         }
         let file = open(&bytes)?;
-        Source::coded(&file).or_else(|_| Source::read(&file)).ok()
+        Source::coded(&file).or_else(|_| Source::read(&NODE, &file)).ok()
     };
     let sources: Vec<_> = (0..80).filter_map(|_| source()).collect();
     let wanted: Vec<_> =

@@ -79,7 +79,8 @@ impl Table {
     /// From the number of codes of each length. `None` if there cannot be that many.
     pub fn new(counts: &[u8], symbols: &[u8]) -> Option<Self> {
         let lengths = (1..=16).zip(counts).flat_map(|(len, &n)| std::iter::repeat_n(len, n.into()));
-        let (mut table, mut next) = (Self { codes: Vec::new(), short: [(0, 0); _] }, 0_u32);
+        let (mut table, mut next) =
+            (Self { codes: Vec::with_capacity(symbols.len()), short: [(0, 0); _] }, 0_u32);
         for (len, &symbol) in lengths.zip(symbols) {
             let bits = u16::try_from(next).ok()?;
             next += 1 << (16 - len);
