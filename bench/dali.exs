@@ -97,7 +97,7 @@ defmodule DaliBench do
     Enum.max(Task.await_many(tasks, :infinity))
   end
 
-  def measure(%{name: name, files: [first | _] = files}, dali, damaged \\ 0) do
+  defp measure(%{name: name, files: [first | _] = files}, dali, damaged \\ 0) do
     input = &GpuMat.download!(elem(Image.preprocess!(&1, @recipe), 0))
 
     true =

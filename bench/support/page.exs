@@ -11,8 +11,11 @@ defmodule Bench.Page do
   # What, its unit, its section, and the row and column of our figure and of the peer's. A row is
   # the first that begins so. A section that has no table gives no headline.
   @headlines [
-    {"From a 500 x 375 JPEG to ResNet-18's scores", "a second", "serving", {"500 x 375", 1},
-     {"500 x 375", 2}},
+    {"From a 1080p JPEG to a tuned ResNet-18's scores (PyTorch: fed by DALI)", "a second", "dali",
+     {"1080p |", 1}, {"1080p |", 2}},
+    {"The same, from 500 x 375", "a second", "dali", {"500 x 375", 1}, {"500 x 375", 2}},
+    {"The same, with a plain model (PyTorch: fed by torchvision)", "a second", "serving",
+     {"500 x 375", 1}, {"500 x 375", 2}},
     {"Hand-off of a 1080p frame, round trip", "µs", "handoff", {"GpuMat, 1080p", 1},
      {"torch.multiprocessing, 1080p", 1}},
     {"The same, of `:vmm` memory to PyTorch, in place", "µs", "python_handoff",
@@ -21,14 +24,10 @@ defmodule Bench.Page do
      {"1 subscriber, no", 2}},
     {"The same, when both sides run kernels", "a second", "channel", {"1 subscriber, both", 1},
      {"1 subscriber, both", 2}},
-    {"Mixed JPEGs, in a batch of 64", "a second", "jpeg", {"Mixed, batch", 1},
-     {"Mixed, batch", 3}},
-    {"1080p JPEGs, in a batch of 64", "a second", "jpeg", {"1920 x 1080, batch", 1},
-     {"1920 x 1080, batch", 3}},
-    {"The same, one at a time", "a second", "jpeg", {"1920 x 1080, one", 1},
-     {"1920 x 1080, one", 3}},
-    {"The same, from 64 processes (PyTorch: a loop)", "a second", "jpeg", {"1920 x 1080, 64", 1},
-     {"1920 x 1080, 64", 3}},
+    {"JPEGs of mixed sizes, in a batch of 64", "a second", "jpeg", {"Uploads", 2},
+     {"Uploads", 3}},
+    {"1080p JPEGs, in a batch of 64", "a second", "jpeg", {"1080p", 2}, {"1080p", 3}},
+    {"The same, one at a time", "a second", "jpeg", {"1080p", 4}, {"1080p", 5}},
     {"32 frames to a 640 x 640 batch, and a wait", "µs", "kernels", {"linear", 3}, {"linear", 4}}
   ]
 

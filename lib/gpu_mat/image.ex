@@ -38,6 +38,9 @@ defmodule GpuMat.Image do
           orientation: 1..8
         }
 
+  @typedoc "A picture, or an encoded file."
+  @type source :: GpuMat.t() | binary()
+
   @type coordinate :: number() | :nan | :infinity | :neg_infinity
 
   @typedoc """
@@ -108,6 +111,9 @@ defmodule GpuMat.Image do
   mat; and each picture's placement, for `unmap/2`. An empty list gives a batch with no rows, on
   the default device.
 
+  A binary in the place of a picture is an encoded file, and gives what its `decode/2` would. A bad
+  one is an error whose `row` is its place in the list.
+
   Each is resized to whole levels, and then a level becomes `(level * scale - mean) / std`.
 
     * `:size` - `{height, width}` of the output; required
@@ -127,6 +133,8 @@ defmodule GpuMat.Image do
     * `:layout` - `:nchw` (default) or `:nhwc`
     * `:yuv` - the pictures are YUV frames, with this `:format`, `:matrix`, `:range` and `:size` as
       for `from_yuv/2`. The result is what their RGB pictures would give, but those are never made
+    * `:orient`, `:max_pixels`, `:backend` - for files, as for `decode/2`
+    * `:device` - where files are decoded. By default that is where `:into` or the other pictures are
     * `:into`, `:stream`, `:pitch`, `:memory`, `:label` - as for `GpuMat.new/3`
 
   ## Examples
@@ -138,7 +146,7 @@ defmodule GpuMat.Image do
       iex> GpuMat.download!(batch)
       <<0, 0, 0, 0, 10, 12, 17, 20, 10, 12, 17, 20, 0, 0, 0, 0>>
   """
-  @spec preprocess(GpuMat.t() | [GpuMat.t()], keyword()) ::
+  @spec preprocess(source() | [source()], keyword()) ::
           {:ok, GpuMat.t(), [placement()]} | {:error, Error.t()}
   defdelegate preprocess(pictures, opts), to: Preprocess
 
@@ -263,7 +271,7 @@ defmodule GpuMat.Image do
   def info!(file), do: Result.unwrap!(info(file))
 
   @doc "Like `preprocess/2`, but returns `{batch, placements}` or raises."
-  @spec preprocess!(GpuMat.t() | [GpuMat.t()], keyword()) :: {GpuMat.t(), [placement()]}
+  @spec preprocess!(source() | [source()], keyword()) :: {GpuMat.t(), [placement()]}
   def preprocess!(pictures, opts), do: Result.unwrap!(preprocess(pictures, opts))
 
   @doc "Like `from_yuv/2`, but raises."

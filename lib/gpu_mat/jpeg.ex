@@ -7,13 +7,12 @@ defmodule GpuMat.JPEG do
       iex> {mat.type, mat.shape}
       {{:u, 8}, {48, 64, 1}}
 
-  On a GPU each picture goes to the first back end that takes it: `:hardware`, the JPEG engines
-  that some GPUs have; `:hybrid`, nvJPEG's kernels; and `:cpu`, followed by an upload. Each reason
-  for using the CPU is logged once, and `stats/0` counts the pictures. The back ends' results
-  differ slightly, as any two decoders' do.
+  A file gives libjpeg-turbo's bytes on every device. On a GPU it goes to the first back end that
+  takes it: `:cuda`, GpuMat's own kernels; `:hybrid`, where libjpeg first reads the codes; and `:cpu`,
+  followed by an upload. `:hardware`, the JPEG engines of some GPUs, is used only if it is named.
+  The manual has [the details](decoding.md#jpeg).
 
-  Calls that come at the same time, from any processes, are decoded as one batch. A picture's pixels
-  do not depend on the others in its batch.
+  Calls that come at the same time, from any processes, are decoded as one batch.
   """
 
   alias GpuMat.{CudaStream, Native}

@@ -1,11 +1,13 @@
 //! Runs batches on a GPU.
 
 use std::ffi::CStr;
+use std::time::{Duration, Instant};
 
 use gpu_mat_core::{
     Access, Allocation, DType, Device, Function, Grid, Kernels, Layout, Node, Pinned, Result,
     Stream, Wait,
 };
+use parking_lot::Mutex;
 
 use super::batch::{Batch, Request};
 use super::layout::{BLOCKS, Fault, LANES};
@@ -20,14 +22,17 @@ const FUNCTIONS: [(&CStr, u32); 5] = [
     (c"make_pixels", 256),
 ];
 
-const VERDICT_BYTES: usize = 4 * Decoder::MOST_PICTURES;
+/// Pinning a decoder's input stops all CUDA calls for some milliseconds. So that a first burst does
+/// not wait for every decoder's, they take turns at this interval.
+const PINNING_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What one thread needs to decode. Several can work on one GPU at once.
 pub struct Decoder {
     stream: Stream,
     functions: Vec<Function>,
-    /// The verdicts, and then room for the input. It starts small, since pinning takes a while.
-    pinned: Pinned,
+    verdicts: Pinned,
+    /// Without it, the input is uploaded from ordinary memory.
+    input: Option<Pinned>,
 }
 
 impl Decoder {
@@ -41,7 +46,8 @@ impl Decoder {
         Ok(Self {
             functions: functions.collect::<Result<_>>()?,
             stream: Stream::new(device)?,
-            pinned: Pinned::new(device, VERDICT_BYTES + Self::INPUT_BYTES / 4)?,
+            verdicts: Pinned::new(device, 4 * Self::MOST_PICTURES)?,
+            input: None,
         })
     }
 
@@ -55,17 +61,19 @@ impl Decoder {
         requests: &[Request],
     ) -> Result<Vec<Result<(), Fault>>> {
         let needed: usize = requests.iter().map(|it| it.source.input_bytes()).sum();
-        if self.pinned.len() < VERDICT_BYTES + needed.min(Self::INPUT_BYTES) {
-            self.pinned = Pinned::new(self.stream.device(), VERDICT_BYTES + Self::INPUT_BYTES)?;
+        if self.input.is_none() && may_pin() {
+            self.input = Pinned::new(self.stream.device(), Self::INPUT_BYTES).ok();
         }
-        let (verdicts, pinned) = self.pinned.split_at_mut(VERDICT_BYTES);
-        let verdicts = &mut bytemuck::cast_slice_mut::<_, u32>(verdicts)[..requests.len()];
+        let pinned = self.input.as_deref_mut().unwrap_or_default();
+        let verdicts =
+            &mut bytemuck::cast_slice_mut::<_, u32>(&mut self.verdicts)[..requests.len()];
         verdicts.fill(Fault::Damaged as u32);
-        let mut large = Vec::<u64>::new();
+        let mut ordinary = Vec::<u64>::new();
         if pinned.len() < needed {
-            crate::scratch::grow(&mut large, needed / 8 + 1)?;
+            crate::scratch::grow(&mut ordinary, needed / 8 + 1)?;
         }
-        let input = if large.is_empty() { pinned } else { bytemuck::cast_slice_mut(&mut large) };
+        let input =
+            if ordinary.is_empty() { pinned } else { bytemuck::cast_slice_mut(&mut ordinary) };
         let mut batch = Batch::new(requests, input, verdicts.as_mut_ptr() as u64);
 
         // The size is rounded up, so that other batches find this block in the cache.
@@ -99,4 +107,14 @@ impl Decoder {
             .map(|word| Fault::check(unsafe { (&raw const *word).read_volatile() }))
             .collect())
     }
+}
+
+fn may_pin() -> bool {
+    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last = LAST.lock();
+    let is_due = last.is_none_or(|at| at.elapsed() > PINNING_INTERVAL);
+    if is_due {
+        *last = Some(Instant::now());
+    }
+    is_due
 }
