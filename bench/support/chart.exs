@@ -2,8 +2,9 @@ defmodule Bench.Chart do
   @moduledoc false
   # Horizontal bars of ratios, with a line at 1.
 
-  @left 330
-  @longest 340
+  @left 480
+  @longest 280
+  @width @left + @longest + 60
   @top 44
   @row 28
 
@@ -13,7 +14,7 @@ defmodule Bench.Chart do
     {bottom, one} = {@top + @row * length(bars), @left + round(unit)}
 
     """
-    <svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 730 #{bottom + 26}" width="730" font-family="sans-serif" font-size="13">
+    <svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 #{@width} #{bottom + 26}" width="#{@width}" font-family="sans-serif" font-size="13">
     <rect width="100%" height="100%" fill="#fff"/>
     <text x="12" y="24" font-size="15" font-weight="bold">#{title}</text>
     #{bars |> Enum.with_index() |> Enum.map_join("\n", &bar(&1, unit, one))}
