@@ -33,7 +33,7 @@ defmodule GpuMat.MixProject do
   def cli, do: [preferred_envs: [docs: :docs]]
 
   def application do
-    [mod: {GpuMat.Runtime.Application, []}, extra_applications: [:crypto, :logger]]
+    [mod: {GpuMat.Runtime.Application, []}, extra_applications: [:logger]]
   end
 
   # Mix wants Hex as soon as a dependency is listed, whatever its `only:` says.
@@ -48,7 +48,8 @@ defmodule GpuMat.MixProject do
 
     extras = [
       Guides:
-        pages.(~w(serving sharing weights video images deployment)) ++ ["examples/tour.livemd"],
+        pages.(~w(serving concurrency sharing weights video images deployment)) ++
+          ["examples/tour.livemd"],
       Reference:
         pages.(
           ~w(lifetimes pools pointers libraries channels decoding limits platforms benchmarks)
@@ -69,7 +70,7 @@ defmodule GpuMat.MixProject do
           {group, &(&1[:module] == GpuMat and &1[:kind] == :function and named?.(&1))}
         end,
       groups_for_modules: [
-        Models: modules.(~w(Python Safetensors Store)),
+        Models: modules.(~w(Python Python.Object Safetensors Store)),
         Sharing: modules.(~w(Handle Cluster Message Channel Channel.Subscription)),
         Pictures: modules.(~w(Image JPEG PointCloud Preview)),
         "CUDA and other libraries": modules.(~w(CudaStream CudaKernel Nx Evision)),

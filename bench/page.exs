@@ -29,6 +29,8 @@ sections = [
   dali: {"bench/dali.exs", [photos], " FOLDER", []},
   serving: {"bench/serving.exs", [photos], " FOLDER", []},
   pool: {"bench/pool.exs", [], "", []},
+  concurrency: {"bench/concurrency.exs", [], "", []},
+  language: {"bench/language.exs", [], "", []},
   calls: {"bench/calls.exs", [], "", []},
   weights: {"bench/weights.exs", [], "", []},
   memory: {"bench/memory.exs", [], "", []},

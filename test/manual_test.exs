@@ -9,7 +9,7 @@ defmodule GpuMat.ManualTest do
             GpuMat
             | Enum.map(
                 ~w(Channel Channel.Subscription Cluster CudaKernel CudaStream Error Evision Handle
-    Image JPEG Message Nx PointCloud Preview Python Safetensors Store Telemetry),
+    Image JPEG Message Nx PointCloud Preview Python Python.Object Safetensors Store Telemetry),
                 &Module.concat(GpuMat, &1)
               )
           ] ++ [Mix.Tasks.GpuMat.Demo, Mix.Tasks.GpuMat.Doctor]
@@ -32,7 +32,7 @@ defmodule GpuMat.ManualTest do
                "README.md"
                | for(
                    page <-
-                     ~w(channels deployment images libraries pointers serving sharing video weights),
+                     ~w(channels concurrency deployment images libraries pointers serving sharing video weights),
                    do: "docs/#{page}.md"
                  )
              ]
@@ -75,6 +75,14 @@ defmodule GpuMat.ManualTest do
     File.write!(Path.join(dir, "model.py"), Manual.blocks("docs/serving.md", "python"))
     given = fn -> File.cd!(dir) && [] end
     assert run_page("serving", given, & &1.scaled.shape) == {1, 3}
+  end
+
+  @tag needs(:python)
+  @tag :tmp_dir
+  test "many calls at once", %{tmp_dir: dir} do
+    File.write!(Path.join(dir, "many.py"), Manual.blocks("docs/concurrency.md", "python"))
+    given = fn -> File.cd!(dir) && [] end
+    assert run_page("concurrency", given, &GpuMat.Python.close(&1.yard)) == :ok
   end
 
   @tag needs(:torch)

@@ -72,7 +72,7 @@ need_cross_tools() { use_venv cross bin/support/cross-requirements.txt; }
 
 # Puts a Python with PyTorch for the CPU first on PATH. It has all that the tests use, too.
 use_cpu_torch() {
-  local packages=(python=3.12 pytorch-cpu torchvision timm transformers safetensors pytest pip)
+  local packages=(python=3.12 pytorch-cpu torchvision timm transformers psutil safetensors pytest pip)
   if [ "$(cat "$tools/torch/packages" 2>/dev/null)" != "${packages[*]}" ]; then
     have micromamba || fail "PyTorch is installed with micromamba, which is not on PATH."
     echo "Installing PyTorch from conda-forge into .tools/torch"

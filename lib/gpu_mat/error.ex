@@ -10,7 +10,7 @@ defmodule GpuMat.Error do
 
   | Reason | Meaning |
   |---|---|
-  | `:closed` | The channel has stopped |
+  | `:closed` | The channel has stopped, or the Python object was closed |
   | `:compile` | A kernel's source has errors; the message has the log |
   | `:cuda` | The driver failed |
   | `:expired` | The handle was used up, revoked or has timed out |
@@ -22,7 +22,7 @@ defmodule GpuMat.Error do
   | `:invalid_image` | The bytes are not a whole picture, in a format that the call takes |
   | `:invalid_message` | The bytes are not a `GpuMat.Message`, or are past its limits |
   | `:invalid_pointer` | The address or IPC handle names no usable memory |
-  | `:limit` | Too many peers, handles, leases, descriptors or mappings; a ring that is too small; a picture that is too large; a full queue |
+  | `:limit` | Too many peers, handles, leases, descriptors, mappings or Python objects; a ring that is too small; a picture that is too large; a full queue |
   | `:no_cuda` | There is no driver, or no such GPU |
   | `:no_nx` | The application does not have Nx |
   | `:not_contiguous` | A bare pointer needs a dense mat |
@@ -33,7 +33,7 @@ defmodule GpuMat.Error do
   | `:out_of_memory` | The device or the `:memory_limit` is full, even after collecting |
   | `:overloaded` | A Python pool's queue is full |
   | `:owner_down` | The OS process that allocated the buffer has ended, or its channel crashed |
-  | `:prepare` | A batch's `prepare` function failed |
+  | `:prepare` | A batch's `prepare`, `group_by` or `cost` function failed |
   | `:python` | A Python script raised an exception, or its result cannot be used |
   | `:read_only` | The mat does not allow writing |
   | `:released` | The mat was released or moved |
@@ -44,7 +44,7 @@ defmodule GpuMat.Error do
   | `:unhealthy` | A check of `GpuMat.doctor/1` has failed |
   | `:unreachable` | The owner or receiver cannot be reached |
   | `:unsupported` | A peer runs an older GpuMat, which cannot do this |
-  | `:worker_down` | A Python worker or its pool ended during the call |
+  | `:worker_down` | A Python worker or its pool ended during the call, or before an object's call |
   | `:wrong_device` | The memory is on another device than the call needs |
   | `:wrong_node` | The mat, stream or channel belongs to another node |
 

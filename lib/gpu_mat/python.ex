@@ -30,6 +30,8 @@ defmodule GpuMat.Python do
       default. It must be 3.11 or later, and needs no package installed
     * `:env`, `:cd` - more environment variables (`nil` removes one), and the working folder
     * `:workers` - how many run calls; 1 by default
+    * `:concurrency` - how many calls and streams one worker has at once; 1 by default. Coroutines
+      share its event loop, and plain functions take threads. See [Many calls at once](concurrency.md)
     * `:spares` - how many more have run `setup`, and take over at once when one dies; 0 by default
     * `:devices` - the workers are dealt over these; the node's default device if not given. A
       worker finds its own in `GPU_MAT_DEVICE`, and its GPU is the first that it sees
@@ -43,19 +45,26 @@ defmodule GpuMat.Python do
     * `:shutdown` - the ms for which a stopping pool finishes the calls that it has: 5,000 by default
     * `:max_queue`, `:max_queue_bytes` - how many calls may wait, and how much they may hold, mats
       included: 1,024 and 4 GiB by default. A call that would pass either gets `:overloaded`
-    * `:kill_after` - the ms that a worker may go on once all its callers have left, before it is
-      killed and replaced: 5,000 by default
+    * `:kill_after` - the ms that a call may go on once its callers have left, before its worker is
+      replaced: 5,000 by default
+    * `:retire_after` - the ms for which a worker that is being replaced keeps its objects and other
+      calls: 300,000 by default
+    * `:max_objects` - how many objects the pool may have: 16,384 by default. One more gets `:limit`
     * `:batch` - the functions whose calls are joined, each with these options:
       * `:size` - the most rows in a batch: 32 by default. A larger call is sent in parts
       * `:wait` - the ms that a call may wait for others while a worker is idle. With the default of
         0, a batch takes whatever queued while the workers were busy
+      * `:group_by` - a function of a call's list of arguments. Only calls with equal keys are joined
+      * `:cost`, `:budget` - such a function that gives an integer, and the most that a batch may add
+        up to
       * `:prepare` - turns the list of joined arguments into the list that is sent, or into
         `{list, context}`
       * `:finish` - gets the batch's result and that context, and gives what is cut into rows
   """
 
+  alias GpuMat.Args.Options
   alias GpuMat.Error
-  alias GpuMat.Python.{Client, Pool, Request, Restart, Roster, Settings}
+  alias GpuMat.Python.{Client, Object, Pool, Request, Restart, Roster, Settings}
   alias GpuMat.Runtime.{Deadline, Result}
 
   @typedoc """
@@ -109,7 +118,7 @@ defmodule GpuMat.Python do
   end
 
   @doc """
-  Calls a function of the script with a list of arguments.
+  Calls a function of the script, or a method of an object, with a list of arguments.
 
   The arguments stay yours, and the script cannot change them. You can write to them again when this
   returns `{:ok, _}`, unless the script has kept or returned them. The result's mats are read-only
@@ -134,23 +143,24 @@ defmodule GpuMat.Python do
       iex> GenServer.stop(pool)
       :ok
   """
-  @spec call(pool(), function_name(), list(), keyword()) :: {:ok, term()} | {:error, Error.t()}
+  @spec call(pool() | Object.t(), function_name(), list(), keyword()) ::
+          {:ok, term()} | {:error, Error.t()}
   def call(pool, function, args, opts \\ []),
     do: Client.call(Request.new!(:call, pool, function, args, opts))
 
   @doc "Like `call/4`, but raises."
-  @spec call!(pool(), function_name(), list(), keyword()) :: term()
+  @spec call!(pool() | Object.t(), function_name(), list(), keyword()) :: term()
   def call!(pool, function, args, opts \\ []),
     do: Result.unwrap!(call(pool, function, args, opts))
 
   @doc """
   A lazy stream of what a Python generator yields. A failure raises a `GpuMat.Error`.
 
-  The generator has a worker to itself, and runs at most one item ahead of you. Halting the stream,
-  or exiting, closes it. It takes `:kwargs` and `:metadata` as `call/4` does.
+  The generator counts as one call of its worker's `:concurrency`, and runs at most one item ahead of
+  you. Halting the stream, or exiting, closes it. It takes `:kwargs` and `:metadata` as `call/4` does.
 
   `:timeout` is the wait for each item, 5,000 ms by default. If you leave an item untaken for that long
-  while others wait for the worker, the stream is ended, and raises `:timeout` when you go on.
+  while others wait for its place, the stream is ended, and raises `:timeout` when you go on.
 
       iex> {:ok, pool} = GpuMat.Python.start_link(module: "itertools")
       iex> pool |> GpuMat.Python.stream(:count, [10]) |> Enum.take(3)
@@ -158,17 +168,70 @@ defmodule GpuMat.Python do
       iex> GenServer.stop(pool)
       :ok
   """
-  @spec stream(pool(), function_name(), list(), keyword()) :: Enumerable.t()
+  @spec stream(pool() | Object.t(), function_name(), list(), keyword()) :: Enumerable.t()
   def stream(pool, function, args, opts \\ []),
     do: Client.stream(Request.new!(:stream, pool, function, args, opts))
+
+  @doc """
+  Calls a class or a function of the script, and keeps its result in that worker as an object.
+
+  `call/4` and `stream/4` take the object in the place of a pool, and call its methods one at a time,
+  in order. It ends with `close/2`, or when the calling process exits. After that its calls give
+  `:closed`. After its worker's end they give `:worker_down`. The options are those of `call/4`.
+
+      iex> {:ok, pool} = GpuMat.Python.start_link(module: "collections")
+      iex> {:ok, queue} = GpuMat.Python.object(pool, :deque, [[1, 2]])
+      iex> for _ <- 1..2, do: GpuMat.Python.call!(queue, :popleft, [])
+      [1, 2]
+      iex> GenServer.stop(pool)
+      :ok
+  """
+  @spec object(pool(), function_name(), list(), keyword()) ::
+          {:ok, Object.t()} | {:error, Error.t()}
+  def object(pool, class, args, opts \\ []),
+    do: Client.call(Request.new!(:object, pool, class, args, opts))
+
+  @doc "Like `object/4`, but raises."
+  @spec object!(pool(), function_name(), list(), keyword()) :: Object.t()
+  def object!(pool, class, args, opts \\ []), do: Result.unwrap!(object(pool, class, args, opts))
+
+  @doc """
+  Ends an object, after the calls that it has been sent. Its streams raise `:closed`.
+
+  Its `close` method is called if it has one, and an exception from that is the error. An object that has
+  ended already gives `:ok`. `:timeout` is the ms to wait, 5,000 by default; the object ends even if
+  that passes.
+
+      iex> {:ok, pool} = GpuMat.Python.start_link(module: "io")
+      iex> file = GpuMat.Python.object!(pool, :StringIO, ["text"])
+      iex> GpuMat.Python.close(file)
+      :ok
+      iex> {:error, %{reason: :closed}} = GpuMat.Python.call(file, :read, [])
+      iex> GenServer.stop(pool)
+      :ok
+  """
+  @spec close(Object.t(), keyword()) :: :ok | {:error, Error.t()}
+  def close(object, opts \\ []) do
+    is_struct(object, Object) or Options.malformed!("an object", object)
+    Options.check!(opts, [:timeout])
+
+    Client.close_object(
+      object,
+      Options.get!(opts, :timeout, Deadline.default_timeout(), :timeout)
+    )
+  end
+
+  @doc "Like `close/2`, but raises."
+  @spec close!(Object.t(), keyword()) :: :ok
+  def close!(object, opts \\ []), do: Result.unwrap!(close(object, opts))
 
   @doc """
   Replaces the workers one at a time, while calls go on. The script is read again, and an `:init`
   function runs again. Once this returns `:ok`, every new call runs on the new workers.
 
   `opts` can change `:init`, `:script`, `:module`, `:python`, `:env`, `:cd`, `:start_timeout`,
-  `:workers` and `:spares`. Each old worker finishes its call, and ends only once its replacement has
-  run `setup`. If a new worker cannot start, this returns its error, and the pool goes on with the old
+  `:workers` and `:spares`. Each old worker finishes its calls, keeps its objects for up to
+  `:retire_after` ms, and ends only once its replacement has run `setup`. If a new worker cannot start, this returns its error, and the pool goes on with the old
   options and the old script.
 
       iex> {:ok, pool} = GpuMat.Python.start_link(module: "math")

@@ -77,7 +77,7 @@ defmodule GpuMat.Test.Helpers do
   def pretrained(repository) do
     code = """
     import huggingface_hub, sys
-    print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["config.json", "model.safetensors"]))
+    print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]))
     """
 
     options = [env: [{"HF_HUB_DISABLE_PROGRESS_BARS", "1"}]]

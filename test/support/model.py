@@ -202,3 +202,16 @@ def torch_sum(mat):
 
 if __name__ == "__main__":
     raise SystemExit("the guard must not run")
+
+
+class Tally:
+    def __init__(self, mat):
+        self.mat, self.count = mat, 0
+
+    def add(self):
+        self.count += 1
+        return list(self.mat.tobytes()), self.count
+
+    async def keep_adding(self):
+        while True:
+            yield self.add()

@@ -11,10 +11,13 @@ defmodule GpuMat.Test.PoolModel do
 
   @max_queue 12
   @max_bytes 600
+  @max_objects 4
 
   # `callers` have `{call, listener}`, with no listener while a stream is not being read. `batches`
   # have `{calls, stage}`. `running` has each job's worker, calls and whether it may answer.
   # `messages` are those that nobody has opened or revoked, and `held` the unreleased arguments.
+  # `objects` are those in workers, with the number of their last call, `owned` those whose owner is
+  # watched, and `known` all that callers have been given. `closers` wait for an object's end.
   defstruct [
     :scheduler,
     :slots,
@@ -25,6 +28,10 @@ defmodule GpuMat.Test.PoolModel do
     batches: %{},
     workers: %{},
     running: %{},
+    objects: %{},
+    known: [],
+    owned: MapSet.new(),
+    closers: MapSet.new(),
     messages: MapSet.new(),
     held: MapSet.new(),
     ran: MapSet.new(),
@@ -35,6 +42,7 @@ defmodule GpuMat.Test.PoolModel do
   def run(seed, slots, steps) do
     :rand.seed(:exsss, seed)
     limits = [max_queue: @max_queue, max_queue_bytes: @max_bytes, kill_after: 40]
+    limits = limits ++ [max_objects: @max_objects, retire_after: 100]
     scheduler = struct!(Scheduler, [slots: %Slots{each: slots}] ++ limits)
     world = %__MODULE__{scheduler: scheduler, slots: slots}
     world = Enum.reduce(1..steps, world, fn _, it -> Enum.random(moves(it) ++ upsets(it)).() end)
@@ -43,6 +51,8 @@ defmodule GpuMat.Test.PoolModel do
     assert %{callers: callers, batches: batches, running: running, scheduler: it} = world
     assert {callers, batches, running} == {%{}, %{}, %{}}
     assert {MapSet.to_list(world.messages), MapSet.to_list(world.held)} == {[], []}
+    assert {world.objects, MapSet.size(world.owned), MapSet.size(world.closers)} == {%{}, 0, 0}
+    assert Enum.all?(it.running, &(elem(&1, 1) == 0)) and it.deadlines == %{}
     assert Scheduler.idle?(it) and it.jobs == %{} and it.stalled == %{} and it.queue == %Queue{}
     assert :gb_sets.is_empty(it.timers) and Enum.all?(it.ahead, &(elem(&1, 1) == 0))
     world.seen
@@ -73,6 +83,7 @@ defmodule GpuMat.Test.PoolModel do
     rare =
       [fn -> add_worker(world) end, fn -> wait(world, 30) end] ++
         for({id, _} <- Enum.take_random(world.callers, 1), do: fn -> leave(world, id) end) ++
+        for({id, _} <- Enum.take_random(world.known, 1), do: fn -> close(world, id) end) ++
         for({id, _} <- Enum.take_random(world.batches, 1), do: fn -> crash(world, id) end) ++
         for {id, {:open, _}} <- Enum.take_random(world.workers, 1),
             upset <- [&dying/2, &ended/2, &retire/2],
@@ -85,7 +96,9 @@ defmodule GpuMat.Test.PoolModel do
   ## Callers
 
   defp submit(world) do
-    calls = for offset <- 0..Enum.random([0, 0, 5]), do: call(world.next + offset)
+    calls =
+      for offset <- 0..Enum.random([0, 0, 5]), do: aim(call(world.next + offset), world.known)
+
     callers = Enum.into(calls, world.callers, &{&1.id, {&1, &1.id}})
     held = Enum.into(Enum.flat_map(calls, & &1.frozen), world.held)
     step(%{world | callers: callers, held: held, next: world.next + 6}, {:submit, calls})
@@ -94,7 +107,19 @@ defmodule GpuMat.Test.PoolModel do
   defp call(id) do
     call = %Call{
       id: id,
-      kind: Enum.random([:call, :stream, :batch, :batch, :batch, :batch]),
+      kind:
+        Enum.random([
+          :call,
+          :call,
+          :stream,
+          :stream,
+          :object,
+          :batch,
+          :batch,
+          :batch,
+          :batch,
+          :batch
+        ]),
       function: Enum.random(["f", "g"]),
       bytes: Enum.random([1, 10, 200]),
       timeout: 20,
@@ -106,15 +131,35 @@ defmodule GpuMat.Test.PoolModel do
       :stream ->
         call
 
-      :call ->
+      kind when kind in [:call, :object] ->
         %{call | retry?: :rand.uniform(2) == 1, patience: Enum.random([nil, nil, 100])}
 
       :batch ->
         group = {call.function, Enum.random([1, 1, 1, 2])}
         wait = if call.function == "g", do: 15, else: 0
         call = %{call | group: group, wait: wait, rows: Enum.random([0, 1, 1, 2, 9]), size: 6}
-        %{call | frozen: [id], retry?: :rand.uniform(2) == 1}
+
+        %{
+          call
+          | frozen: [id],
+            cost: Enum.random([0, 1, 4, 12]),
+            budget: 10,
+            retry?: :rand.uniform(2) == 1
+        }
     end
+  end
+
+  defp aim(%{kind: kind} = call, [_ | _] = known) when kind in [:call, :stream] do
+    {object, worker} = Enum.random(Enum.take(known, @max_objects))
+    Enum.random([call, Call.on(%{call | movable?: false}, object, worker)])
+  end
+
+  defp aim(call, _known), do: call
+
+  defp close(world, object) do
+    closer = Enum.random([nil, make_ref()])
+    closers = if closer, do: MapSet.put(world.closers, closer), else: world.closers
+    step(%{world | closers: closers}, {:close, object, 0, closer})
   end
 
   defp read(world, id) do
@@ -192,7 +237,8 @@ defmodule GpuMat.Test.PoolModel do
 
   defp ended(world, id) do
     running = Map.reject(world.running, &(elem(&1, 1).worker == id))
-    world = %{world | workers: Map.delete(world.workers, id), running: running}
+    objects = Map.reject(world.objects, &(elem(&1, 1).worker == id))
+    world = %{world | workers: Map.delete(world.workers, id), running: running, objects: objects}
     sync(step(world, {:ended, id, %Error{reason: :worker_down}}))
   end
 
@@ -203,6 +249,9 @@ defmodule GpuMat.Test.PoolModel do
     sent = &%{&1 | messages: MapSet.put(&1.messages, message), next: &1.next + 1}
 
     cond do
+      first.kind == :close ->
+        step(%{done | objects: Map.delete(done.objects, first.object)}, {:reply, id, :done})
+
       :kills in faults ->
         dying(world, worker)
 
@@ -214,6 +263,9 @@ defmodule GpuMat.Test.PoolModel do
 
       first.patience && :rand.uniform(3) == 1 ->
         step(done, {:reply, id, {:unopened, %Error{reason: :timeout}}})
+
+      first.kind == :object ->
+        step(done, {:reply, id, {:result, nil}})
 
       first.kind != :stream ->
         step(sent.(done), {:reply, id, {:result, message}})
@@ -242,21 +294,34 @@ defmodule GpuMat.Test.PoolModel do
     world = Enum.reduce(actions, %{world | scheduler: scheduler}, &act/2)
     assert Queue.count(scheduler.queue) <= @max_queue and scheduler.queue.bytes <= @max_bytes
     assert Enum.all?(world.callers, &Scheduler.has?(scheduler, elem(&1, 0)))
+    assert map_size(scheduler.objects) <= @max_objects
     assert_no_idle_slot(world)
     killed = for {:kill, id} <- actions, do: id
     world = Enum.reduce(killed, world, &dying(&2, &1))
+    world = if List.keymember?(actions, :replace, 0), do: sync(world), else: world
     Enum.reduce(again, world, &step(&2, &1))
   end
 
-  # While a slot is free, a call waits only for its batch's `wait`, or behind one that is being prepared.
+  # While a slot is free, a call waits only for its batch's `wait`, behind one that is being prepared
+  # or two that run, or for its object or that object's worker.
   defp assert_no_idle_slot(%{scheduler: %{slots: %{free: free}} = scheduler} = world)
        when free > 0 do
     assert :gb_sets.is_empty(scheduler.ready)
     preparing = for {_, {[first | _], :preparing}} <- world.batches, do: first.function
 
+    running =
+      for {_, %{calls: [%{kind: :batch} = first | _], cancelled?: false}} <- world.running,
+          do: first.function
+
     for {_, call} <- scheduler.queue.calls do
-      assert call.kind == :batch
-      assert call.function in preparing or call.arrived + call.wait >= (world.alarm || :never)
+      if call.object do
+        assert scheduler.objects[call.object].job || not Slots.room?(scheduler.slots, call.worker)
+      else
+        assert call.kind == :batch
+
+        assert call.function in preparing or Enum.count(running, &(&1 == call.function)) >= 2 or
+                 call.arrived + call.wait >= (world.alarm || :never)
+      end
     end
   end
 
@@ -273,6 +338,9 @@ defmodule GpuMat.Test.PoolModel do
         assert message in world.messages
         put_in(opened(world, {:replied, message}).callers[id], {call, nil})
 
+      {:object, object} ->
+        put_in(%{world | known: [object | world.known]}.callers[id], {call, nil})
+
       _last ->
         %{world | callers: Map.delete(world.callers, id)}
     end
@@ -281,15 +349,24 @@ defmodule GpuMat.Test.PoolModel do
   defp act({:prepare, %{calls: [first | others] = calls} = job}, world) do
     assert Enum.all?(calls, &(&1.group == first.group and &1.id in world.held))
     assert others == [] or Enum.sum(Enum.map(calls, & &1.rows)) <= first.size
+    assert others == [] or Enum.sum(Enum.map(calls, & &1.cost)) <= first.budget
     put_in(world.batches[job.id], {calls, :preparing})
   end
 
   defp act({:run, %{worker: worker} = job}, world) do
-    assert {:open, _} = world.workers[worker]
+    world = enter(world, job)
     assert Enum.count(world.running, &(elem(&1, 1).worker == worker)) < world.slots
     assert job.kind == :batch or hd(job.calls).id not in world.ran, "a call has run twice"
     calls = if job.kind == :batch, do: elem(world.batches[job.id], 0), else: job.calls
-    running = %{worker: worker, calls: calls, answers?: true, cancelled?: false}
+
+    running = %{
+      worker: worker,
+      calls: calls,
+      object: job.object,
+      answers?: true,
+      cancelled?: false
+    }
+
     %{put_in(world.running[job.id], running) | ran: MapSet.put(world.ran, hd(job.calls).id)}
   end
 
@@ -313,15 +390,45 @@ defmodule GpuMat.Test.PoolModel do
 
   defp act({:drained, id}, world) do
     assert world.workers[id] == :retiring
-    refute Enum.any?(world.running, &(elem(&1, 1).worker == id))
+    left = for {job, %{worker: ^id}} <- world.running, do: world.scheduler.jobs[job]
+    assert Enum.all?(left, &(&1.cancelled? and &1.timer == nil))
+    assert left != [] or not Enum.any?(world.objects, &(elem(&1, 1).worker == id))
     put_in(count(world, :drained).workers[id], :dying)
   end
+
+  defp act({:replace, id, _function}, world),
+    do: update_in(count(world, :replace).workers[id], &with({:open, _} <- &1, do: :retiring))
+
+  defp act({:own, object, _owner}, world), do: update_in(world.owned, &MapSet.put(&1, object))
+  defp act({:disown, object}, world), do: update_in(world.owned, &take!(&1, object))
+  defp act({:closed, closer, _outcome}, world), do: update_in(world.closers, &take!(&1, closer))
 
   defp act({:abort, id}, world), do: %{world | batches: Map.delete(world.batches, id)}
   defp act({:revoke, message}, world), do: opened(world, {:replied, message})
   defp act({:alarm, time}, world), do: %{world | alarm: time}
   defp act({:kill, _worker}, world), do: count(world, :kill)
   defp act(_for_telemetry_or_monitors, world), do: world
+
+  defp take!(set, item) do
+    assert item in set
+    MapSet.delete(set, item)
+  end
+
+  # An object's calls go to its worker, one at a time and in order. Other jobs go to an open worker.
+  defp enter(world, %{object: object, worker: worker, kind: kind} = job)
+       when object != nil and kind != :object do
+    assert %{worker: ^worker, last: last} = world.objects[object]
+    assert world.workers[worker] != :dying and job.number > last
+    refute Enum.any?(world.running, &(elem(&1, 1).object == object))
+    put_in(world.objects[object].last, job.number)
+  end
+
+  defp enter(world, %{worker: worker} = job) do
+    assert {:open, _} = world.workers[worker]
+    if job.object, do: put_in(world.objects[job.id], %{worker: worker, last: 0}), else: world
+  end
+
+  defp check(call, {:error, %{reason: :closed}}, _world), do: assert(call.object)
 
   # An error from the script or from `prepare` is the caller's own, and names nobody else.
   defp check(call, {:error, %{reason: reason, meta: ids}}, _world) when reason != :worker_down,

@@ -18,6 +18,14 @@ defmodule GpuMat.Test.Pools do
     ExUnit.Callbacks.start_supervised!(spec)
   end
 
+  @doc "Starts a pool that runs many.py."
+  def start_many(opts), do: start_pool([script: Path.expand("many.py", __DIR__)] ++ opts)
+
+  @doc "A path in `dir` that does not exist yet."
+  def new_path(dir), do: Path.join(dir, "path#{System.unique_integer([:positive])}")
+
+  def await_path(path), do: eventually(fn -> File.exists?(path) end)
+
   @doc "Starts a pool whose script has this text."
   def start_script(dir, source, opts \\ []) do
     path = Path.join(dir, "script#{System.unique_integer([:positive])}.py")

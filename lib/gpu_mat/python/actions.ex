@@ -1,12 +1,12 @@
 defmodule GpuMat.Python.Actions do
   @moduledoc false
   # Carries out the scheduler's actions in the pool's server, and keeps what that takes: the batches'
-  # processes, the monitors of callers, and the open spans. Nothing here waits.
+  # processes, the monitors of callers and of objects' owners, and the open spans. Nothing here waits.
 
   alias GpuMat.Memory.Buffer
   alias GpuMat.Message.Codec
   alias GpuMat.Python.{Batch, Call, Events, Job, Roster, Scheduler, Wire}
-  alias GpuMat.Sharing.Share
+  alias GpuMat.Sharing.{Distribution, Share}
 
   @type t :: %__MODULE__{}
 
@@ -17,6 +17,7 @@ defmodule GpuMat.Python.Actions do
             jobs: %{},
             spans: %{},
             monitors: %{},
+            watchers: %{},
             young: [],
             older: [],
             aging?: false
@@ -62,7 +63,7 @@ defmodule GpuMat.Python.Actions do
     {job, %{state | jobs: jobs, batches: Map.delete(state.batches, job)}}
   end
 
-  @doc "Any action but `:kill`, `:drained` and `:look_ahead`, which are the pool's."
+  @doc "Any action but `:kill`, `:replace`, `:drained` and `:look_ahead`, which are the pool's."
   @spec perform(Scheduler.action(), t(), Roster.t()) :: t()
   def perform({:prepare, job}, state, roster) do
     pid = Batch.start_link(job, roster.settings.batch[job.function])
@@ -106,12 +107,28 @@ defmodule GpuMat.Python.Actions do
     end)
   end
 
+  # A process watches the owner, because to monitor one on a stopped node can suspend the server.
+  def perform({:own, object, owner}, state, _roster) do
+    pool = self()
+    watcher = spawn(fn -> watch_owner(pool, object, owner) end)
+    %{state | watchers: Map.put(state.watchers, object, watcher)}
+  end
+
+  def perform({:disown, object}, state, _roster) do
+    {watcher, watchers} = Map.pop!(state.watchers, object)
+    Process.exit(watcher, :kill)
+    %{state | watchers: watchers}
+  end
+
   def perform(action, state, roster) do
     effect(action, state, roster)
     state
   end
 
   defp effect({:answer, to, answer}, _state, _roster), do: send(to, {to, answer})
+
+  defp effect({:closed, closer, outcome}, _state, _roster),
+    do: Distribution.reply(closer, outcome)
 
   defp effect({:dequeued, calls, result}, _state, _roster),
     do: for(%{span: span} when span != nil <- calls, do: Events.stop(span, result))
@@ -138,6 +155,11 @@ defmodule GpuMat.Python.Actions do
     spawn(fn ->
       with {:ok, [_ | _] = handles} <- Codec.handles(message), do: Share.revoke_all(handles, [])
     end)
+  end
+
+  defp watch_owner(pool, object, owner) do
+    Enum.each([pool, owner], &Process.monitor/1)
+    receive(do: (_either_is_down -> send(pool, {:orphaned, object})))
   end
 
   defp start_span(%Job{calls: calls} = job, roster) do

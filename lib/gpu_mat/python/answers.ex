@@ -87,8 +87,8 @@ defmodule GpuMat.Python.Answers do
 
         Result.error(
           :python,
-          "#{function} got this call in #{length(results)} parts, since it has more rows than the " <>
-            "batch's :size, and result#{Rows.steps(path || [])} differs between them. A for_all " <>
+          "#{function} got this call in #{length(results)} parts, since it is over the batch's " <>
+            ":size or :budget, and result#{Rows.steps(path || [])} differs between them. A for_all " <>
             "value must be the same for every batch, and rows must have one type and shape"
         )
     end

@@ -3,15 +3,15 @@ defmodule GpuMat.Python.Batch do
   # The process that handles one batch, so that the pool's server never runs slow or foreign code.
   #
   # It joins the calls' arguments, runs `prepare`, and sends the pool `{:prepared, pid, request}`. When
-  # the reply comes, it runs `finish` and gives each caller its rows. A call with more rows than the
-  # batch's size takes several such rounds. After a failure the process exits with
+  # the reply comes, it runs `finish` and gives each caller its rows. A call that is over the batch's
+  # size or budget takes several such rounds. After a failure the process exits with
   # `{:shutdown, {error, suspects}}`, and the scheduler finds out whose fault that was.
 
   alias GpuMat.{Error, Message, Native}
   alias GpuMat.Image.Files
   alias GpuMat.Memory.Buffer
   alias GpuMat.Message.Codec
-  alias GpuMat.Python.{Answers, Contents, Errors, Job, Rows, Scheduler, Settings, Wire}
+  alias GpuMat.Python.{Answers, Contents, Errors, Job, Rows, Scheduler, Settings, Weighing, Wire}
   alias GpuMat.Sharing.{Share, Tree}
 
   # The handles end with this process.
@@ -32,7 +32,14 @@ defmodule GpuMat.Python.Batch do
     # The pool copies each field to the process, so it leaves out what that does not need.
     calls =
       for it <- calls,
-          do: %{id: it.id, caller: it.caller, args: it.args, rows: it.rows, frozen: it.frozen}
+          do: %{
+            id: it.id,
+            caller: it.caller,
+            args: it.args,
+            rows: it.rows,
+            cost: it.cost,
+            frozen: it.frozen
+          }
 
     :erlang.spawn_opt(fn -> run(batch, calls) end, [
       :link,
@@ -100,9 +107,10 @@ defmodule GpuMat.Python.Batch do
     counts = Enum.map(calls, & &1.rows)
 
     round =
-      if hd(counts) > batch.options.size,
-        do: in_parts(batch, hd(args), kwargs, hd(counts)),
-        else: round(batch, args, kwargs, Enum.sum(counts))
+      if hd(counts) > batch.options.size or
+           (hd(counts) > 1 and hd(calls).cost > batch.options.budget),
+         do: in_parts(batch, hd(args), kwargs, hd(counts)),
+         else: round(batch, args, kwargs, Enum.sum(counts))
 
     whole = Contents.of(round.result)
     {Enum.map(Answers.cut(round.result, counts), &share(&1, whole, round.failed?)), round.opened}
@@ -221,8 +229,8 @@ defmodule GpuMat.Python.Batch do
     result
   end
 
-  defp in_parts(%{options: %{size: size}} = batch, args, kwargs, rows) do
-    counts = for first <- 0..(rows - 1)//size, do: min(size, rows - first)
+  defp in_parts(batch, args, kwargs, rows) do
+    counts = ok!(Weighing.parts(batch.options, args, rows))
     parts = Enum.zip(Rows.cut(args, counts, & &1), counts)
     run = fn {args, rows} -> round(batch, [args], kwargs, rows) end
     rounds = Enum.map(parts, run)
@@ -252,12 +260,8 @@ defmodule GpuMat.Python.Batch do
     :exit, {:shutdown, {%Error{}, _suspects}} = failure ->
       exit(failure)
 
-    :error, %Error{} = error ->
-      fail(error)
-
     kind, why ->
-      message = "#{inspect(reason)} failed: " <> Exception.format(kind, why, __STACKTRACE__)
-      fail(%Error{reason: reason, message: message})
+      fail(Errors.callback(reason, reason, {kind, why, __STACKTRACE__}))
   end
 
   defp ok!({:ok, value}), do: value

@@ -3,7 +3,7 @@ defmodule GpuMat.Python.Client do
   # Chooses the pool for a call or a stream, and tries again where that is allowed.
 
   alias GpuMat.Error
-  alias GpuMat.Python.{Directory, Errors, Remote, Request, Session}
+  alias GpuMat.Python.{Directory, Errors, Object, Remote, Request, Session}
   alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.Distribution
 
@@ -66,7 +66,7 @@ defmodule GpuMat.Python.Client do
 
   # If no pool is full and one is starting, the call waits for whichever is ready first.
   defp try_each([], request, refusals) do
-    full = Enum.find(refusals, &(elem(&1, 2).reason == :overloaded))
+    full = Enum.find(refusals, &(elem(&1, 2).reason in [:overloaded, :limit]))
 
     cond do
       full || not List.keymember?(refusals, :not_ready, 1) ->
@@ -103,6 +103,22 @@ defmodule GpuMat.Python.Client do
     Distribution.rpc(node(pool), {Directory, :ready?, [pool]}, deadline) == {:ok, true}
   catch
     :error, {:exception, :undef, _older_version} -> false
+  end
+
+  @spec close_object(Object.t(), timeout()) :: GpuMat.status()
+  def close_object(%Object{pool: pool, id: id} = object, timeout) do
+    case ask(pool, {:close, id, timeout}, Deadline.new(timeout)) do
+      # The object has ended with its worker, or will with its owner's connection.
+      {:error, %{reason: reason}} when reason in [:unreachable, :worker_down] ->
+        :ok
+
+      {:error, %{reason: :timeout}} ->
+        {:error,
+         Errors.timed_out("#{object.class}.close", timeout, "the object is still to be closed")}
+
+      outcome ->
+        outcome
+    end
   end
 
   @doc "Sends a pool's server a request."

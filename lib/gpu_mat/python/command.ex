@@ -13,7 +13,7 @@ defmodule GpuMat.Python.Command do
 
   @doc "A value for `open/3` and `kill/2` that no other launcher on this machine has."
   @spec marker() :: String.t()
-  def marker, do: Base.encode16(:crypto.strong_rand_bytes(8))
+  def marker, do: Base.encode16(elem(:rand.bytes_s(8, :rand.seed_s(:exsss)), 0))
 
   @spec open(Generation.t(), GpuMat.device(), String.t()) :: Result.t(port())
   def open(%{launch: %{python: [python | args], cd: cd} = launch} = generation, device, marker) do

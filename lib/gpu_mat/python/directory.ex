@@ -3,20 +3,21 @@ defmodule GpuMat.Python.Directory do
   # Where callers find pools: a registry of this node's, with what a caller must know of each, and
   # the `:pg` groups behind `{:distributed, name}`.
 
-  alias GpuMat.Python.{Errors, Scheduler, Settings}
+  alias GpuMat.Python.{Errors, Queue, Scheduler, Settings}
   alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.Address
 
   @typedoc """
-  `batch` has each batched function's size and wait, and whether it has a `prepare`. `gauge` holds the
+  `batch` has each batched function's options, with only whether it has a `prepare`. `gauge` holds the
   bits below and the queue's length, which the pool keeps up to date, so that a call that it would
   refuse costs it nothing. `coming` counts the calls that are on their way to it.
   """
   @type entry :: %{
           name: term(),
-          batch: %{String.t() => {pos_integer(), non_neg_integer(), boolean()}},
+          batch: %{String.t() => map()},
           refusals: %{Scheduler.refusal() => GpuMat.Error.t()},
           max_queue: non_neg_integer(),
+          salt: binary(),
           gauge: :atomics.atomics_ref(),
           coming: :atomics.atomics_ref()
         }
@@ -44,9 +45,12 @@ defmodule GpuMat.Python.Directory do
     entry = %{
       name: name || self(),
       batch:
-        Map.new(settings.batch, fn {f, it} -> {f, {it.size, it.wait, it.prepare != nil}} end),
+        Map.new(settings.batch, fn {f, it} ->
+          {f, %{Map.delete(it, :finish) | prepare: it.prepare != nil}}
+        end),
       refusals: Errors.refusals(Errors.label(name || self()), settings),
       max_queue: settings.max_queue,
+      salt: :rand.bytes(16),
       gauge: :atomics.new(1, []),
       coming: :atomics.new(1, [])
     }
@@ -65,8 +69,8 @@ defmodule GpuMat.Python.Directory do
 
   @spec publish(entry(), Scheduler.t()) :: :ok
   def publish(%{gauge: gauge} = entry, %Scheduler{} = it) do
-    bits = bit(it.slots.total > 0, @ready) + bit(it.closed?, @stopping)
-    {old, new} = {:atomics.get(gauge, 1), bits + @queued * map_size(it.queue.calls)}
+    bits = bit(it.slots.open > 0, @ready) + bit(it.closed?, @stopping)
+    {old, new} = {:atomics.get(gauge, 1), bits + @queued * Queue.count(it.queue)}
 
     # A caller that was killed on its way is still counted, so the count begins anew with each queue.
     if old < @queued and new >= @queued, do: :atomics.put(entry.coming, 1, 0)

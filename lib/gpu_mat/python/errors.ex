@@ -72,6 +72,10 @@ defmodule GpuMat.Python.Errors do
     %{
       max_queue: full.(":max_queue is #{number(settings.max_queue)} calls"),
       max_queue_bytes: full.(":max_queue_bytes is #{number(settings.max_queue_bytes)}"),
+      max_objects: %Error{
+        reason: :limit,
+        message: "#{pool} has its :max_objects of #{number(settings.max_objects)}: close some"
+      },
       not_ready: closed.("has no worker that is ready"),
       stopping: closed.("is stopping")
     }
@@ -115,7 +119,32 @@ defmodule GpuMat.Python.Errors do
       reason: :timeout,
       message:
         "the stream of #{what} was ended, because it was not read for #{number(timeout)} ms while " <>
-          "others waited for its worker. Read it faster, or raise its :timeout"
+          "others waited for its worker or object. Read it faster, or raise its :timeout"
+    }
+
+  @spec object_closed() :: Error.t()
+  def object_closed,
+    do: %Error{
+      reason: :closed,
+      message: "the object was closed, or the process that made it has exited"
+    }
+
+  @spec object_lost() :: Error.t()
+  def object_lost, do: down("the object has ended with its worker: make a new one")
+
+  @spec retired(timeout()) :: Error.t()
+  def retired(ms),
+    do:
+      down("the worker was replaced, and has had its :retire_after of #{number(ms)} ms to finish")
+
+  @doc "The error for what one of a batch's functions has raised, thrown or exited with."
+  @spec callback(atom(), atom(), {Exception.kind(), term(), Exception.stacktrace()}) :: Error.t()
+  def callback(_reason, _option, {:error, %Error{} = error, _stack}), do: error
+
+  def callback(reason, option, {kind, why, stack}),
+    do: %Error{
+      reason: reason,
+      message: "#{inspect(option)} failed: " <> Exception.format(kind, why, stack)
     }
 
   defp down(message), do: %Error{reason: :worker_down, message: message}

@@ -1,7 +1,7 @@
 defmodule GpuMat.Python.Job do
   @moduledoc false
-  # What a worker is given: one call, one stream, or one batch of calls. Its id is that of its
-  # requests on the wire.
+  # What a worker is given: one call, one stream, one batch of calls, or an object to make or to
+  # close. Its id is that of its requests on the wire.
   #
   #     :preparing   a batch's process joins the arguments
   #     :ready       the batch waits for a worker
@@ -13,12 +13,14 @@ defmodule GpuMat.Python.Job do
   alias GpuMat.Python.{Call, Wire}
 
   @type id :: non_neg_integer()
+  @type kind :: :call | :stream | :batch | :object | :close
   @type stage :: :preparing | :ready | :running | :answered
 
   @type t :: %__MODULE__{
           id: id(),
-          kind: :call | :stream | :batch,
+          kind: kind(),
           function: String.t(),
+          object: id() | nil,
           calls: [Call.t()],
           present: non_neg_integer(),
           alone?: boolean(),
@@ -29,6 +31,7 @@ defmodule GpuMat.Python.Job do
           request: Wire.request() | nil,
           worker: term(),
           cancelled?: boolean(),
+          stalled?: boolean(),
           listener: Call.id() | nil,
           pending: [term()],
           unopened: binary() | nil,
@@ -40,6 +43,8 @@ defmodule GpuMat.Python.Job do
     :id,
     :kind,
     :function,
+    # The object that it makes, uses or closes.
+    :object,
     # Its calls, how many of their callers still wait, and whether it was formed of just one.
     :calls,
     :present,
@@ -59,6 +64,7 @@ defmodule GpuMat.Python.Job do
     :timer,
     stage: :preparing,
     cancelled?: false,
+    stalled?: false,
     # The answers that the caller has not asked for yet.
     pending: []
   ]

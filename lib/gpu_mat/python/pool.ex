@@ -35,6 +35,7 @@ defmodule GpuMat.Python.Pool do
   # How many ms a worker that has lost its socket or its GPU has to exit by itself.
   @last_words 1_000
   @calls_at_once 128
+  @limits [:max_queue, :max_queue_bytes, :max_objects, :kill_after, :retire_after]
 
   @spec start_link(Settings.t(), Restart.t() | nil) :: GenServer.on_start()
   def start_link(%{name: name} = settings, restart) do
@@ -76,7 +77,10 @@ defmodule GpuMat.Python.Pool do
       {:ok, generation} ->
         state = %__MODULE__{
           scheduler:
-            struct!(Scheduler, Map.take(settings, [:max_queue, :max_queue_bytes, :kill_after])),
+            struct!(
+              %Scheduler{slots: %Slots{each: settings.concurrency}},
+              Map.take(settings, @limits)
+            ),
           roster: Roster.new(settings, generation),
           entry: Directory.register(settings),
           restart: restart,
@@ -103,6 +107,9 @@ defmodule GpuMat.Python.Pool do
 
     {:noreply, state}
   end
+
+  def handle_call({:close, object, ms}, from, state),
+    do: {:noreply, step(state, {:close, object, ms, from})}
 
   def handle_call({:reload, changes}, from, state),
     do: {:noreply, next_reload(%{state | reloads: state.reloads ++ [{from, changes}]})}
@@ -136,6 +143,8 @@ defmodule GpuMat.Python.Pool do
 
   defp route({{:caller, id}, _monitor, :process, _pid, _reason}, state),
     do: step(state, {:leave, id, :abandoned})
+
+  defp route({:orphaned, object}, state), do: step(state, {:close, object, 0, nil})
 
   defp route(:age, state), do: %{state | actions: Actions.age(state.actions, state.scheduler)}
   defp route(:tick, state), do: step(state, :tick)
@@ -244,7 +253,7 @@ defmodule GpuMat.Python.Pool do
         running_ms: began && now - began,
         stage: job && job.stage,
         queue: Queue.count(scheduler.queue),
-        workers: scheduler.slots.total,
+        workers: scheduler.slots.open,
         failure: state.roster.failure
       }
     end
@@ -264,17 +273,18 @@ defmodule GpuMat.Python.Pool do
   defp perform([:look_ahead | rest], state, done, roster, later),
     do: perform(rest, state, done, roster, [:look_ahead | later])
 
-  defp perform([{kind, _worker} = action | rest], state, done, roster, later)
-       when kind in [:kill, :drained],
+  defp perform([action | rest], state, done, roster, later)
+       when elem(action, 0) in [:kill, :replace, :drained],
        do: perform(rest, state, done, roster, [action | later])
 
   defp perform([action | rest], state, done, roster, later),
     do: perform(rest, state, Actions.perform(action, done, roster), roster, later)
 
   defp perform([], state, done, _roster, later) do
-    Enum.reduce(later, %{state | actions: done}, fn
+    List.foldr(later, %{state | actions: done}, fn
       :look_ahead, state -> step(state, :look_ahead)
       {:kill, worker}, state -> roster(state, &Roster.lost(&1, worker, 0))
+      {:replace, worker, function}, state -> roster(state, &Roster.replace(&1, worker, function))
       {:drained, worker}, state -> roster(state, &Roster.drained(&1, worker))
     end)
   end
@@ -353,14 +363,15 @@ defmodule GpuMat.Python.Pool do
     if planned?, do: Restart.stopped(state.restart)
   end
 
-  # Goes on as a server until no caller is left. Calls that were sent before the stop are in the
+  # Goes on as a server until no caller or object is left. Calls that were sent before the stop are in the
   # mailbox ahead of it, and so have been taken.
   defp drain(state, deadline) do
     left = if Scheduler.idle?(state.scheduler), do: 0, else: Deadline.left(deadline)
 
     receive do
-      {:"$gen_call", from, :info} when left != 0 ->
-        drain(elem(handle_call(:info, from, state), 1), deadline)
+      {:"$gen_call", from, request}
+      when left != 0 and (request == :info or elem(request, 0) == :close) ->
+        drain(elem(handle_call(request, from, state), 1), deadline)
 
       message when left != 0 ->
         drain(route(message, state), deadline)

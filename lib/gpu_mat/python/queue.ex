@@ -3,38 +3,56 @@ defmodule GpuMat.Python.Queue do
   # The calls that wait in a pool, in the groups that may be joined. It is pure, and knows nothing of
   # workers. Each step takes constant time for a call, and logarithmic time for a group.
   #
-  # Each batched function is a *lane* of groups. All other calls are the one group of the lane
-  # `:single`, and are taken one at a time.
+  # Each batched function is a *lane* of groups. So is each worker, with a group for each of its objects.
+  # All other calls are the one group of the lane `:single`. Only a batched function's are taken together.
 
   alias GpuMat.Python.{Call, Sorted}
 
   defmodule Group do
     @moduledoc false
     # `ids` has `count` calls that wait, of which `first` is the oldest, and `gone` that have left.
-    # A group is `:later` while it waits for more rows, and otherwise `:due` or `:full`.
-    defstruct [:first, :status, ids: :queue.new(), count: 0, gone: 0, rows: 0]
+    # A group is `:later` while it waits for more rows, and otherwise `:held`, `:due` or `:full`.
+    defstruct [:first, :status, ids: :queue.new(), count: 0, gone: 0, rows: 0, cost: 0]
   end
 
-  @type lane :: String.t() | :single
+  @type lane :: String.t() | :single | {:worker, term()}
   @type t :: %__MODULE__{}
 
   defstruct calls: %{},
             bytes: 0,
+            # How many of the calls close an object. They are the pool's own, and take no room.
+            closes: 0,
             groups: %{},
+            # The keys of the groups that must not go now.
+            held: %{},
             # For each lane with a group that can go: those as `{number, key}`, and how many are full.
             lanes: %{},
             # The other groups, as `{time, key}`.
             later: Sorted.new()
 
   @spec count(t()) :: non_neg_integer()
-  def count(queue), do: map_size(queue.calls)
+  def count(queue), do: map_size(queue.calls) - queue.closes
 
   @spec put(t(), Call.t(), integer()) :: t()
   def put(queue, %Call{group: key} = call, now) do
     old = Map.get(queue.groups, key, %Group{first: call})
     new = %{old | ids: :queue.in(call.id, old.ids), count: old.count + 1}
     queue = %{queue | calls: Map.put(queue.calls, call.id, call), bytes: queue.bytes + call.bytes}
-    store(queue, key, old, %{new | rows: old.rows + call.rows}, now)
+    new = %{new | rows: old.rows + call.rows, cost: old.cost + call.cost}
+    store(count_close(queue, call, 1), key, old, new, now)
+  end
+
+  @doc "Keeps a group's calls from going, or lets them go again."
+  @spec hold(t(), term(), boolean(), integer()) :: t()
+  def hold(%{held: held} = queue, key, held?, now) do
+    queue = %{queue | held: if(held?, do: Map.put(held, key, true), else: Map.delete(held, key))}
+    if group = queue.groups[key], do: store(queue, key, group, group, now), else: queue
+  end
+
+  @spec members(t(), term()) :: [Call.t()]
+  def members(queue, key) do
+    ids = :queue.to_list(Map.get(queue.groups, key, %Group{}).ids)
+    for id <- ids, call = queue.calls[id], do: call
   end
 
   @spec delete(t(), Call.t(), integer()) :: t()
@@ -48,17 +66,18 @@ defmodule GpuMat.Python.Queue do
   @spec take(t(), term(), integer()) :: {[Call.t(), ...], t()}
   def take(queue, key, now) do
     old = queue.groups[key]
-    {calls, queue, new} = take(queue, old, old.first.size, [])
+    {calls, queue, new} = take(queue, old, old.first.size, 0, [])
     {calls, store(queue, key, old, new, now)}
   end
 
-  defp take(queue, %{first: call} = group, room, taken)
-       when call != nil and (taken == [] or call.rows <= room) do
+  defp take(queue, %{first: call} = group, room, spent, taken)
+       when call != nil and
+              (taken == [] or (call.rows <= room and spent + call.cost <= call.budget)) do
     {queue, group} = remove(queue, %{group | ids: :queue.drop(group.ids)}, call)
-    take(queue, advance(group, queue.calls), room - call.rows, [call | taken])
+    take(queue, advance(group, queue.calls), room - call.rows, spent + call.cost, [call | taken])
   end
 
-  defp take(queue, group, _room, taken), do: {:lists.reverse(taken), queue, group}
+  defp take(queue, group, _room, _spent, taken), do: {:lists.reverse(taken), queue, group}
 
   @doc "For each lane, its oldest group that can go: `{number, key, lane, whether any is full}`."
   @spec candidates(t()) :: [{non_neg_integer(), term(), lane(), boolean()}]
@@ -84,9 +103,13 @@ defmodule GpuMat.Python.Queue do
   end
 
   defp remove(queue, group, call) do
-    {%{queue | calls: Map.delete(queue.calls, call.id), bytes: queue.bytes - call.bytes},
-     %{group | count: group.count - 1, rows: group.rows - call.rows}}
+    queue = %{queue | calls: Map.delete(queue.calls, call.id), bytes: queue.bytes - call.bytes}
+    group = %{group | rows: group.rows - call.rows, cost: group.cost - call.cost}
+    {count_close(queue, call, -1), %{group | count: group.count - 1}}
   end
+
+  defp count_close(queue, %{kind: :close}, sign), do: %{queue | closes: queue.closes + sign}
+  defp count_close(queue, _call, _sign), do: queue
 
   # Finds the oldest call again. The ids of calls that have left are dropped when they reach the
   # front, or outnumber the others.
@@ -108,7 +131,8 @@ defmodule GpuMat.Python.Queue do
   defp store(queue, key, old, %{first: first} = new, now) do
     status =
       cond do
-        new.rows >= first.size -> :full
+        is_map_key(queue.held, key) -> :held
+        new.rows >= first.size or new.cost >= first.budget -> :full
         first.arrived + first.wait <= now -> :due
         true -> :later
       end
@@ -122,13 +146,13 @@ defmodule GpuMat.Python.Queue do
   end
 
   # Adds a group to its index, or with a `sign` of -1 removes it.
-  defp index(queue, _key, %{status: nil}, _sign), do: queue
+  defp index(queue, _key, %{status: status}, _sign) when status in [nil, :held], do: queue
 
   defp index(queue, key, %{status: :later, first: first}, sign),
     do: %{queue | later: Sorted.edit(queue.later, {first.arrived + first.wait, key}, sign)}
 
   defp index(%{lanes: lanes} = queue, key, %{status: status, first: first}, sign) do
-    lane = if first.kind == :batch, do: first.function, else: :single
+    lane = lane(first)
     {groups, full} = Map.get(lanes, lane, {Sorted.new(), 0})
     groups = Sorted.edit(groups, {first.number, key}, sign)
 
@@ -136,6 +160,10 @@ defmodule GpuMat.Python.Queue do
       do: %{queue | lanes: Map.delete(lanes, lane)},
       else: %{queue | lanes: Map.put(lanes, lane, {groups, full + full(status) * sign})}
   end
+
+  defp lane(%{kind: :batch, function: function}), do: function
+  defp lane(%{worker: nil}), do: :single
+  defp lane(%{worker: worker}), do: {:worker, worker}
 
   defp full(status), do: if(status == :full, do: 1, else: 0)
 end

@@ -8,7 +8,8 @@ defmodule GpuMat.Python.Remote do
   # leaves. The proxy keeps the call's deadline too, in case the caller's node is stopped.
   #
   # Protocol: other nodes spawn `serve/5` by name. The relay gives it the request, and then sends
-  # `:next` for each further item of a stream. Both sides send terms as `give/2` does.
+  # `:next` for each further item of a stream, or `:keep` when its caller has a new object.
+  # Both sides send terms as `give/2` does.
 
   alias GpuMat.Error
   alias GpuMat.Args.Device
@@ -17,21 +18,22 @@ defmodule GpuMat.Python.Remote do
   alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.{Copying, OpenAll, Parcel, Share}
 
-  @type t :: %__MODULE__{pool: pid(), relay: pid()}
+  @type t :: %__MODULE__{pool: pid(), relay: pid(), kind: Request.kind()}
   @typedoc "After `:lost`, nobody knows whether the script has seen the call."
   @type outcome :: Session.outcome() | {:lost, Error.t()}
 
-  defstruct [:pool, :relay]
+  defstruct [:pool, :relay, :kind]
 
   @version 2
-  @passed_on [:pool, :metadata, :timeout, :retries, :alone?, :movable?]
+  @passed_on [:pool, :object, :owner, :metadata, :timeout, :retries, :alone?, :movable?]
   # How many ms past the deadline the caller waits for the pool's account of the time.
   @explanation 100
 
   @spec open(pid(), Request.t()) :: {outcome(), t()}
   def open(pool, request) do
     caller = self()
-    session = %__MODULE__{pool: pool, relay: spawn(fn -> relay(caller, pool, request) end)}
+    relay = spawn(fn -> relay(caller, pool, request) end)
+    session = %__MODULE__{pool: pool, relay: relay, kind: request.kind}
     {next(session, request), session}
   end
 
@@ -79,6 +81,11 @@ defmodule GpuMat.Python.Remote do
   end
 
   @spec close(t(), boolean()) :: :ok
+  def close(%{kind: :object} = session, true) do
+    send(session.relay, :keep)
+    :ok
+  end
+
   def close(session, _complete?) do
     Process.exit(session.relay, :shutdown)
     :ok
@@ -118,14 +125,21 @@ defmodule GpuMat.Python.Remote do
   defp relay_items(proxy) do
     # The last outcome's mats are the caller's now.
     :erlang.garbage_collect()
-    to = receive(do: ({:next, to} -> to))
-    send(proxy, :next)
-    send(to, {to, take(proxy)})
+
+    receive do
+      {:next, to} ->
+        send(proxy, :next)
+        send(to, {to, take(proxy)})
+
+      :keep ->
+        send(proxy, :keep)
+    end
+
     relay_items(proxy)
   end
 
   @doc "The proxy. It stays in its pool until the relay ends, so a stopping pool waits for it."
-  @spec serve(pos_integer(), pid(), pid(), :call | :stream, String.t()) :: no_return()
+  @spec serve(pos_integer(), pid(), pid(), Request.kind(), String.t()) :: no_return()
   def serve(@version, relay, pool, kind, function) do
     {fields, deadline} = receive(do: ({:request, fields, ms} -> {fields, Deadline.new(ms)}))
 
@@ -147,10 +161,20 @@ defmodule GpuMat.Python.Remote do
     Buffer.release_all({request.args, request.kwargs}, [])
     answer(relay, outcome, session)
 
-    if request.kind == :stream,
-      do: proxy_items(relay, session, %{request | args: [], kwargs: %{}})
+    case request.kind do
+      :call -> :ok
+      :stream -> proxy_items(relay, session, %{request | args: [], kwargs: %{}})
+      :object -> keep(session)
+    end
   rescue
     error in ArgumentError -> send(relay, {:answer, {:raise, error.message}})
+  end
+
+  # The pool closes a new object unless its caller says that it has it.
+  @spec keep(Session.t() | nil) :: no_return()
+  defp keep(session) do
+    receive(do: (:keep -> Session.close(session, true)))
+    exit(:shutdown)
   end
 
   @spec proxy_items(pid(), Session.t() | nil, Request.t()) :: no_return()

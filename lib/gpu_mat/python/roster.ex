@@ -8,16 +8,18 @@ defmodule GpuMat.Python.Roster do
   # one mechanism. The pool calls it after each of the other changes.
 
   alias GpuMat.Error
-  alias GpuMat.Python.{Events, Generation, Log, Settings, Wire, Worker}
+  alias GpuMat.Python.{Events, Generation, Log, Settings, Slots, Wire, Worker}
   alias GpuMat.Runtime.Deadline
 
   defmodule Member do
     @moduledoc false
     # A worker is :starting, then :spare or :serving, then :retiring while it ends its jobs, and at
-    # last :stopping. `dismissed?` says that its end was planned.
+    # last :stopping. `dismissed?` says that its end was planned. One that `lingers?` may be retiring
+    # for long, since it has objects or a stuck call. Nothing waits for it, and the scheduler limits its time.
     @type t :: %__MODULE__{}
     @enforce_keys [:generation, :number, :device, :since]
-    defstruct @enforce_keys ++ [:os_pid, :socket, state: :starting, dismissed?: false]
+    defstruct @enforce_keys ++
+                [:os_pid, :socket, state: :starting, dismissed?: false, lingers?: false]
   end
 
   @type t :: %__MODULE__{}
@@ -102,6 +104,27 @@ defmodule GpuMat.Python.Roster do
     end
   end
 
+  @doc "A call has ignored its cancellation. Its worker retires, and another is started at once."
+  @spec replace(t(), pid(), String.t()) :: t()
+  def replace(roster, pid, function) do
+    case roster.members[pid] do
+      %{state: state, os_pid: os_pid} when state in @usable ->
+        why = "#{function} has gone on for :kill_after since its caller left"
+
+        Log.write(
+          roster.log,
+          :pool,
+          :error,
+          "#{roster.name} (OS pid #{os_pid}) is being replaced: #{why}"
+        )
+
+        roster |> put(pid, state: :retiring, lingers?: true) |> count_failure()
+
+      _already_leaving ->
+        roster
+    end
+  end
+
   @doc "A worker's process has exited. Also says whether that is a failure to start the goal."
   @spec ended(t(), pid(), Error.t()) :: {boolean(), t()}
   def ended(roster, pid, error) do
@@ -147,7 +170,7 @@ defmodule GpuMat.Python.Roster do
   end
 
   @doc "Goes back after a failed reload. Its workers get no more jobs, unless they are the only ones."
-  @spec revert(t(), Generation.t(), MapSet.t(pid())) :: t()
+  @spec revert(t(), Generation.t(), Slots.busy()) :: t()
   def revert(roster, goal, busy) do
     roster = switch(%{roster | failure: nil}, goal)
 
@@ -165,7 +188,8 @@ defmodule GpuMat.Python.Roster do
 
     error = %Error{reason: :worker_down, message: "#{roster.name} #{why}"}
 
-    for {pid, _} <- select(roster, [:retiring], :any), reduce: %{roster | patience: nil} do
+    for {pid, %{lingers?: false}} <- select(roster, [:retiring], :any),
+        reduce: %{roster | patience: nil} do
       roster -> tap(put(roster, pid, state: :stopping), fn _ -> Worker.fail(pid, error) end)
     end
   end
@@ -192,7 +216,7 @@ defmodule GpuMat.Python.Roster do
   def serving(roster),
     do: Map.new(select(roster, [:serving], :any), fn {pid, it} -> {pid, it.generation} end)
 
-  @spec info(t(), MapSet.t(pid())) :: [map()]
+  @spec info(t(), Slots.busy()) :: [map()]
   def info(roster, busy) do
     order = fn {_, it} ->
       {it.state not in [:serving, :retiring], it.state != :spare, it.number}
@@ -201,7 +225,7 @@ defmodule GpuMat.Python.Roster do
     for {pid, %{state: state} = member} <- Enum.sort_by(roster.members, order) do
       state =
         if state in [:serving, :retiring],
-          do: if(pid in busy, do: :busy, else: :idle),
+          do: if(running?(busy, pid), do: :busy, else: :idle),
           else: state
 
       %{os_pid: member.os_pid, state: state, device: member.device}
@@ -210,8 +234,7 @@ defmodule GpuMat.Python.Roster do
 
   ## Balancing
 
-  @doc "`busy` has the workers that have jobs."
-  @spec balance(t(), MapSet.t(pid())) :: t()
+  @spec balance(t(), Slots.busy()) :: t()
   def balance(roster, busy), do: roster |> retire_surplus(busy) |> promote() |> start()
 
   # A surplus means that a replacement is ready. Workers go before spares, so that the new
@@ -221,15 +244,21 @@ defmodule GpuMat.Python.Roster do
          true <- length(usable) > size(roster) and select(roster, @usable, :current) != [],
          [_ | _] = old <- select(roster, @usable, :old) do
       load = load(usable)
-      rank = fn {pid, it} -> {-load[it.device], it.state == :spare, pid in busy} end
+      rank = fn {pid, it} -> {-load[it.device], it.state == :spare, is_map_key(busy, pid)} end
       retire_surplus(retire(roster, elem(Enum.min_by(old, rank), 0), busy), busy)
     else
       _ -> roster
     end
   end
 
-  defp retire(roster, pid, busy),
-    do: if(pid in busy, do: put(roster, pid, state: :retiring), else: dismiss(roster, pid))
+  defp retire(roster, pid, busy) do
+    case busy[pid] do
+      nil -> dismiss(roster, pid)
+      %{objects: objects} -> put(roster, pid, state: :retiring, lingers?: objects > 0)
+    end
+  end
+
+  defp running?(busy, pid), do: match?(%{jobs: jobs} when jobs > 0, busy[pid])
 
   defp dismiss(roster, pid) do
     :gen_tcp.send(roster.members[pid].socket, Wire.quit())
@@ -257,13 +286,17 @@ defmodule GpuMat.Python.Roster do
 
   defp start(%{paused?: true} = roster), do: roster
 
-  # A replacement starts only when there is room for one more process than the pool should have.
+  # A reload's replacement starts only when there is room for one more process than the pool should
+  # have. Besides those, twice as many may linger.
   defp start(roster) do
     count = length(select(roster, [:starting | @usable], :any))
     replace? = select(roster, [:starting], :any) == [] and select(roster, @usable, :old) != []
+    lingering = Enum.count(roster.members, &elem(&1, 1).lingers?)
+    room = 2 * size(roster) - lingering
 
     cond do
-      count < size(roster) or (replace? and map_size(roster.members) == count) ->
+      (count < size(roster) and room >= 0) or
+          (replace? and map_size(roster.members) == count + lingering and room > 0) ->
         start(start_one(roster))
 
       replace? ->
@@ -291,6 +324,7 @@ defmodule GpuMat.Python.Roster do
         generation: goal,
         device: device,
         functions: Map.keys(settings.batch),
+        concurrency: settings.concurrency,
         name: roster.name,
         log: roster.log
       })
@@ -336,14 +370,18 @@ defmodule GpuMat.Python.Roster do
   def stop_time, do: @stop_timeout + @flush_timeout
 
   @doc "Ends every worker, and waits for that."
-  @spec stop(t(), MapSet.t(pid())) :: :ok
+  @spec stop(t(), Slots.busy()) :: :ok
   def stop(roster, busy) do
     deadline = Deadline.new(@stop_timeout)
     if roster.loader, do: Process.exit(roster.loader, :kill)
 
     for {pid, member} <- roster.members do
       if member.socket, do: close(member.socket)
-      Worker.stop(pid, if(member.state in @usable and pid not in busy, do: @stop_grace, else: 0))
+
+      Worker.stop(
+        pid,
+        if(member.state in @usable and not running?(busy, pid), do: @stop_grace, else: 0)
+      )
     end
 
     for {pid, member} <- roster.members do

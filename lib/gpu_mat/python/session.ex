@@ -8,7 +8,7 @@ defmodule GpuMat.Python.Session do
 
   alias GpuMat.{Error, Message}
   alias GpuMat.Memory.Buffer
-  alias GpuMat.Python.{Call, Directory, Errors, Events, Request, Scheduler, Submission}
+  alias GpuMat.Python.{Call, Directory, Errors, Events, Object, Request, Scheduler, Submission}
   alias GpuMat.Runtime.Deadline
   alias GpuMat.Sharing.Share
 
@@ -41,6 +41,7 @@ defmodule GpuMat.Python.Session do
   def open(pool, request) do
     case Directory.lookup(pool) do
       {:ok, entry} -> open(pool, entry, request, 0)
+      {:error, _} when request.object != nil -> {{:error, Errors.object_lost()}, nil}
       {:error, error} -> {{:refused, :gone, error}, nil}
     end
   end
@@ -57,6 +58,9 @@ defmodule GpuMat.Python.Session do
       case answer do
         {:rows, rows} ->
           {{:ok, Submission.receive_rows(rows)}, if(call.linger?, do: session)}
+
+        {:object, {id, worker}} ->
+          {{:ok, %Object{class: request.function, pool: pool, id: id, worker: worker}}, session}
 
         answer when answer in [:timeout, :done] or elem(answer, 0) in [:result, :item] ->
           {outcome(answer, session, request), session}

@@ -9,6 +9,9 @@ defmodule GpuMat.Python.Settings do
   @type batch :: %{
           size: pos_integer(),
           wait: non_neg_integer(),
+          group_by: (list() -> term()) | nil,
+          cost: (list() -> non_neg_integer()) | nil,
+          budget: pos_integer() | :infinity,
           prepare: (list() -> list() | {list(), term()}) | nil,
           finish: (term(), term() -> term()) | nil
         }
@@ -33,12 +36,16 @@ defmodule GpuMat.Python.Settings do
           devices: [GpuMat.device(), ...],
           max_queue: non_neg_integer(),
           max_queue_bytes: non_neg_integer() | :infinity,
+          max_objects: pos_integer(),
+          concurrency: pos_integer(),
           kill_after: timeout(),
+          retire_after: timeout(),
           batch: %{String.t() => batch()}
         }
 
   @launch_options ~w(script module python env cd init start_timeout workers spares)a
-  @pool_options ~w(name start shutdown devices max_queue max_queue_bytes kill_after batch)a
+  @pool_options ~w(name start shutdown devices concurrency batch)a ++
+                  ~w(max_queue max_queue_bytes max_objects kill_after retire_after)a
   @launch_defaults %{
     python: ["python3"],
     env: [],
@@ -68,6 +75,9 @@ defmodule GpuMat.Python.Settings do
       devices: devices!(Keyword.get(opts, :devices)),
       max_queue: Options.get!(opts, :max_queue, 1_024, {:or, :count, [0]}),
       max_queue_bytes: Options.get!(opts, :max_queue_bytes, 4 * 1024 ** 3, @bytes),
+      max_objects: Options.get!(opts, :max_objects, 16_384, :count),
+      concurrency: Options.get!(opts, :concurrency, 1, {:range, 1..16_384}),
+      retire_after: Options.get!(opts, :retire_after, 300_000, :timeout),
       kill_after: Options.get!(opts, :kill_after, 5_000, :timeout),
       batch:
         pairs!(Keyword.get(opts, :batch, []), ":batch", &{function!(&1), batch!(&2)}) |> Map.new()
@@ -164,11 +174,17 @@ defmodule GpuMat.Python.Settings do
   defp devices!(other), do: Options.malformed!(":devices to be a list of devices", other)
 
   defp batch!(opts) do
-    Options.check!(opts, [:size, :wait, :prepare, :finish])
+    Options.check!(opts, [:size, :wait, :group_by, :cost, :budget, :prepare, :finish])
+
+    if Keyword.has_key?(opts, :budget) != (opts[:cost] != nil),
+      do: raise(ArgumentError, "give a batch both :cost and :budget, or neither")
 
     %{
       size: Options.get!(opts, :size, 32, :count),
       wait: Options.get!(opts, :wait, 0, {:or, :count, [0]}),
+      group_by: callback!(opts, :group_by, 1),
+      cost: callback!(opts, :cost, 1),
+      budget: Options.get!(opts, :budget, :infinity, {:or, :count, [:infinity]}),
       prepare: callback!(opts, :prepare, 1),
       finish: callback!(opts, :finish, 2)
     }

@@ -8,7 +8,7 @@ defmodule GpuMat.Python.Submission do
   alias GpuMat.Memory.{Buffer, Debt}
   alias GpuMat.Message.Codec
   alias GpuMat.Native.Mat
-  alias GpuMat.Python.{Call, Contents, Directory, Request, Rows, Wire}
+  alias GpuMat.Python.{Call, Contents, Directory, Request, Rows, Weighing, Wire}
   alias GpuMat.Runtime.{Deadline, Result}
   alias GpuMat.Sharing.{Share, Tree}
 
@@ -23,6 +23,7 @@ defmodule GpuMat.Python.Submission do
       caller: self(),
       kind: request.kind,
       function: function,
+      owner: request.owner,
       timeout: request.timeout,
       retry?: request.retries > 0,
       movable?: request.movable?,
@@ -31,9 +32,15 @@ defmodule GpuMat.Python.Submission do
       patience: patience
     }
 
-    case entry.batch do
-      %{^function => options} when request.kind == :call -> batched(call, request, options)
-      _ -> plain(call, request)
+    case {request.object, entry.batch} do
+      {%{id: id, worker: worker}, _} ->
+        plain(Call.on(call, id, worker), request)
+
+      {nil, %{^function => options}} when request.kind == :call ->
+        batched(call, request, options, entry.salt)
+
+      _ ->
+        plain(call, request)
     end
   end
 
@@ -52,15 +59,18 @@ defmodule GpuMat.Python.Submission do
     end
   end
 
-  defp batched(call, %{args: args, kwargs: kwargs} = request, {size, wait, prepares?}) do
-    Codec.check!(if(prepares?, do: kwargs, else: Wire.arguments(args, kwargs)))
+  defp batched(call, %{args: args, kwargs: kwargs} = request, options, salt) do
+    Codec.check!(if(options.prepare, do: kwargs, else: Wire.arguments(args, kwargs)))
 
     with_mats({args, kwargs}, fn {args, kwargs} = term, contents ->
       with {:ok, rows, form} <- Rows.count(args),
+           {:ok, like} <- Weighing.key(options, args),
+           {:ok, cost} <- Weighing.cost(options, args),
            {:ok, frozen} <- freeze(contents.mats, request.deadline) do
         # A handle opens once, so its call could not run again after another's fault.
         group =
-          if not (request.alone? or contents.handles?), do: key({call.function, form, kwargs})
+          if not (request.alone? or contents.handles?),
+            do: key({call.function, form, kwargs, like}, salt)
 
         call = %{
           call
@@ -70,8 +80,10 @@ defmodule GpuMat.Python.Submission do
             bytes: contents.bytes,
             group: group || make_ref(),
             rows: rows,
-            size: size,
-            wait: if(group, do: wait, else: 0),
+            size: options.size,
+            cost: cost,
+            budget: options.budget,
+            wait: if(group, do: options.wait, else: 0),
             patience: if(contents.handles?, do: call.patience)
         }
 
@@ -99,19 +111,20 @@ defmodule GpuMat.Python.Submission do
 
   # A binary that is equal for the calls that may be joined, and short enough for the pool to compare.
   # Foreign memory can change between two calls, so it is never taken for equal.
-  defp key(parts) do
+  defp key(parts, salt) do
     %{mats: mats, bytes: bytes} = Contents.of(parts)
 
     cond do
       Enum.any?(mats, &(&1.origin == :borrowed)) -> nil
       bytes <= @longest_key -> :erlang.term_to_binary(parts)
-      true -> digest(:erlang.term_to_iovec(parts))
+      true -> digest(:erlang.term_to_iovec(parts), salt)
     end
   end
 
-  defp digest(binaries) do
-    state = Enum.reduce(binaries, :crypto.hash_init(:sha256), &:crypto.hash_update(&2, &1))
-    :crypto.hash_final(state)
+  # A release cannot always load `:crypto`. The salt keeps two inputs that were made to collide apart.
+  defp digest(binaries, salt) do
+    state = Enum.reduce([salt | binaries], :erlang.md5_init(), &:erlang.md5_update(&2, &1))
+    :erlang.md5_final(state)
   end
 
   @doc "Takes a caller's rows of a batch. A small part of a large buffer is copied out of it."

@@ -10,13 +10,16 @@ defmodule GpuMat.Python.Wire do
   #     c  a call                                       r  the result; or e, f or u
   #     b  a batch, or l if no mats were joined for it  the same
   #     s  a stream                                     y  an item; d at the end; or e, f or u
+  #     o  a call whose result is kept as an object     r  with nothing; or e, f or u
+  #     z  close an object, if the worker has it        d; or e or f
   #     n  after a y: the next item                     the same
-  #     x  nobody waits for this request any more       its last answer, sooner if it is a stream
+  #     x  nobody waits for this request any more       its last answer, or d if it has given up
   #     q  exit, once every reply has been opened
   #
-  # The body of c, b, l and s is the patience in ms (32 bits; 0 for no limit), the length of the
-  # function's name (32 bits), the name, and a message: the arguments, or `{arguments, kwargs}`. A
-  # batch's result is a tuple, which `GpuMat.Python.Answers` reads.
+  # The body of c, b, l, s, o and z is the patience in ms (32 bits; 0 for no limit), the object (64
+  # bits; 0 for the script), the length of the function's name (32 bits), the name, and, but for z, a
+  # message: the arguments, or `{arguments, kwargs}`. A batch's result is a tuple, which
+  # `GpuMat.Python.Answers` reads. Requests may be answered in any order.
   #
   # `e` has an exception's class and its text. `f` does too, and says that CUDA is broken in the worker.
   # After an `f`, or an `e` from the setup, the worker only waits to be killed or sent a `q`. `u` has the
@@ -27,10 +30,10 @@ defmodule GpuMat.Python.Wire do
   alias GpuMat.Python.{Generation, Job}
   alias GpuMat.Runtime.Config
 
-  @type request :: {:call | :stream | :batch | :lone_batch, message :: binary()}
+  @type request :: {Job.kind() | :lone_batch, message :: binary()}
   @type reply :: {:result | :item, binary()} | :done | {:error | :unopened, Error.t()}
 
-  @letters %{call: ?c, batch: ?b, lone_batch: ?l, stream: ?s}
+  @letters %{call: ?c, batch: ?b, lone_batch: ?l, stream: ?s, object: ?o, close: ?z}
   @set_up 0
 
   @doc "What a request's message holds."
@@ -40,7 +43,8 @@ defmodule GpuMat.Python.Wire do
   @spec request(Job.t()) :: iodata()
   def request(%Job{request: {kind, message}, function: name, calls: [call | _]} = job),
     do: [
-      <<@letters[kind], job.id::64, call.patience || 0::32, byte_size(name)::32>>,
+      <<@letters[kind], job.id::64, call.patience || 0::32, job.object || 0::64,
+        byte_size(name)::32>>,
       name,
       message
     ]
@@ -53,14 +57,16 @@ defmodule GpuMat.Python.Wire do
   def quit, do: <<?q, 0::64>>
 
   @doc "`functions` are those that the script must have."
-  @spec settings({String.t(), binary()}, Generation.sources(), [String.t()]) :: iodata()
-  def settings({kind, source}, sources, functions) do
+  @spec settings({String.t(), binary()}, Generation.sources(), [String.t()], pos_integer()) ::
+          iodata()
+  def settings({kind, source}, sources, functions, concurrency) do
     settings = %{
       kind: kind,
       source: bytes(source),
       sources:
         Map.new(sources, fn {name, {path, text}} -> {name, {bytes(path), bytes(text)}} end),
       functions: functions,
+      concurrency: concurrency,
       socket_dir: bytes(elem(Config.place(), 1) || ""),
       busy_wait: Config.busy_wait()
     }

@@ -15,6 +15,7 @@ defmodule GpuMat.Python.Worker do
           generation: Generation.t(),
           device: GpuMat.device(),
           functions: [String.t()],
+          concurrency: pos_integer(),
           name: String.t(),
           log: Log.t()
         }
@@ -214,7 +215,7 @@ defmodule GpuMat.Python.Worker do
       {:ok, socket} ->
         :gen_tcp.send(
           socket,
-          Wire.settings(source, generation.sources, spec.functions)
+          Wire.settings(source, generation.sources, spec.functions, spec.concurrency)
         )
 
         send_init(%{state | socket: socket})

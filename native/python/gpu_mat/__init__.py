@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any, Literal, SupportsIndex
 
 from gpu_mat import _native, _options, _settings, _values
+from gpu_mat._cancellation import cancelled
 from gpu_mat._channel import Channel, Subscription
 from gpu_mat._error import Error
 from gpu_mat._native import Mat
@@ -28,6 +29,7 @@ __all__ = [
     "Error",
     "Mat",
     "Subscription",
+    "cancelled",
     "configure",
     "drain",
     "dumps",

@@ -41,6 +41,46 @@ defmodule GpuMat.Python.BatchTest do
     assert rows(start_pool(batch: [rows: [size: 4]]), "ten bytes!") == {"ten bytes!", 4}
   end
 
+  test "group_by: joins only like calls, and budget: bounds a batch's cost", %{tmp_dir: dir} do
+    short? = fn [[text | _]] -> byte_size(text) < 3 end
+    cost = fn [texts] -> IO.iodata_length(texts) end
+    script = "def f(texts): return ['+'.join(texts)] * len(texts)"
+    pool = start_script(dir, script, batch: [f: [group_by: short?, cost: cost, budget: 8]])
+
+    # The pool then takes all of these calls in one step.
+    :sys.suspend(pool)
+
+    tasks =
+      for {text, count} <- Enum.with_index(~w(a long b more five5 over-budget c), 1) do
+        task = Task.async(fn -> hd(Python.call!(pool, :f, [[text]])) end)
+
+        submitted = fn ->
+          for {:submit, call} <- elem(Process.info(pool, :messages), 1), do: call
+        end
+
+        eventually(fn -> length(submitted.()) == count end)
+        task
+      end
+
+    :sys.resume(pool)
+
+    assert Task.await_many(tasks) ==
+             ~w(a+b+c long+more a+b+c long+more five5 over-budget a+b+c)
+
+    assert Python.call!(pool, :f, [~w(long more a over-budget b c)]) ==
+             ~w(long+more long+more a over-budget b+c b+c)
+
+    assert {:error, %{reason: :prepare, message: ":group_by failed" <> _}} =
+             Python.call(pool, :f, [[]])
+
+    assert {:error, %{reason: :prepare, message: ":cost failed" <> _}} =
+             Python.call(pool, :f, [["a", nil]])
+
+    assert_raise ArgumentError, ~r/both :cost and :budget/, fn ->
+      Python.start_link(module: "math", batch: [f: [budget: 1]])
+    end
+  end
+
   test "under load no batch is over the size, and nobody gets another's rows" do
     pool = start_pool(workers: 2, batch: [rows: [size: 16]])
 

@@ -1,7 +1,7 @@
 defmodule GpuMat.Python.SchedulerTest do
   use ExUnit.Case, async: true
   alias GpuMat.Error
-  alias GpuMat.Python.{Call, Scheduler}
+  alias GpuMat.Python.{Call, Scheduler, Slots}
   alias GpuMat.Test.PoolModel
 
   for slots <- [1, 3] do
@@ -10,7 +10,10 @@ defmodule GpuMat.Python.SchedulerTest do
       seen = for seed <- 1..150, {kind, _} <- PoolModel.run(seed, unquote(slots), 400), do: kind
 
       assert Enum.sort(Enum.uniq(seen)) ==
-               ~w(done drained error item kill refused result rows stalled unopened)a
+               Enum.sort(
+                 [if(unquote(slots) == 1, do: :kill, else: :replace)] ++
+                   ~w(done drained error item object refused result rows stalled unopened)a
+               )
     end
   end
 
@@ -42,6 +45,17 @@ defmodule GpuMat.Python.SchedulerTest do
     {actions, _} = run([{:workers, %{a: 0}} | Enum.map(calls, &{:submit, [&1]})])
     assert prepared(actions) == [[1], [2]]
     assert [%{calls: [%{id: 3}]}] = for({:run, job} <- actions, do: job)
+  end
+
+  test "a worker with many slots gets two batches that are not full, and then only full ones" do
+    run_one = fn id -> [{:submit, [batched(id)]}, {:prepared, 2 * id - 1, {:batch, ""}}] end
+
+    events =
+      [{:workers, %{a: 0}}] ++
+        run_one.(1) ++ run_one.(2) ++ for(id <- 3..11, do: {:submit, [batched(id)]})
+
+    {actions, _} = run(events, slots: %Slots{each: 64})
+    assert prepared(actions) == [[1], [2], Enum.to_list(3..10)]
   end
 
   test "a call goes to a worker with the newest model" do

@@ -1,7 +1,8 @@
 defmodule GpuMat.Test.Chaos.Pool do
   @moduledoc false
   # A supervised Python pool on the judge's node, which every node calls. Its workers are killed and
-  # stopped, and the pool itself is reloaded, crashed and drained.
+  # stopped, and the pool itself is reloaded, crashed and drained. Its workers have one call at a time in
+  # some runs, and four in others. Callers also make objects, and stream from them.
   #
   # Each reload gives the model a higher version. An agent has the newest that was loaded, and no
   # answer may come from an older one than that was when its call began.
@@ -19,6 +20,7 @@ defmodule GpuMat.Test.Chaos.Pool do
   def start do
     opts = [name: __MODULE__, script: Pools.script(), workers: 2, kill_after: 500]
     opts = opts ++ [init: model(1), shutdown: 30_000, batch: [tagged: [size: 3]]]
+    opts = opts ++ [concurrency: Enum.random([1, 4]), retire_after: 2_000]
     agent = %{id: @newest, start: {Agent, :start_link, [fn -> 1 end, [name: @newest]]}}
     limits = [strategy: :one_for_one, max_restarts: 1_000, name: @supervisor]
     {:ok, _} = Supervisor.start_link([agent, {Python, opts}], limits)
@@ -30,9 +32,29 @@ defmodule GpuMat.Test.Chaos.Pool do
   @doc "Makes one call and checks its answer. Returns whether there was one."
   def call(judge) do
     case newest(node(judge)) do
-      nil -> false
-      version -> check({__MODULE__, node(judge)}, version, 200, @excusable)
+      nil ->
+        false
+
+      version ->
+        pool = {__MODULE__, node(judge)}
+
+        if :rand.uniform(4) == 1,
+          do: Task.await(Task.async(fn -> use_object(pool) end), :infinity)
+
+        check(pool, version, 200, @excusable)
     end
+  end
+
+  # The object keeps a mat, so it counts as a leak unless it ends with a close or with this process.
+  defp use_object(pool) do
+    {bytes, opts} = {:rand.bytes(4), [timeout: 200]}
+    object = Python.object!(pool, :Tally, [GpuMat.upload!(bytes, :u8, {4})], opts)
+    expected = for count <- 1..3, do: {:binary.bin_to_list(bytes), count}
+    first = Python.call!(object, :add, [], opts)
+    assert [first | Enum.take(Python.stream(object, :keep_adding, [], opts), 2)] == expected
+    if :rand.uniform(2) == 1, do: Python.close!(object, opts)
+  rescue
+    error in GpuMat.Error -> assert error.reason in [:closed | @excusable], error.message
   end
 
   defp newest(node) do

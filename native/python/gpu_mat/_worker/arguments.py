@@ -18,6 +18,10 @@ class Arguments:
         self._mats = _native.Arguments(mats) if mats else None
         self._promotions = _collector.promotions
 
+    @property
+    def has_mats(self) -> bool:
+        return self._mats is not None
+
     def take(self) -> tuple[list[Any], dict[str, Any]]:
         """The positional arguments and the keywords."""
         value, self._value = self._value, None
@@ -36,6 +40,12 @@ class Arguments:
             gc.collect()
         if not self._mats.end():
             _collector.watch()
+
+
+def collect_when_idle() -> None:
+    """For a closed object, which may be part of a reference cycle."""
+    _collector.calls += 1
+    _collector.watch()
 
 
 class _Collector:

@@ -1,16 +1,20 @@
-"""Imports the user's script, and runs its functions, coroutines and generators."""
+"""Imports the user's script, finds its functions, and keeps its event loop."""
 
+import contextvars
 import functools
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import AsyncIterable, Callable, Generator
+from collections.abc import Callable
 from types import CoroutineType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpu_mat._worker.sources import Sources
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 def load(kind: str, source: str, sources: Sources) -> ModuleType:
@@ -49,28 +53,26 @@ def function(module: ModuleType, name: str) -> Callable[..., Any]:
     )
 
 
-def finished(result: Any) -> Any:
-    """Runs a coroutine to its end."""
-    if isinstance(result, CoroutineType):
-        return _event_loop().run(result)
-    return result
+def set_up(module: ModuleType, init: object) -> None:
+    """Runs the script's `setup`, if it has one. Calls see the context variables that it sets."""
+    if hasattr(module, "setup") and isinstance(result := module.setup(init), CoroutineType):
+        context = contextvars.copy_context()
+        _runner().run(result, context=context)
+        for variable, value in context.items():
+            variable.set(value)
 
 
 @functools.cache
-def _event_loop() -> Any:
-    """One for the worker's life, since clients and locks stay bound to the loop that they began on."""
+def _runner() -> Any:
+    """It imports asyncio only now, since that would slow the start of every worker."""
     return importlib.import_module("asyncio").Runner()
 
 
-def synchronous(source: AsyncIterable[Any]) -> Generator[Any, None, None]:
-    items, end = aiter(source), object()
+def event_loop() -> "asyncio.AbstractEventLoop":
+    """One for the worker's life, since clients and locks stay bound to the loop that they began on."""
+    loop: asyncio.AbstractEventLoop = _runner().get_loop()
+    return loop
 
-    async def step() -> Any:
-        return await anext(items, end)
 
-    try:
-        while (item := _event_loop().run(step())) is not end:
-            yield item
-    finally:
-        if inspect.isasyncgen(items):
-            _event_loop().get_loop().run_until_complete(items.aclose())
+def has_event_loop() -> bool:
+    return _runner.cache_info().currsize > 0

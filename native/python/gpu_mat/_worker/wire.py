@@ -1,26 +1,28 @@
 """The socket to the node, and the packets on it. lib/gpu_mat/python/wire.ex describes each."""
 
-import io
 import os
 import select
 import socket
 import struct
 import sys
+import threading
 import time
 from typing import NamedTuple, NoReturn
 
 PROTOCOL = 2
 
 # From the node.
-CALL, BATCH, LONE_BATCH, STREAM, NEXT, CANCEL, QUIT = b"cblsnxq"
+CALL, BATCH, LONE_BATCH, STREAM, OBJECT, CLOSE, NEXT, CANCEL, QUIT = b"cblsoznxq"
 # To the node.
 RESULT, ITEM, DONE, RAISED, BROKEN, UNOPENED = b"rydefu"
 
 # A packet's length, its kind and its request's id. The length counts the last two as well.
 _HEADER = struct.Struct(">IBQ")
 _COUNTED = _HEADER.size - 4
-# A request's patience, and the length of its function's name.
-_REQUEST = struct.Struct(">II")
+# A request's patience, its object, and the length of its function's name.
+_REQUEST = struct.Struct(">IQI")
+_REQUESTS = frozenset([CALL, BATCH, LONE_BATCH, STREAM, OBJECT, CLOSE])
+_CHUNK = 1 << 16
 # `struct ucred`: the pid, the uid and the gid.
 _CREDENTIALS = struct.Struct("iII")
 
@@ -30,13 +32,21 @@ class Packet(NamedTuple):
     id: int
     # A message, if the kind has one.
     body: bytes
-    # The last two are those of a request.
+    # The others are those of a request.
     function: str = ""
     # How many ms to wait for the owners of the arguments. None is for no limit.
     patience: int | None = None
+    # The id of the object to make, use or close. It is 0 for a function of the script.
+    object: int = 0
+
+
+def packet(kind: int, request: int, body: bytes) -> bytes:
+    return _HEADER.pack(_COUNTED + len(body), kind, request) + body
 
 
 class Node:
+    """Any thread may send. One at a time may receive."""
+
     def __init__(self, listener: socket.socket) -> None:
         with listener:
             while True:
@@ -45,37 +55,65 @@ class Node:
                 if _CREDENTIALS.unpack(peer)[1] == os.geteuid():
                     break
                 self.socket.close()
-        self._read = io.BufferedReader(io.FileIO(self.socket.fileno(), closefd=False), 1 << 16).read
+        # What has been received, and how much of it has been read.
+        self._buffer, self._at = b"", 0
+        self._sending = threading.Lock()
         self._poll = select.poll()
         self._poll.register(self.socket, select.POLLIN)
         # A child that kept the socket open would hide this process's death from the node.
         os.register_at_fork(after_in_child=self.socket.close)
 
+    def has_buffered(self) -> bool:
+        return self._at < len(self._buffer)
+
+    def has_packet(self) -> bool:
+        """Whether one has begun to arrive."""
+        return self._at < len(self._buffer) or bool(self._poll.poll(0))
+
     def linger(self, seconds: float) -> None:
         """Polls for the next packet, which often comes sooner than this process could be woken."""
         end = time.monotonic() + seconds
-        while time.monotonic() < end and not self._poll.poll(0):
+        while time.monotonic() < end and not self.has_packet():
             os.sched_yield()
 
     def receive(self) -> Packet:
         """Exits if the node has closed the socket."""
+        size, kind, request = _HEADER.unpack(self._read(_HEADER.size))
+        size -= _COUNTED
+        if kind not in _REQUESTS:
+            return Packet(kind, request, self._read(size) if size else b"")
+        patience, target, length = _REQUEST.unpack(self._read(_REQUEST.size))
+        name = self._read(length).decode()
+        body = self._read(size - _REQUEST.size - length)
+        return Packet(kind, request, body, name, patience or None, target)
+
+    def _read(self, size: int) -> bytes:
+        if (missing := self._at + size - len(self._buffer)) > 0:
+            parts, large = [self._buffer[self._at :]], missing > _CHUNK
+            while missing > 0:
+                parts.append(
+                    self._recv(missing, socket.MSG_WAITALL) if large else self._recv(_CHUNK, 0)
+                )
+                missing -= len(parts[-1])
+            self._buffer, self._at = b"" if large else b"".join(parts), 0
+            if large:
+                return b"".join(parts)
+        self._at += size
+        return self._buffer[self._at - size : self._at]
+
+    def _recv(self, size: int, flags: int) -> bytes:
         try:
-            size, kind, request = _HEADER.unpack(self._read(_HEADER.size))
-            size -= _COUNTED
-            name, patience = b"", 0
-            if kind in (CALL, BATCH, LONE_BATCH, STREAM):
-                patience, length = _REQUEST.unpack(self._read(_REQUEST.size))
-                name = self._read(length)
-                size -= _REQUEST.size + length
-            if len(body := self._read(size)) == size:
-                return Packet(kind, request, body, name.decode(), patience or None)
-        except (ConnectionError, struct.error):
-            pass
-        sys.exit()
+            return self.socket.recv(size, flags) or sys.exit()
+        except ConnectionError:
+            sys.exit()
 
     def send(self, kind: int, request: int, body: bytes = b"") -> None:
+        self.write(packet(kind, request, body))
+
+    def write(self, packets: bytes) -> None:
         try:
-            self.socket.sendall(_HEADER.pack(_COUNTED + len(body), kind, request) + body)
+            with self._sending:
+                self.socket.sendall(packets)
         except ConnectionError:
             sys.exit()
 
