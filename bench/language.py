@@ -12,18 +12,21 @@ import transformers
 
 DEVICE = os.environ["GPU_MAT_DEVICE"].replace("host", "cpu")
 TYPE = torch.float32 if DEVICE == "cpu" else torch.half
-SMOL_LM2_135M = dict(
-    vocab_size=49_152,
-    hidden_size=576,
-    intermediate_size=1_536,
-    num_hidden_layers=30,
-    num_attention_heads=9,
-    num_key_value_heads=3,
-    tie_word_embeddings=True,
-)
-MINI_LM_L6 = dict(
-    hidden_size=384, intermediate_size=1_536, num_hidden_layers=6, num_attention_heads=12
-)
+SMOL_LM2_135M = {
+    "vocab_size": 49_152,
+    "hidden_size": 576,
+    "intermediate_size": 1_536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+MINI_LM_L6 = {
+    "hidden_size": 384,
+    "intermediate_size": 1_536,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 12,
+}
 
 model: Any
 

@@ -104,6 +104,29 @@ defmodule GpuMat.Python.ConcurrencyTest do
     end
   end
 
+  test "callers that leave at any moment disturb no other, and no worker" do
+    for concurrency <- [1, 8] do
+      pool = start_many(concurrency: concurrency, kill_after: :infinity)
+      {worker, mat} = {os_pids(pool), GpuMat.upload!("ab", :u8, {2})}
+
+      at_once(1..8, fn caller ->
+        for round <- 1..100 do
+          opts = [timeout: rem(round, 3)]
+          Python.call(pool, :reverse, [mat], opts)
+          spawn_link(fn -> Python.call(pool, :meet_async, [1, 0], opts) end)
+
+          assert Enum.take(Python.stream(pool, :numbers_async, [caller], @long), 1) == [
+                   {caller, 0}
+                 ]
+        end
+      end)
+
+      collect_everything()
+      assert os_pids(pool) == worker
+      assert_worker_empty(pool)
+    end
+  end
+
   @tag :capture_log
   test "a call that ignores its cancellation has its worker replaced once the others have ended",
        %{tmp_dir: dir} do

@@ -150,7 +150,7 @@ class Call:
 
         self._task = asyncio.current_task()
         if self.cancelled:
-            self._obey(wire.CANCEL)
+            script.event_loop().call_soon(self._obey, wire.CANCEL)
         try:
             if isinstance(slot[0], CoroutineType):
                 slot[0] = await slot[0]

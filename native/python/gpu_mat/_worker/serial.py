@@ -51,7 +51,10 @@ class Serial:
         # To watch the socket costs more than many a call, so it begins with the loop's next turn.
         task = loop.create_task(rest)
         watch = loop.call_soon(self._watch, call)
-        loop.run_until_complete(task)
+        task.add_done_callback(lambda _: loop.stop())
+        loop.run_forever()
+        if not task.cancelled():
+            task.result()
         watch.cancel()
         if self._watching:
             loop.remove_reader(self.node.socket)
@@ -68,7 +71,8 @@ class Serial:
         job()
 
     def soon(self, job: Callable[[int], None], order: int) -> None:
-        if threading.current_thread() is threading.main_thread():
+        # A cancellation may be read by the task itself, which must be suspended when it gets one.
+        if order == wire.NEXT and threading.current_thread() is threading.main_thread():
             job(order)
         else:
             script.event_loop().call_soon_threadsafe(job, order)
