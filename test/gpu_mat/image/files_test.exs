@@ -73,8 +73,8 @@ defmodule GpuMat.Image.FilesTest do
     end
 
     assert_raise ArgumentError, fn -> Image.preprocess([good], size: {8, 8}, std: 0) end
+    eventually(fn -> assert stat(:live_buffers) == 1 end)
     assert Enum.uniq(floats(into)) == [0.0]
-    eventually(fn -> stat(:live_buffers) == 1 end)
   end
 
   describe "in a pool" do
