@@ -11,16 +11,7 @@ defmodule DaliBench do
   @callers 512
   @size 128
   @targets [small: 1.5, "1080p": 2, photos: 1.7, uploads: 3, dense: 2, phone: 2]
-  @recipe [
-    size: {224, 224},
-    fit: :crop,
-    crop_fraction: 0.875,
-    filter: :pillow_bilinear,
-    type: :f16,
-    layout: :nhwc,
-    mean: [0.485, 0.456, 0.406],
-    std: [0.229, 0.224, 0.225]
-  ]
+  @recipe Bench.tuned_recipe()
 
   @spec run(Path.t(), [map()]) :: :ok
   def run(folder, sets) do

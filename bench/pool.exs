@@ -11,16 +11,7 @@ defmodule PoolBench do
   @callers 512
   @size 128
   @script Path.expand("pool_model.py", __DIR__)
-  @recipe [
-    size: {224, 224},
-    fit: :crop,
-    crop_fraction: 0.875,
-    filter: :pillow_bilinear,
-    type: :f16,
-    layout: :nhwc,
-    mean: [0.485, 0.456, 0.406],
-    std: [0.229, 0.224, 0.225]
-  ]
+  @recipe Bench.tuned_recipe()
 
   @spec run() :: :ok
   def run do

@@ -5,6 +5,21 @@ defmodule Bench do
   @spec device() :: GpuMat.device()
   def device, do: GpuMat.Args.Device.option!([])
 
+  @doc "The options of `preprocess` for the tuned ResNet-18."
+  @spec tuned_recipe() :: keyword()
+  def tuned_recipe do
+    [
+      size: {224, 224},
+      fit: :crop,
+      crop_fraction: 0.875,
+      filter: :pillow_bilinear,
+      type: :f16,
+      layout: :nhwc,
+      mean: [0.485, 0.456, 0.406],
+      std: [0.229, 0.224, 0.225]
+    ]
+  end
+
   @spec header(String.t()) :: :ok
   def header(title) do
     name = Enum.find(GpuMat.devices(), &(&1.device == device())).name
