@@ -66,7 +66,7 @@ defmodule ConcurrencyBench do
     (@items - streams) * 1.0e6 / time
   end
 
-  # The three take turns, so that they see the same machine.
+  # The three take turns in a random order, so that they see the same machine.
   defp lone_calls(pool) do
     targets = [{pool, :echo}, {pool, :echo_async}, {Python.object!(pool, :Echo, []), :echo}]
 
@@ -74,8 +74,8 @@ defmodule ConcurrencyBench do
       Bench.time(fn -> 7 = Python.call!(target, function, [7]) end)
     end
 
-    rounds = for _ <- 1..5_000, do: Enum.map(targets, time)
-    Enum.zip_with(rounds, &Bench.median/1)
+    rounds = for _ <- 1..5_000, do: Map.new(Enum.shuffle(targets), &{&1, time.(&1)})
+    for target <- targets, do: Bench.median(Enum.map(rounds, & &1[target]))
   end
 end
 

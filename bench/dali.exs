@@ -24,6 +24,7 @@ defmodule DaliBench do
       Python.start_link(
         name: Model,
         script: script,
+        concurrency: 2,
         batch: [predict: [size: @size, prepare: prepare]]
       )
 

@@ -16,9 +16,7 @@ defmodule PoolBench do
   @spec run() :: :ok
   def run do
     Bench.header("Batched calls from #{@callers} processes, answers a second")
-    prepare = fn [pictures] -> [elem(Image.preprocess!(pictures, @recipe), 0)] end
-    batch = [echo: [size: @size], predict: [size: @size, prepare: prepare]]
-    {:ok, pool} = Python.start_link(script: @script, batch: batch)
+    {:ok, pool} = Python.start_link(script: @script, batch: [echo: [size: @size]])
 
     [echo, flawed] =
       for share <- [0, 0.01], do: Load.closed_loop(@callers, fn -> echo(pool, share) end)
@@ -28,13 +26,16 @@ defmodule PoolBench do
     if Bench.device() == :host do
       Bench.table([["What", "A second"] | rows])
     else
-      with_model(pool, rows)
+      with_model(rows)
     end
 
     Bench.target("with failing rows / without", flawed / echo, :>=, 0.9)
   end
 
-  defp with_model(pool, rows) do
+  defp with_model(rows) do
+    prepare = fn [pictures] -> [elem(Image.preprocess!(pictures, @recipe), 0)] end
+    batch = [predict: [size: @size, prepare: prepare]]
+    {:ok, pool} = Python.start_link(script: @script, concurrency: 2, batch: batch)
     alone = Python.call!(pool, :load, [@size], timeout: :infinity)
     pictures = List.to_tuple(for seed <- 1..16, do: picture(pool, seed))
     job = fn -> score(pool, elem(pictures, :rand.uniform(tuple_size(pictures)) - 1)) end

@@ -1,12 +1,15 @@
 """The functions that pool.exs and dali.exs call. The model is ResNet-18 as it is tuned for speed: half precision,
 folded batch norms, and a CUDA graph for each of several batch sizes."""
 
+import threading
 import time
 from typing import Any
 
 # The graph, its input and its output, by their number of rows. A graph does not keep its model.
 graphs: dict[int, tuple[Any, Any, Any]] = {}
 models: list[Any] = []
+# Two batches are in the worker at once, and share the graphs' buffers.
+turn = threading.Lock()
 
 
 def echo(numbers: list[int]) -> list[int | ValueError]:
@@ -46,6 +49,7 @@ def predict(batch: Any) -> Any:
 
     batch = torch.from_dlpack(batch)
     graph, pixels, scores = graphs[min(it for it in graphs if it >= len(batch))]
-    pixels[: len(batch)].copy_(batch.permute(0, 3, 1, 2))
-    graph.replay()
-    return scores[: len(batch)]
+    with turn:
+        pixels[: len(batch)].copy_(batch.permute(0, 3, 1, 2))
+        graph.replay()
+        return scores[: len(batch)].clone()

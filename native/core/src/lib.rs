@@ -39,7 +39,7 @@ pub use error::{Error, Reason, Result, Wait};
 pub use holder::Collected;
 pub use ipc::{Event, Site};
 pub use memory::cuda::module::{Function, Grid, Kernels, Module, RawStream, capability};
-pub use memory::cuda::{Pinned, driver_info, keeping_context};
+pub use memory::cuda::{Lane, Pinned, driver_info, keeping_context};
 pub use memory::host::room::check_room as check_host_room;
 pub use memory::{
     Access, Device, DeviceInfo, IpcHandle, Memory, Source, device_info, devices, gpu_count, locate,

@@ -8,6 +8,8 @@ refuses the array. No library is imported here, since an array's own library is 
 import sys
 from typing import Any
 
+from gpu_mat import _native
+
 
 def prepare(array: Any) -> tuple[object, str | None]:
     """An array whose memory holds the values of `array`, and the dtype that it declares, if any.
@@ -84,9 +86,9 @@ def _resolve_tensor(torch: Any, tensor: Any) -> object:
     if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
         # The copy runs on PyTorch's current stream, which need not be the one with the tensor's
         # pending work, nor the one that `share` waits for.
-        _synchronize(torch, tensor)
+        _synchronize(tensor)
         tensor = tensor.clone()
-        _synchronize(torch, tensor)
+        _synchronize(tensor)
     elif tensor.numel() and not tensor.untyped_storage().nbytes():
         raise BufferError("the tensor's storage has been freed")
     return tensor
@@ -110,6 +112,6 @@ def _check_tensor(torch: Any, tensor: Any) -> None:
     raise BufferError(f"the tensor is {what}, so its memory is not its values: share {remedy}")
 
 
-def _synchronize(torch: Any, tensor: Any) -> None:
+def _synchronize(tensor: Any) -> None:
     if tensor.is_cuda:
-        torch.cuda.synchronize(tensor.device)
+        _native.finish_foreign(tensor.device.index)

@@ -1,18 +1,20 @@
 //! The native half of the Python package. `gpu_mat/__init__.py` checks options and has the docs.
 
 mod anchor;
+mod arguments;
 mod channel;
 mod handles;
 mod index;
+mod lane;
 mod mat;
 mod message;
 mod process;
 mod protocols;
 mod read_only;
+mod result;
 mod runtime;
 mod sharing;
 mod types;
-mod worker;
 
 #[pyo3::pymodule]
 mod _native {
@@ -23,9 +25,13 @@ mod _native {
     }
 
     #[pymodule_export]
+    use crate::arguments::{Arguments, copy_on_use};
+    #[pymodule_export]
     use crate::channel::{Publisher, Subscriber, describe_channel};
     #[pymodule_export]
     use crate::handles::{open, revoke, share};
+    #[pymodule_export]
+    use crate::lane::{Lane, find_lanes_with, finish_foreign};
     #[pymodule_export]
     use crate::mat::{Mat, empty};
     #[pymodule_export]
@@ -38,5 +44,5 @@ mod _native {
     #[pymodule_export]
     use crate::read_only::explain_cuda_code;
     #[pymodule_export]
-    use crate::worker::{Arguments, copy_on_use, dumps_result};
+    use crate::result::{Unsent, dumps_result};
 }

@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use gpu_mat_core::{
-    Device, Limits, Node, PerProcess, Promise, Reason, Result, Shortage, Site, Stream, WORKERS,
-    Wait, keeping_context,
+    Device, Lane, Limits, Node, PerProcess, Promise, Reason, Result, Shortage, Site, Stream,
+    WORKERS, Wait, keeping_context,
 };
 use once_cell::sync::OnceCell;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+
+use crate::lane;
 
 pyo3::import_exception!(gpu_mat._error, Error);
 
@@ -74,13 +76,14 @@ impl<T> OrRaise<T> for Result<T> {
 
 /// Runs a job without the GIL.
 pub fn blocking<T: Send>(py: Python<'_>, job: impl FnOnce() -> T + Send) -> T {
-    py.detach(|| keeping_context(job))
+    let lane = lane::current(py);
+    py.detach(|| Lane::run(lane, || keeping_context(job)))
 }
 
 /// Runs a job, and releases the GIL only if the job has to wait. Getting the GIL back can take
 /// milliseconds.
 pub fn soon<T: Send>(py: Python<'_>, job: impl Fn(Wait) -> Result<T> + Sync) -> Result<T> {
-    match job(Wait::No) {
+    match Lane::run(lane::current(py), || job(Wait::No)) {
         Err(error) if error.reason == Reason::WouldBlock => blocking(py, || job(Wait::Yes)),
         result => result,
     }

@@ -11,7 +11,7 @@ use gpu_mat_core::{
 use pyo3::prelude::*;
 
 use crate::anchor::Anchor;
-use crate::mat::{self, Mat};
+use crate::mat::Mat;
 use crate::protocols::{self, Array};
 use crate::runtime::{
     self, OrRaise, blocking, deadline, node, resolve, site, soon, with_room_until,
@@ -141,18 +141,9 @@ impl<'a> Held<'a, '_> {
                 self.anchors.push(anchor.clone());
                 return Ok(anchor.0.clone());
             }
-            // An empty array may have a null address, so share a new empty mat instead.
-            Source::Array(empty) if empty.layout.bytes() == 0 => {
-                mat::allocate(self.py, &empty.layout, empty.device, offer.memory)?
-            }
-            Source::Array(Array { address, layout, device, .. }) => {
-                let node = node()?;
-                // SAFETY: the source outlives `self`, and so keeps the memory until after the
-                // release. Foreign memory is only ever the source of a copy.
-                let borrow =
-                    |wait| unsafe { node.borrow_array((*address, layout.clone()), *device, wait) };
-                soon(self.py, borrow).or_raise()?
-            }
+            // SAFETY: the source outlives `self`, and so keeps the memory until after the release.
+            // Foreign memory is only ever the source of a copy.
+            Source::Array(array) => unsafe { array.borrow(self.py, offer.memory)? },
         };
         self.own.push(mat.reference.clone());
         Ok(mat)

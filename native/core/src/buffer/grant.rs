@@ -10,9 +10,10 @@ use super::heap::{Buffer, Source};
 use super::lease::Lease;
 use super::receipt::Receipt;
 use crate::memory::Span;
+use crate::memory::cuda::lane::WeakLane;
 use crate::os::locks::Mutex;
 use crate::os::threads::REAPER;
-use crate::{Access, Layout, PerProcess, Reason, Result, unique_id};
+use crate::{Access, Lane, Layout, PerProcess, Reason, Result, unique_id};
 
 /// How a reference came about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,11 +40,18 @@ pub(crate) struct Grant {
     pub window: Range<u64>,
     pub access: Access,
     pub origin: Origin,
-    /// The names under which foreign code knows this memory. `None` while it knows none.
-    exposure: Mutex<Option<Vec<Key>>>,
+    /// `None` while foreign code cannot reach this memory.
+    exposure: Mutex<Option<Exposure>>,
     /// Set once the caller has shown that foreign code has finished with it.
     foreign_work_done: AtomicBool,
     parts: Option<Parts>,
+}
+
+struct Exposure {
+    /// The names under which foreign code knows the memory.
+    keys: Vec<Key>,
+    /// Where its work on the memory is. `None` is anywhere.
+    lane: Option<WeakLane>,
 }
 
 /// Dropped in this order: the owner hears of a release only after we have let go of its memory.
@@ -166,10 +174,12 @@ impl Grant {
     /// Notes that foreign code can reach this memory, and by which name it may come back.
     pub fn expose(self: &Arc<Self>, key: Option<Key>) {
         let mut exposure = self.exposure.lock();
-        let keys = exposure.get_or_insert_with(|| {
+        let here = Lane::current().map(|lane| lane.downgrade());
+        let Exposure { keys, lane } = exposure.get_or_insert_with(|| {
             self.buffer().expose();
-            Vec::new()
+            Exposure { keys: Vec::new(), lane: here.clone() }
         });
+        *lane = lane.take().zip(here).map(|(before, here)| before.with(here));
         if let Some(key) = key.filter(|key| !keys.contains(key)) {
             keys.push(key);
             self.list_under(key);
@@ -216,9 +226,10 @@ impl Drop for Grant {
         let exposure = self.exposure.get_mut().take();
         let Some(parts) = self.parts.take() else { return };
         let listed = parts.buffer.imported_as().map(Key::Ipc);
-        for &key in exposure.iter().flatten().chain(&listed) {
+        for &key in exposure.iter().flat_map(|it| &it.keys).chain(&listed) {
             DIRECTORY.get().remove(key, self.id);
         }
+        let lane = exposure.as_ref().and_then(|it| it.lane.clone());
         let end = move || {
             let Parts { buffer, root, lease, receipt, keep_alive } = parts;
             if awaits_foreign_work {
@@ -233,6 +244,16 @@ impl Drop for Grant {
                 REAPER.run(move || drop(keep_alive));
             }
         };
-        if awaits_foreign_work { REAPER.run(end) } else { end() }
+        match lane {
+            _ if !awaits_foreign_work => end(),
+            Some(lane) => lane.upgrade().after_work(end),
+            None => REAPER.run(end),
+        }
     }
+}
+
+/// Waits until the grants that were dropped have ended. Inside a lane, those are the lane's own.
+pub(crate) fn finish_endings() {
+    // The reaper's first pass ends them; the second runs what that queued.
+    Lane::current().map_or_else(|| REAPER.flush_twice(), |lane| lane.flush());
 }

@@ -15,8 +15,8 @@ mod reference;
 mod stream;
 
 pub(crate) use directory::Key;
-pub(crate) use grant::Grant;
 pub use grant::Origin;
+pub(crate) use grant::{Grant, finish_endings};
 pub use heap::Note;
 pub(crate) use heap::{Buffer, BufferId, Heap, Source, Totals};
 pub use lease::OwnerWatch;

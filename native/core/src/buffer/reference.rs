@@ -3,13 +3,13 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
-use super::grant::{Grant, Origin};
+use super::grant::{Grant, Origin, finish_endings};
 use super::heap::{Buffer, Note, Source};
 use super::lease::Lease;
 use crate::memory::{Device, Span};
 use crate::os::fork;
 use crate::os::locks::{Condvar, Mutex, MutexGuard};
-use crate::os::threads::{COLLECTOR, REAPER};
+use crate::os::threads::COLLECTOR;
 use crate::{Access, Handle, Layout, Reason, Result, Wait};
 
 /// The largest buffer that a small part of it may keep alive.
@@ -147,6 +147,11 @@ impl Reference {
         self.acquire().is_ok_and(|using| using.buffer().references() == 1)
     }
 
+    /// Notes that foreign code has no work that must end before this reference does.
+    pub fn note_foreign_work_done(&self) {
+        _ = self.acquire().map(|using| using.note_foreign_work_done());
+    }
+
     /// What was noted when this process allocated the buffer.
     pub fn note(&self) -> Option<Note> {
         self.acquire().ok()?.buffer().note.clone()
@@ -194,8 +199,7 @@ impl Reference {
         }
         drop(state);
         if slow {
-            // The first pass ends the grant; the second runs what that queued.
-            REAPER.flush_twice();
+            finish_endings();
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::memory::{Queue, cuda};
-use crate::{Device, RawStream, Reason, Result};
+use crate::{Device, Lane, RawStream, Reason, Result};
 
 /// An order of work on one device. On the host, where all work is done at once, it has no effect.
 #[derive(Clone)]
@@ -34,6 +34,11 @@ impl Stream {
         };
         // SAFETY: the contract is the same.
         unsafe { cuda::Stream::borrow(address, ordinal) }.map(Self::on_gpu)
+    }
+
+    /// A stream whose next work follows all of a lane's on a GPU, unless only a wait can do that.
+    pub fn after(lane: &Lane, ordinal: u32) -> Result<Option<Self>> {
+        Ok(lane.join(cuda::gpu(ordinal)?)?.map(Self::on_gpu))
     }
 
     pub(crate) fn on_host(queue: Arc<dyn Queue>) -> Self {

@@ -75,7 +75,8 @@ pub(crate) trait Backend: Send + Sync {
     fn queue(&'static self) -> Result<Arc<dyn Queue>>;
 
     /// Waits for everything that this process has queued on the device, foreign work included.
-    fn synchronize(&self) -> Result<()>;
+    /// Inside a [`crate::Lane`], it waits only for that lane's foreign work.
+    fn synchronize(&'static self) -> Result<()>;
 
     /// Copies from host memory to this device, and returns when the bytes have arrived.
     ///

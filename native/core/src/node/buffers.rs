@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::facade::Node;
-use crate::buffer::{Grant, Mat, Note, Origin, Reference, RemoteOwner};
-use crate::os::threads::{COLLECTOR, REAPER};
+use crate::buffer::{Grant, Mat, Note, Origin, Reference, RemoteOwner, finish_endings};
+use crate::os::threads::COLLECTOR;
 use crate::{Access, Device, Layout, Memory, Promise, Result, Stream, Wait};
 
 /// A buffer to be made.
@@ -136,7 +136,6 @@ impl Node {
     /// Waits until the references that were dropped, and that no queued work uses, have ended.
     pub fn settle(&self) {
         COLLECTOR.flush();
-        // The first pass ends them; the second runs what that queued.
-        REAPER.flush_twice();
+        finish_endings();
     }
 }

@@ -217,6 +217,7 @@ impl Node {
     }
 
     /// Waits for everything that this process has queued on a device, foreign work included.
+    /// Inside a [`crate::Lane`], it waits only for that lane's foreign work.
     pub fn synchronize_device(&self, device: Device) -> Result<()> {
         device.backend()?.synchronize()
     }

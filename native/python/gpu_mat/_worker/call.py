@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import gpu_mat
 from gpu_mat import _cancellation, _native, _settings
-from gpu_mat._worker import faults, rows, script, wire
+from gpu_mat._worker import faults, lanes, rows, script, wire
 from gpu_mat._worker.arguments import Arguments, collect_when_idle
 
 if TYPE_CHECKING:
@@ -39,6 +39,9 @@ class Host(Protocol):
     def off_loop(self, job: Callable[[], None]) -> None:
         """Runs a job that may block, where it does not delay other calls."""
 
+    async def wait(self, job: Callable[[], None]) -> None:
+        """Like `off_loop`, for a coroutine that goes on afterwards."""
+
     def soon(self, job: Callable[[int], None], order: int) -> None:
         """Has the event loop act on an order."""
 
@@ -52,6 +55,7 @@ class Host(Protocol):
 
 class Call:
     _arguments: Arguments | None = None
+    _lane: _native.Lane | None = None
     _on_loop = False
     _task: "asyncio.Task[Any] | None" = None
     _asked: "asyncio.Future[None]"
@@ -77,14 +81,17 @@ class Call:
 
     def run(self) -> None:
         _cancellation.check.set(self._is_cancelled)
+        self._lane = lanes.enter()
         if refusal := self._open():
             return self._host.reply(self.id, refusal)
         try:
             slot = [self._invoke()]
             if self._needs_loop(slot[0]):
                 self._on_loop = True
+            elif self._kind == wire.STREAM:
+                reply = self._stream(slot)
             else:
-                reply = self._stream(slot) if self._kind == wire.STREAM else self._result(slot)
+                reply = (wire.RESULT, _dumps(slot)) if self._take_result(slot) else _DONE
         # A Rust extension's panic and a cancelled task are not of the class Exception.
         except BaseException as error:  # noqa: BLE001
             slot, reply = [], self._failure(error)
@@ -119,17 +126,18 @@ class Call:
     def _needs_loop(self, value: object) -> bool:
         return isinstance(value, CoroutineType) or (self._kind == wire.STREAM and _is_async(value))
 
-    def _result(self, slot: _Slot) -> Reply:
+    def _take_result(self, slot: _Slot) -> bool:
+        """Leaves the value to send in the slot, and tells whether there is one."""
         if self._kind == wire.CLOSE:
             slot.clear()
-            return _DONE
+            return False
         if self._kind == wire.OBJECT:
             _objects[self._object], slot[0] = slot[0], None
         elif isinstance(slot[0], (GeneratorType, AsyncGeneratorType)):
             raise TypeError(f"{self._function} is a generator: use GpuMat.Python.stream/4")
         elif self._kind != wire.CALL:
             slot[0] = rows.marked(slot[0])
-        return wire.RESULT, _dumps(slot)
+        return True
 
     def _stream(self, source: _Slot) -> Reply:
         items = iter(source.pop())
@@ -154,18 +162,19 @@ class Call:
         try:
             if isinstance(slot[0], CoroutineType):
                 slot[0] = await slot[0]
-            reply = (
-                await self._stream_on_loop(slot)
-                if self._kind == wire.STREAM
-                else self._result(slot)
-            )
+            if self._kind == wire.STREAM:
+                reply = await self._stream_on_loop(slot)
+            elif self._take_result(slot):
+                reply = wire.RESULT, await self._dumps_on_loop(slot)
+            else:
+                reply = _DONE
         except BaseException as error:  # noqa: BLE001
             slot.clear()
             gave_up = self.cancelled and isinstance(error, asyncio.CancelledError)
             reply = _DONE if gave_up else self._failure(error)
             traceback.clear_frames(error.__traceback__)
         self._task = None
-        if self._arguments and self._arguments.has_mats:
+        if (self._arguments and self._arguments.has_mats) or self._has_side_work():
             self._host.off_loop(lambda: self._end(reply))
         else:
             self._end(reply)
@@ -175,8 +184,9 @@ class Call:
         new_future = script.event_loop().create_future
         try:
             while (slot := [await anext(items, _END)])[0] is not _END and not self.cancelled:
+                item = await self._dumps_on_loop(slot)
                 self._asked = new_future()
-                self._host.send_from_loop(self.id, _dumps(slot))
+                self._host.send_from_loop(self.id, item)
                 await self._asked
         finally:
             if isinstance(items, AsyncGeneratorType):
@@ -184,6 +194,16 @@ class Call:
                 self._task = None
                 await items.aclose()
         return _DONE
+
+    async def _dumps_on_loop(self, slot: _Slot) -> bytes:
+        message = _native.dumps_result(slot, _settings.socket_dir)
+        if isinstance(message, bytes):
+            return message
+        await self._host.wait(message.wait)
+        return message.finish()
+
+    def _has_side_work(self) -> bool:
+        return self._lane is not None and self._lane.has_side_work()
 
     def _obey(self, order: int) -> None:
         if order == wire.CANCEL:
@@ -206,6 +226,9 @@ class Call:
     def _end(self, reply: Reply) -> None:
         arguments, self._arguments = self._arguments, None
         try:
+            # A later call may use what this one has left, and knows nothing of its streams.
+            if self._lane and self._has_side_work():
+                self._lane.finish_side_work()
             if arguments:
                 arguments.end()
         except gpu_mat.Error as error:
@@ -221,7 +244,8 @@ def _describe(error: BaseException) -> Reply:
 
 
 def _dumps(slot: _Slot) -> bytes:
-    return _native.dumps_result(slot, _settings.socket_dir)
+    message = _native.dumps_result(slot, _settings.socket_dir)
+    return message if isinstance(message, bytes) else message.finish()
 
 
 def _is_async(source: object) -> bool:

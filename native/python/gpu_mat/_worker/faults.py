@@ -6,10 +6,12 @@ import traceback
 
 import gpu_mat
 from gpu_mat import _native
+from gpu_mat._worker import lanes
 
 _LONGEST_TEXT = 16_000
 # After one of these CUDA errors, such as an illegal address, every later CUDA call fails.
 _STICKY = frozenset([214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721])
+_PER_THREAD_STREAM = 2
 _HERE = os.path.dirname(__file__)
 
 
@@ -43,5 +45,7 @@ def cuda_breakage(error: BaseException) -> int | None:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     except OSError:
         return None
-    code: int = driver.cuCtxSynchronize()
+    # Every call reports such an error, and this one neither waits nor disturbs a graph capture.
+    probe = ctypes.c_void_p(_PER_THREAD_STREAM), ctypes.byref(ctypes.c_int())
+    code: int = driver.cuStreamIsCapturing(*probe) if lanes.are_used else driver.cuCtxSynchronize()
     return code if code in _STICKY else None

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, NoReturn
 
-from gpu_mat._worker import script, wire
+from gpu_mat._worker import lanes, script, wire
 from gpu_mat._worker.call import Call, Reply
 
 
@@ -26,7 +26,6 @@ class Parallel:
     ) -> None:
         self.node, self.module, self._drain = node, module, drain
         self._loop = script.event_loop()
-        self._context = contextvars.copy_context()
         self._threads = ThreadPoolExecutor(concurrency, "gpu_mat", _with_this_grad_mode())
         self._calls: dict[int, Call] = {}
         # The loop keeps only weak references to its tasks.
@@ -35,12 +34,12 @@ class Parallel:
         self._orders: list[tuple[Callable[[int], None], int]] = []
         self._items: list[bytes] = []
         self._broken = False
+        lanes.start()
 
     def serve(self) -> None:
         """Returns when the node says to quit."""
-        threading.Thread(
-            target=self._guarded, args=[self._read], name="gpu_mat", daemon=True
-        ).start()
+        read, job = contextvars.copy_context().run, [self._guarded, self._read]
+        threading.Thread(target=read, args=job, name="gpu_mat", daemon=True).start()
         try:
             self._loop.run_forever()
         finally:
@@ -85,7 +84,10 @@ class Parallel:
         task.add_done_callback(self._tasks.discard)
 
     def off_loop(self, job: Callable[[], None]) -> None:
-        self._threads.submit(self._context.copy().run, self._guarded, job)
+        self._threads.submit(contextvars.copy_context().run, self._guarded, job)
+
+    async def wait(self, job: Callable[[], None]) -> None:
+        await self._loop.run_in_executor(self._threads, contextvars.copy_context().run, job)
 
     def soon(self, job: Callable[[int], None], order: int) -> None:
         self._orders.append((job, order))

@@ -70,6 +70,9 @@ class Serial:
     def off_loop(self, job: Callable[[], None]) -> None:
         job()
 
+    async def wait(self, job: Callable[[], None]) -> None:
+        job()
+
     def soon(self, job: Callable[[int], None], order: int) -> None:
         # A cancellation may be read by the task itself, which must be suspended when it gets one.
         if order == wire.NEXT and threading.current_thread() is threading.main_thread():

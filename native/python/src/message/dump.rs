@@ -32,15 +32,16 @@ pub fn dumps<'py>(
     offer: Offer,
     socket_dir: Option<PathBuf>,
 ) -> PyResult<Bound<'py, PyBytes>> {
-    Draft::of(value, &offer)?.finish(value.py(), &offer, socket_dir)
+    let Draft { outline, sources, .. } = Draft::of(value, &offer)?;
+    outline.finish(value.py(), &sources, &offer, socket_dir)
 }
 
 /// The message for a value that has no arrays.
 pub fn dump_plain(value: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
     let mut draft = Draft::default();
     match draft.value(value, Place { offer: None, depth: 0, is_key: false }) {
-        Ok(()) if draft.gaps.is_empty() => Ok(draft.bytes.into_vec()),
-        Ok(()) => Ok(draft.fill(&[]).into_vec()),
+        Ok(()) if draft.outline.gaps.is_empty() => Ok(draft.outline.bytes.into_vec()),
+        Ok(()) => Ok(draft.outline.fill(&[]).into_vec()),
         Err(error) => Err(locate(value.py(), error, &draft.failed_at)),
     }
 }
@@ -54,10 +55,16 @@ enum Gap {
 
 /// A message without its handles. Writing to a `ByteBuf` cannot fail.
 #[derive(Default)]
-pub struct Draft<'py> {
+pub struct Outline {
     bytes: ByteBuf,
     /// Each with its position in `bytes`.
     gaps: Vec<(usize, Gap)>,
+}
+
+/// An outline that is being written, and the arrays for its gaps.
+#[derive(Default)]
+pub struct Draft<'py> {
+    pub outline: Outline,
     pub sources: Vec<Source<'py>>,
     values: usize,
     /// At least the size of the finished message.
@@ -91,21 +98,6 @@ impl<'py> Draft<'py> {
             Ok(()) => Ok(draft),
             Err(error) => Err(locate(value.py(), error, &draft.failed_at)),
         }
-    }
-
-    /// Shares the arrays, and gives the message.
-    pub fn finish(
-        &self,
-        py: Python<'py>,
-        offer: &Offer,
-        socket_dir: Option<PathBuf>,
-    ) -> PyResult<Bound<'py, PyBytes>> {
-        share_then(py, &self.sources, offer, socket_dir, |handles| {
-            Ok(match self.gaps[..] {
-                [] => PyBytes::new(py, self.bytes.as_slice()),
-                _ => PyBytes::new(py, self.fill(handles).as_slice()),
-            })
-        })
     }
 
     fn value(&mut self, value: &Bound<'py, PyAny>, place: Place<'_>) -> PyResult<()> {
@@ -213,11 +205,29 @@ impl<'py> Draft<'py> {
         self.values += 1;
         self.size += HEADER_BYTES + contents;
         check(Limit::Values, self.values)?;
-        check(Limit::Bytes, self.size).map(|()| &mut self.bytes)
+        check(Limit::Bytes, self.size).map(|()| &mut self.outline.bytes)
     }
 
     fn gap(&mut self, gap: Gap) {
-        self.gaps.push((self.bytes.as_slice().len(), gap));
+        self.outline.gaps.push((self.outline.bytes.as_slice().len(), gap));
+    }
+}
+
+impl Outline {
+    /// Shares the arrays, and gives the message.
+    pub fn finish<'py>(
+        &self,
+        py: Python<'py>,
+        sources: &[Source<'py>],
+        offer: &Offer,
+        socket_dir: Option<PathBuf>,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        share_then(py, sources, offer, socket_dir, |handles| {
+            Ok(match self.gaps[..] {
+                [] => PyBytes::new(py, self.bytes.as_slice()),
+                _ => PyBytes::new(py, self.fill(handles).as_slice()),
+            })
+        })
     }
 
     fn fill(&self, handles: &[Handle]) -> ByteBuf {

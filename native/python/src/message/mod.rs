@@ -6,5 +6,5 @@ mod format;
 mod load;
 mod reader;
 
-pub use dump::{Draft, dump_plain, dumps};
+pub use dump::{Draft, Outline, dump_plain, dumps};
 pub use load::loads_with_mats;

@@ -2,11 +2,12 @@
 
 use std::any::Any;
 
-use gpu_mat_core::{DType, Device, Layout, MAX_RANK};
+use gpu_mat_core::{DType, Device, Layout, MAX_RANK, Mat, Memory};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::runtime::OrRaise;
+use crate::mat;
+use crate::runtime::{OrRaise, node, soon};
 
 /// The array's library keeps the memory valid until this is dropped. Dropping it needs the GIL.
 pub struct Array {
@@ -17,6 +18,22 @@ pub struct Array {
     pub flipped: Vec<usize>,
     pub device: Device,
     pub _keep: Box<dyn Any>,
+}
+
+impl Array {
+    /// A mat on this memory. An empty array may have a null address, so it gives a new mat in `memory`.
+    ///
+    /// # Safety
+    /// The mat is only read, and is released before `self` is dropped.
+    pub unsafe fn borrow(&self, py: Python<'_>, memory: Memory) -> PyResult<Mat> {
+        let (node, Self { address, layout, device, .. }) = (node()?, self);
+        if layout.bytes() == 0 {
+            return mat::allocate(py, layout, *device, memory);
+        }
+        // SAFETY: the array's library keeps the memory until `self` is dropped.
+        soon(py, |wait| unsafe { node.borrow_array((*address, layout.clone()), *device, wait) })
+            .or_raise()
+    }
 }
 
 /// Checks the signed numbers that a protocol reports. Strides are in bytes, and `None` means dense.

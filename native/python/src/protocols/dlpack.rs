@@ -17,7 +17,7 @@ use pyo3::types::PyDict;
 use super::array::{self, Array};
 use crate::anchor::{Anchor, Axes};
 use crate::runtime::{OrRaise, blocking};
-use crate::{read_only, types};
+use crate::{lane, read_only, types};
 
 pub fn device(device: Device) -> DLDevice {
     match device {
@@ -76,6 +76,11 @@ pub fn export<'py>(
             return Err(PyBufferError::new_err(why));
         }
     }
+    if let (Device::Cuda(ordinal), Some(lane)) = (target, lane::current(py))
+        && let Some(Ok(stream)) = request.stream().map(|it| it.extract())
+    {
+        lane.expect_work_on((ordinal, stream));
+    }
     let anchor = if copied { anchor.copy(py, target)? } else { anchor };
     let mut flags = DlpackFlags::empty();
     flags.set(DlpackFlags::IS_COPIED, copied);
@@ -129,7 +134,10 @@ pub fn import(object: &Bound<'_, PyAny>, stream: Option<u64>) -> PyResult<Array>
             ))
         });
     let (device, options) = (device.or_raise()?, PyDict::new(py));
-    if let Some(stream) = stream.filter(|_| device != Device::Host) {
+    // A library that is told of the lane's stream makes that wait for its own.
+    if let Device::Cuda(ordinal) = device
+        && let Some(stream) = stream.or_else(|| Some(lane::current(py)?.stream(ordinal)))
+    {
         // DLPack calls the default stream 1.
         options.set_item("stream", stream.max(1))?;
     }

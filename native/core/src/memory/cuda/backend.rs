@@ -7,7 +7,7 @@ use once_cell::sync::OnceCell;
 use super::driver::cu;
 use super::gpu::{Gpu, PerGpu};
 use super::stream::Stream;
-use super::{plain, staging, vmm};
+use super::{lane, plain, staging, vmm};
 use crate::Result;
 use crate::memory::{Access, Backend, DeviceInfo, Export, Memory, Queue, Region, Source, Span};
 
@@ -67,8 +67,8 @@ impl Backend for Gpu {
         Ok(OWN_STREAM.get(self).get_or_try_init(|| Stream::new(self).map(Arc::new))?.clone())
     }
 
-    fn synchronize(&self) -> Result<()> {
-        self.wait_until_idle()
+    fn synchronize(&'static self) -> Result<()> {
+        lane::finish(self)
     }
 
     unsafe fn upload(&'static self, dst: &Span, src: &Span) -> Result<()> {

@@ -1,43 +1,55 @@
-//! Leaves a caller's thread with the context that it had. The CUDA runtime takes a thread's
-//! context for its current device, so binding ours would move other libraries to another GPU.
+//! Prepares a thread for our calls to the driver, and leaves a caller's thread as it was.
+//!
+//! The CUDA runtime takes a thread's context for its current device, so binding ours would move
+//! other libraries to another GPU. And unless a thread's capture mode is relaxed, an allocation or a
+//! wait there breaks a graph capture on any other thread.
 
 use std::cell::Cell;
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUstreamCaptureMode as Mode};
 
 use super::library::status;
 
 #[derive(Clone, Copy)]
 enum Saved {
-    /// The thread is outside `keeping_context`.
+    /// The thread is outside `keeping_context`, and has not been prepared.
     NotWanted,
-    /// It is inside, and its context has not been changed.
+    /// It is outside, and has been prepared for good.
+    Prepared,
+    /// It is inside, and has not been changed.
     NotYet,
-    Context(sys::CUcontext),
+    State(sys::CUcontext, Mode),
 }
 
 thread_local!(static SAVED: Cell<Saved> = const { Cell::new(Saved::NotWanted) });
 
-/// Runs `calls`, then restores the thread's CUDA context. Use it on threads that belong to the
-/// application. It never calls the driver if `calls` uses no GPU.
+/// Runs `calls`, then restores the thread's CUDA context and capture mode. Use it on threads that
+/// belong to the application. It never calls the driver if `calls` uses no GPU.
 pub fn keeping_context<R>(calls: impl FnOnce() -> R) -> R {
     let outer = SAVED.replace(Saved::NotYet);
     let result = calls();
-    if let Saved::Context(context) = SAVED.replace(outer) {
-        // SAFETY: this was the thread's context, or null, when `calls` began.
-        let _ = unsafe { status!(cuCtxSetCurrent(context)) };
+    if let Saved::State(context, mut mode) = SAVED.replace(outer) {
+        // SAFETY: this was the thread's context, or null, when `calls` began. The pointer is to a local.
+        unsafe {
+            status!(cuCtxSetCurrent(context));
+            status!(cuThreadExchangeStreamCaptureMode(&mut mode));
+        }
     }
     result
 }
 
-/// Inside `keeping_context`, remembers the thread's context the first time that it is about to
-/// change. The driver must be initialised.
-pub(super) fn save() {
-    if let Saved::NotYet = SAVED.get() {
-        let mut context = std::ptr::null_mut();
-        // SAFETY: the pointer is to a local.
-        if unsafe { status!(cuCtxGetCurrent(&mut context)) } == sys::CUresult::CUDA_SUCCESS {
-            SAVED.set(Saved::Context(context));
-        }
+/// Must come before the thread's context is changed. The driver must be initialised.
+pub(super) fn prepare() {
+    let (mut context, mut mode) = (std::ptr::null_mut(), Mode::CU_STREAM_CAPTURE_MODE_RELAXED);
+    let saved @ (Saved::NotWanted | Saved::NotYet) = SAVED.get() else { return };
+    // SAFETY: the pointers are to locals.
+    unsafe {
+        status!(cuCtxGetCurrent(&mut context));
+        status!(cuThreadExchangeStreamCaptureMode(&mut mode));
     }
+    SAVED.set(if let Saved::NotYet = saved {
+        Saved::State(context, mode)
+    } else {
+        Saved::Prepared
+    });
 }

@@ -5,10 +5,10 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 
-use super::context;
 use super::driver::cu;
 use super::gpu::{Gpu, gpu, gpus};
 use super::library::status;
+use super::{context, lane};
 use crate::memory::IpcHandle;
 use crate::{Error, Reason, Result, Wait};
 
@@ -77,16 +77,19 @@ pub(crate) fn finish_elsewhere(address: u64, wait: Wait) -> Result<bool> {
         status!(cuCtxGetCurrent(&mut current));
     }
     wait.allowed()?;
+    let is_on_gpu = kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 && managed == 0;
     let mut primary = Vec::new();
     for gpu in gpus()? {
-        primary.extend(gpu.active_context()?);
+        let Some(context) = gpu.active_context()? else { continue };
+        primary.push(context);
+        if !is_on_gpu {
+            lane::finish(gpu)?;
+        }
     }
-    let is_on_gpu = kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 && managed == 0;
     let is_other = |context: &sys::CUcontext| !context.is_null() && !primary.contains(context);
-    let others = [owner, current].into_iter().filter(is_other);
-    for context in others.chain(primary.iter().copied().filter(|_| !is_on_gpu)) {
-        context::save();
-        // SAFETY: the context has live memory, is the thread's own, or has been retained.
+    for context in [owner, current].into_iter().filter(is_other) {
+        context::prepare();
+        // SAFETY: the context has live memory, or is the thread's own.
         unsafe { cu!(cuCtxSetCurrent(context)).and_then(|()| cu!(cuCtxSynchronize()))? };
     }
     Ok(is_on_gpu && is_other(&owner))

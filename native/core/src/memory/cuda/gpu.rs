@@ -160,7 +160,7 @@ impl Gpu {
     /// Makes this GPU's context current on the calling thread, as every other call needs.
     pub(super) fn bind(&self) -> Result<()> {
         let context = self.primary_context()?;
-        context::save();
+        context::prepare();
         // SAFETY: the context has been retained.
         unsafe { cu!(cuCtxSetCurrent(context)) }
     }

@@ -5,6 +5,7 @@
 //! - `foreign`, `plain`, `vmm`: other libraries' memory, and the two kinds that we allocate
 //! - `raw_stream`, `module`, `kernels`: launching kernels, and those for copy and fill
 //! - `event`, `stream`: the fence and the queue
+//! - `lane`: the streams on which one task has foreign work
 //! - `pinned`, `staging`: transfers to and from the host
 //! - `backend`: the `Backend` trait, implemented with all of these
 
@@ -15,6 +16,7 @@ mod event;
 pub(crate) mod foreign;
 mod gpu;
 mod kernels;
+pub(crate) mod lane;
 mod library;
 pub(crate) mod module;
 mod pinned;
@@ -27,6 +29,7 @@ mod vmm;
 pub use context::keeping_context;
 pub use gpu::driver_info;
 pub(crate) use gpu::{Gpu, gpu, gpus};
+pub use lane::Lane;
 pub use pinned::Pinned;
 pub use raw_stream::RawStream;
 pub(crate) use stream::Stream;

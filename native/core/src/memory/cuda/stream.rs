@@ -21,7 +21,7 @@ use crate::os::threads::{REAPER, WAITERS};
 use crate::{Reason, Result, unique_id};
 
 /// The driver's names for the default streams.
-const LEGACY: u64 = 1;
+pub(super) const LEGACY: u64 = 1;
 const PER_THREAD: u64 = 2;
 
 pub(crate) struct Stream {
@@ -92,7 +92,7 @@ impl Stream {
         Ok(Self::wrap(gpu, address as usize, false))
     }
 
-    fn wrap(gpu: &'static Gpu, raw: usize, owned: bool) -> Self {
+    pub(super) fn wrap(gpu: &'static Gpu, raw: usize, owned: bool) -> Self {
         Self { gpu, raw, owned, id: unique_id(), pending: Mutex::default() }
     }
 
