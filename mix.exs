@@ -21,7 +21,7 @@ defmodule GpuMat.MixProject do
         licenses: ["Apache-2.0"],
         links: %{},
         files: ~w(lib docs examples native/compiler.exs native/*/build.rs native/*/src
-                  native/{core,imaging,nif,python,testkit,weights}/Cargo.toml
+                  native/{core,imaging,message,nif,python,testkit,weights}/Cargo.toml
                   native/python/launch.py native/python/gpu_mat/**/*.{py,pyi,typed}
                   Cargo.toml Cargo.lock pyproject.toml mix.exs README.md CHANGELOG.md CONTRIBUTING.md
                   LICENSE)

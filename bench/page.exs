@@ -32,6 +32,7 @@ sections = [
   concurrency: {"bench/concurrency.exs", [], "", []},
   language: {"bench/language.exs", [], "", []},
   calls: {"bench/calls.exs", [], "", []},
+  sweep: {"bench/sweep.exs", [photos], " FOLDER", []},
   weights: {"bench/weights.exs", [], "", []},
   memory: {"bench/memory.exs", [], "", []},
   remote_copy: {"bench/remote_copy.exs", [], "", []},

@@ -1,12 +1,16 @@
-# Opening 2 GiB by copy over distribution, beside sending the same bytes as binaries, and beside
-# one plain TCP stream.
+# Copies and frames between two nodes in network namespaces of their own, beside one plain TCP stream.
+# The link has 10 Gbit/s and a round trip of 2 ms. It needs root, `ip` and /dev/net/tun.
 #
 #     mix run bench/remote_copy.exs
 Code.require_file("support/bench.exs", __DIR__)
 
 side =
   defmodule Side do
-    @size 2 * 1024 ** 3
+    alias GpuMat.Channel
+
+    @size 1024 ** 3
+    @frame {1080, 1920, 3}
+    @frames 172
     @piece 16 * 1024 ** 2
 
     @spec size() :: pos_integer()
@@ -41,26 +45,49 @@ side =
       {seconds, pings, extra}
     end
 
-    @spec send_binary(node()) :: {float(), [integer()]}
-    def send_binary(node) do
-      # One term must stay under 2 GiB, so the bytes go as two halves of one message each.
-      half = :binary.copy(piece(1), div(@size, 2 * @piece))
-      me = self()
+    @spec publish() :: pid()
+    def publish do
+      {:ok, channel} = Channel.start_link(type: :u8, shape: @frame)
+      Process.unlink(channel)
 
-      pid =
-        Node.spawn(node, fn ->
-          send(me, Enum.sum(for _ <- 1..2, do: receive(do: (half -> byte_size(half)))))
-        end)
+      spawn(fn ->
+        for number <- Stream.iterate(0, &(&1 + 1)) do
+          while_unheard(channel)
+          frame = Channel.loan!(channel, :infinity)
+          GpuMat.fill!(GpuMat.slice(frame, [-1]), rem(number, 256))
+          Channel.publish!(channel, frame, number)
+        end
+      end)
 
-      {timing, @size} =
-        timed(node, fn -> send(pid, half) && send(pid, half) && receive(do: (size -> size)) end)
+      channel
+    end
 
-      timing
+    defp while_unheard(channel),
+      do: if(Channel.info!(channel).subscribers == 0, do: Process.sleep(5) && while_unheard(channel))
+
+    @doc "As `timed/2`, for as many bytes as the other runs have."
+    @spec subscribe(pid()) :: {float(), [integer()]}
+    def subscribe(channel) do
+      Logger.configure(level: :error)
+
+      check = fn {frame, number} ->
+        true = GpuMat.download!(GpuMat.slice(frame, [-1, -1, -1])) == <<number>>
+      end
+
+      frames = Channel.stream(channel, copy: :auto, mode: :every)
+      {{seconds, pings}, :ok} = timed(node(channel), fn -> frames |> Stream.take(@frames) |> Enum.each(check) end)
+      {seconds * @size / (@frames * Tuple.product(@frame)), pings}
+    end
+
+    @spec plug(String.t()) :: term()
+    def plug(address) do
+      {_, 0} = System.cmd("ip", ~w(address add #{address}/24 dev cable))
+      {_, 0} = System.cmd("ip", ~w(link set cable up))
     end
 
     @spec send_tcp(node()) :: {float(), [integer()]}
     def send_tcp(node) do
-      options = [:binary, active: false, ip: {127, 0, 0, 1}, buffer: 256 * 1024]
+      options = [:binary, active: false, buffer: 256 * 1024]
       {:ok, listener} = :gen_tcp.listen(0, options)
       {:ok, port} = :inet.port(listener)
       request = :erpc.send_request(node, Side, :receive_tcp, [port, options])
@@ -79,7 +106,7 @@ side =
 
     @spec receive_tcp(:inet.port_number(), list()) :: non_neg_integer()
     def receive_tcp(port, options) do
-      {:ok, socket} = :gen_tcp.connect({127, 0, 0, 1}, port, options)
+      {:ok, socket} = :gen_tcp.connect({192, 0, 2, 1}, port, options)
 
       Stream.repeatedly(fn -> :gen_tcp.recv(socket, 0) end)
       |> Stream.take_while(&match?({:ok, _}, &1))
@@ -118,32 +145,49 @@ side =
     end
   end
 
-Bench.header("Copying 2 GiB between two nodes over loopback")
-call = &:erpc.call(&1, Side, &2, &3)
+Bench.header("Copying between two nodes, at 10 Gbit/s with a round trip of 2 ms")
+call = &:peer.call(&1.control, Side, &2, &3, :infinity)
+{:module, Side, code, _} = side
 
 pair = fn args ->
-  [a, b] = for _ <- 1..2, do: Bench.peer([side], args: args).node
-  :erpc.call(b, GpuMat, :upload!, [<<0>>, :u8, {1}])
+  wrapper = ~w(unshare --net sh -c) ++ [~S(ip link set lo up && exec "$@"), "sh"]
+  opts = [wrapper: wrapper, address: {0, 0, 0, 0}, connect: false, args: args]
+  [a, b] = for n <- 1..2, do: GpuMat.Runtime.LocalNode.start!([host: "192.0.2.#{n}"] ++ opts)
+  link = ["--net", "python3", Path.expand("link.py", __DIR__), "#{a.os_pid}", "#{b.os_pid}", "1", "10"]
+  port = Port.open({:spawn_executable, System.find_executable("unshare")}, args: link)
+  receive(do: ({^port, {:data, _ready}} -> :ok))
+
+  for {peer, n} <- [{a, 1}, {b, 2}] do
+    {:module, _} = :peer.call(peer.control, :code, :load_binary, [Side, ~c"bench", code])
+    call.(peer, :plug, ["192.0.2.#{n}"])
+  end
+
+  :peer.call(b.control, GpuMat, :upload!, [<<0>>, :u8, {1}])
   {a, b, call.(a, :share, [])}
 end
 
 {a, b, handle} = pair.([])
-copies = for _ <- 1..3, do: Tuple.delete_at(call.(b, :open, [handle, a]), 2)
-tcp = for _ <- 1..3, do: call.(a, :send_tcp, [b])
-binaries = for _ <- 1..3, do: call.(a, :send_binary, [b])
+channel = call.(a, :publish, [])
+
+[copies, frames, tcp] =
+  for _ <- 1..3 do
+    copy = Tuple.delete_at(call.(b, :open, [handle, a.node]), 2)
+    [copy, call.(b, :subscribe, [channel]), call.(a, :send_tcp, [b.node])]
+  end
+  |> Enum.zip_with(& &1)
 
 # Memory is measured without the VM's cache of segments, which could hide what the copy needs.
 {a, b, handle} = pair.(~w(+MMmcs 0))
 before = call.(a, :reset_peak, [])
-{_seconds, _pings, on_receiver} = call.(b, :open, [handle, a])
+{_seconds, _pings, on_receiver} = call.(b, :open, [handle, a.node])
 extras = [sender: call.(a, :peak, []) - before, receiver: on_receiver]
 
-[[_, copy | _], [_, binary | _], [_, stream | _]] =
+[[_, copy | _], [_, frame | _], [_, stream | _]] =
   rows =
   for {name, runs} <- [
-        {"open, by copy", copies},
-        {"the bytes as binaries", binaries},
-        {"a plain TCP stream", tcp}
+        {"Opening 1 GiB by copy", copies},
+        {"1080p frames to a subscriber", frames},
+        {"A plain TCP stream", tcp}
       ] do
     {seconds, pings} = Enum.unzip(runs)
     pings = Enum.concat(pings)
@@ -151,7 +195,8 @@ extras = [sender: call.(a, :peak, []) - before, receiver: on_receiver]
   end
 
 Bench.table([["What", "GB/s", "Another call on the link, median µs", "p99"] | rows])
-Bench.target("copy / binaries", copy / binary, :>=, min(3, stream / 2 / binary))
+Bench.target("copy / TCP", copy / stream, :>=, 0.8)
+Bench.target("frames / TCP", frame / stream, :>=, 0.8)
 
 for {name, bytes} <- extras,
     do: Bench.target("extra MiB on the #{name}", bytes / 1024 ** 2, :<=, 128)

@@ -6,7 +6,7 @@ defmodule Mix.Tasks.Compile.GpuMatNif do
   use Mix.Task.Compiler
 
   @root Path.expand("..", __DIR__)
-  @sources ~w(Cargo.{toml,lock} native/{core,imaging,nif,python,weights}/{Cargo.toml,build.rs}
+  @sources ~w(Cargo.{toml,lock} native/{core,imaging,message,nif,python,weights}/{Cargo.toml,build.rs}
               native/*/src/**/*.{rs,gpu})
   @oldest_glibc [2, 28]
   @python_sources ~w(native/python/launch.py native/python/gpu_mat/**/*.py)

@@ -34,7 +34,11 @@ use_newest_elixir() {
   export PATH="$tools/elixir/bin:$PATH"
 }
 
+# Without it, libjpeg is built with no vector code for x86-64, and takes twice as long.
+need_nasm() { have nasm || [ "$(uname -m)" != x86_64 ] || ! have cargo || ! have apt-get || apt_install nasm; }
+
 need_elixir() {
+  need_nasm
   # The VM warns about any locale that is not UTF-8.
   [[ ${LC_ALL:-${LANG:-}} =~ [Uu][Tt][Ff]-?8 ]] || export LC_ALL=C.UTF-8
   have mix && return

@@ -97,6 +97,38 @@ defmodule GpuMat.MessageTest do
     for term <- [nested(100), Tuple.duplicate(0, 65_535)], do: assert(round_trip(term) == term)
   end
 
+  test "large terms keep their values, wherever the writer pauses" do
+    long = :binary.copy("é", 20_000)
+    rows = for n <- 1..9_000, do: %{"id" => n, "box" => {n, -n / 7, nil}, {n} => "ü#{n}"}
+
+    for term <- [
+          rows,
+          {rows, long, [{long, 1}], Map.new(1..300, &{&1, {long}})},
+          Map.new(1..20_000, &{"#{&1}", [&1]}),
+          for(size <- 0..300, do: Tuple.duplicate(1, size)),
+          for(size <- [15, 16, 4_096, 4_097, 70_000], do: Enum.to_list(1..size))
+        ],
+        do: assert(round_trip(term) == term)
+
+    {mat, bytes} = noise_mat({4})
+    assert {^rows, [opened]} = round_trip({rows, [mat]})
+    assert GpuMat.download!(opened) == bytes
+
+    assert round_trip([:é, :日本, :"#{:binary.copy("日", 200)}"]) == [
+             "é",
+             "日本",
+             :binary.copy("日", 200)
+           ]
+
+    for {bad, words} <- [
+          {long <> <<255>>, "UTF-8"},
+          {Map.new([:"1" | Enum.map(1..300, &"#{&1}")], &{&1, 0}), "as one"}
+        ] do
+      error = assert_raise ArgumentError, fn -> Message.encode(rows ++ [%{late: bad}]) end
+      assert error.message =~ "term[9000][:late]: " and error.message =~ words
+    end
+  end
+
   test "a long text is checked whole, wherever its characters fall" do
     for start <- ["", "a", "ab", "abc"], text = start <> :binary.copy("😀", 20_000) do
       assert round_trip(text) == text

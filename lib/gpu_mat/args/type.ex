@@ -1,6 +1,6 @@
 defmodule GpuMat.Args.Type do
   @moduledoc false
-  # Element types, and the conversion between numbers and the bytes of elements.
+  # Element types, and the bytes of an element for a number.
   #
   # The types are read at compile time from the native core's table, so that both know the same
   # ones. A type that is not in the table raises; none is treated as some other type.
@@ -124,48 +124,6 @@ defmodule GpuMat.Args.Type do
       end
 
     <<sign <<< (bits - 1) ||| magnitude::size(bits)-native>>
-  end
-
-  @doc "The inverse of `encode!/2`, for any number of elements."
-  @spec decode(binary(), GpuMat.type()) :: [GpuMat.value()]
-  def decode(bytes, {_kind, bits} = type) do
-    case format(type) do
-      :unsigned ->
-        for <<value::size(bits)-native <- bytes>>, do: value
-
-      :signed ->
-        for <<value::signed-size(bits)-native <- bytes>>, do: value
-
-      {kind, exponent_bits} when kind in [:float, :finite_float] ->
-        for <<word::size(bits)-native <- bytes>>,
-          do: decode_float(word, bits, exponent_bits, kind)
-
-      {:complex, part} ->
-        bytes |> decode(part) |> Enum.chunk_every(2) |> Enum.map(&List.to_tuple/1)
-
-      :bool ->
-        for <<byte <- bytes>>, do: byte != 0
-    end
-  end
-
-  defp decode_float(word, bits, exponent_bits, kind) do
-    fraction_bits = bits - 1 - exponent_bits
-    {sign, fraction} = {word >>> (bits - 1), word &&& (1 <<< fraction_bits) - 1}
-    all_ones = (1 <<< exponent_bits) - 1
-
-    case word >>> fraction_bits &&& all_ones do
-      ^all_ones
-      when (kind == :float and fraction != 0) or fraction == (1 <<< fraction_bits) - 1 ->
-        :nan
-
-      ^all_ones when kind == :float ->
-        if sign == 0, do: :infinity, else: :neg_infinity
-
-      exponent ->
-        significand = if exponent == 0, do: fraction, else: fraction ||| 1 <<< fraction_bits
-        scale = :math.pow(2, max(exponent, 1) - div(all_ones, 2) - fraction_bits)
-        significand * scale * (1 - 2 * sign)
-    end
   end
 
   # Rounds a double's magnitude to a narrower float, with ties to even. The VM cannot do this: it

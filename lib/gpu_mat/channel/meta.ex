@@ -6,7 +6,7 @@ defmodule GpuMat.Channel.Meta do
   # A value that a subscriber's language cannot have arrives as the error that says so. Raising would
   # let one subscriber crash the publisher, or end a loop that never looks at `meta`.
 
-  alias GpuMat.Message.{Check, Codec, Writer}
+  alias GpuMat.Message.{Codec, Writer}
 
   @type t :: {:term, term()} | {:external, binary()} | {:message, binary()}
 
@@ -19,8 +19,8 @@ defmodule GpuMat.Channel.Meta do
     do: {meta, if(external?, do: :erlang.term_to_binary(meta)), if(message?, do: message(meta))}
 
   defp message(meta) do
-    case Check.arrays!(meta) do
-      [] -> Writer.write(meta, [])
+    case Writer.draft!(meta) do
+      {:ok, message} -> IO.iodata_to_binary(message)
       _ -> <<@no_message, "a frame's meta cannot carry a mat or a tensor: send it as a list">>
     end
   rescue

@@ -5,7 +5,7 @@ defmodule GpuMat.Diagnostics.Sample do
 
   alias GpuMat.Preview
   alias GpuMat.Args.{Options, Type}
-  alias GpuMat.Memory.{Data, View}
+  alias GpuMat.Memory.{Lists, View}
   alias GpuMat.Native.Mat
   alias GpuMat.Runtime.Result
 
@@ -58,12 +58,10 @@ defmodule GpuMat.Diagnostics.Sample do
       else: part.(0..div(count - 1, 2)) ++ [:... | part.((size - div(count, 2))..(size - 1)//1)]
   end
 
-  defp elements(mat, stream),
-    do:
-      for(
-        value <- Type.decode(Result.unwrap!(Data.download(mat, stream)), mat.type),
-        do: shorten(value, mat.type)
-      )
+  defp elements(mat, stream) do
+    values = List.flatten([Result.unwrap!(Lists.to_list(mat, stream))])
+    for value <- values, do: shorten(value, mat.type)
+  end
 
   # The float with the fewest digits that still encodes to the same element. For 8 bits that would
   # be far from the exact value, which is short enough.
@@ -83,8 +81,8 @@ defmodule GpuMat.Diagnostics.Sample do
   def range(%{shape: {height, width, _}} = picture, stream) do
     grid = for side <- [height, width], do: 0..-1//(div(side - 1, @range_side) + 1)
 
-    with {:ok, bytes} <- Data.download(View.slice(picture, grid), stream) do
-      finite = bytes |> Type.decode(picture.type) |> Enum.filter(&is_number/1)
+    with {:ok, rows} <- Lists.to_list(View.slice(picture, grid), stream) do
+      finite = rows |> List.flatten() |> Enum.filter(&is_number/1)
       {:ok, Enum.min_max(finite, fn -> nil end)}
     end
   end

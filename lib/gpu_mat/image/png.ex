@@ -3,14 +3,13 @@ defmodule GpuMat.Image.PNG do
   # Encodes a picture of any type and size as a small PNG for a person to look at. The picture is
   # scaled down on its device, and only the result is downloaded.
 
+  alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.Options
   alias GpuMat.Diagnostics.Sample
   alias GpuMat.Image.{Picture, Preprocess}
-  alias GpuMat.Memory.{Buffer, Data}
-  alias GpuMat.Native.Mat
+  alias GpuMat.Memory.{Buffer, View}
+  alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Runtime.Result
-
-  @color_types %{1 => 0, 2 => 4, 3 => 2, 4 => 6}
 
   @spec encode(term(), keyword()) :: Result.t(binary())
   def encode(mat, opts) do
@@ -32,11 +31,15 @@ defmodule GpuMat.Image.PNG do
 
     shrink = fn levels ->
       with {:ok, small, _placements} <- Preprocess.preprocess(levels, resizing ++ stream),
-           do: Buffer.using(small, &Data.download(&1, stream))
+           do: Buffer.using(small, &file(View.reshape(&1, {height, width, c}), stream))
     end
 
-    with {:ok, pixels} <- with_levels(picture, range!(opts[:range]), stream, shrink),
-         do: {:ok, file(pixels, height, width, c)}
+    with_levels(picture, range!(opts[:range]), stream, shrink)
+  end
+
+  defp file(picture, stream) do
+    with {:ok, src} <- Mat.to_native(picture),
+         do: Call.run(&Native.png_encode(&1, src, CudaStream.only_option!(stream)))
   end
 
   defp range!(nil), do: nil
@@ -64,19 +67,4 @@ defmodule GpuMat.Image.PNG do
     scale = if half > 1.0e-300, do: 127.5 / half, else: 255 / max(abs(low), 1)
     [scale: scale, shift: -low * scale]
   end
-
-  defp file(pixels, height, width, channels) do
-    row_bytes = width * channels
-    unfiltered = for <<row::binary-size(row_bytes) <- pixels>>, do: [0, row]
-
-    IO.iodata_to_binary([
-      <<137, "PNG\r\n", 26, "\n">>,
-      chunk("IHDR", <<width::32, height::32, 8, @color_types[channels], 0, 0, 0>>),
-      chunk("IDAT", :zlib.compress(unfiltered)),
-      chunk("IEND", "")
-    ])
-  end
-
-  defp chunk(name, data),
-    do: [<<byte_size(data)::32>>, name, data, <<:erlang.crc32([name, data])::32>>]
 end

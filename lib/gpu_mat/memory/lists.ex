@@ -2,9 +2,10 @@ defmodule GpuMat.Memory.Lists do
   @moduledoc false
   # Converts between mats and nested lists of their values.
 
+  alias GpuMat.{CudaStream, Native}
   alias GpuMat.Args.{Layout, Type}
-  alias GpuMat.Memory.{Buffer, Data}
-  alias GpuMat.Native.Mat
+  alias GpuMat.Memory.Buffer
+  alias GpuMat.Native.{Call, Mat}
   alias GpuMat.Runtime.Result
 
   # A list takes 16 bytes or more for each item, and the VM aborts if it cannot have them.
@@ -53,11 +54,12 @@ defmodule GpuMat.Memory.Lists do
 
   @spec to_list(term(), keyword()) :: Result.t(term())
   def to_list(mat, opts) do
+    stream = CudaStream.only_option!(opts)
     sizes = Tuple.to_list(Mat.well_formed!(mat).shape)
 
     with :ok <- check_items(sizes, mat.shape),
-         {:ok, bytes} <- Data.download(mat, opts),
-         do: {:ok, decode(bytes, sizes, mat.type)}
+         {:ok, src} <- Mat.to_native(mat),
+         do: Call.run(&Native.to_list(&1, src, stream))
   end
 
   # The empty lists of an empty mat count too.
@@ -70,14 +72,5 @@ defmodule GpuMat.Memory.Lists do
           "to_list gives at most #{@max_items} values, and this mat has shape " <>
             "#{inspect(shape)}: slice it, or use GpuMat.download/2"
         )
-  end
-
-  defp decode(bytes, [], type), do: hd(Type.decode(bytes, type))
-  defp decode(bytes, [_], type), do: Type.decode(bytes, type)
-  defp decode(_bytes, [0 | _], _type), do: []
-
-  defp decode(bytes, [size | inner], type) do
-    row = div(byte_size(bytes), size)
-    for index <- 0..(size - 1), do: decode(binary_part(bytes, index * row, row), inner, type)
   end
 end

@@ -1,14 +1,12 @@
 defmodule GpuMat.Message.Codec do
   @moduledoc false
   # Joins the bytes of a message to the sharing and opening of its mats.
-  #
-  # The bytes are read and written in plain Elixir. So a small message costs no switch of threads,
-  # and the VM can pause the work on a big one.
 
-  alias GpuMat.{Error, Handle}
+  alias GpuMat.{Error, Handle, Native}
   alias GpuMat.Args.Options
   alias GpuMat.Memory.Buffer
-  alias GpuMat.Message.{Check, Reader, Writer}
+  alias GpuMat.Message.Writer
+  alias GpuMat.Native.Call
   alias GpuMat.Nx.Tensor
   alias GpuMat.Runtime.Result
   alias GpuMat.Sharing.{OpenAll, Share, Tree, Watcher}
@@ -17,12 +15,12 @@ defmodule GpuMat.Message.Codec do
   @spec encode(term(), keyword(), [Watcher.watch()]) ::
           {:ok, binary(), [Handle.t()]} | {:error, Error.t()}
   def encode(term, opts, watches) do
-    case Check.arrays!(term) do
-      [] ->
+    case Writer.draft!(term) do
+      {:ok, message} ->
         Share.check!(opts)
-        {:ok, Writer.write(term, []), []}
+        {:ok, IO.iodata_to_binary(message), []}
 
-      arrays ->
+      {:arrays, arrays} ->
         build = &{:ok, Writer.write(term, &1), &1}
         share = &Share.share_then(&1, opts, watches, build)
         with {:ok, built} <- with_mats(arrays, [], opts, share), do: built
@@ -47,7 +45,7 @@ defmodule GpuMat.Message.Codec do
   @doc "Raises as `encode/3` would for this term, and shares nothing."
   @spec check!(term()) :: :ok
   def check!(term) do
-    Check.arrays!(term)
+    Writer.draft!(term)
     :ok
   end
 
@@ -55,7 +53,7 @@ defmodule GpuMat.Message.Codec do
   def decode(binary, opts) do
     if opts != [], do: OpenAll.check!(opts)
 
-    with {:ok, term} <- read(binary), do: open(term, Tree.leaves(term, Handle), opts)
+    with {:ok, term, handles} <- read(binary), do: open(term, handles, opts)
   end
 
   defp open(term, [], _opts), do: {:ok, term}
@@ -68,10 +66,15 @@ defmodule GpuMat.Message.Codec do
   @doc "The handles in a message. It opens nothing."
   @spec handles(binary()) :: Result.t([Handle.t()])
   def handles(binary) do
-    with {:ok, term} <- read(binary),
-         do: Result.map(Tree.leaves(term, Handle), &Handle.from_binary(&1.token))
+    with {:ok, _term, handles} <- read(binary),
+         do: Result.map(handles, &Handle.from_binary(&1.token))
   end
 
-  defp read(binary) when is_binary(binary), do: Reader.read(binary)
+  defp read(binary) when is_binary(binary) do
+    with {:ok, outcome} <- Call.run(&Native.read_message(&1, binary)),
+         {:ok, {term, handles?}} <- Call.wrap(outcome),
+         do: {:ok, term, if(handles?, do: Tree.leaves(term, Handle), else: [])}
+  end
+
   defp read(other), do: Options.malformed!("a binary", other)
 end

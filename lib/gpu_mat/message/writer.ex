@@ -1,79 +1,114 @@
 defmodule GpuMat.Message.Writer do
   @moduledoc false
-  # Writes a term as MessagePack, once `GpuMat.Message.Check` has passed it.
+  # Writes a term as a message. native/nif/src/message/write.rs does that in short steps, and leaves
+  # the checks that are rare or long to this module.
 
-  alias GpuMat.Handle
-  alias GpuMat.Message.{Check, Format}
+  alias GpuMat.{Handle, Native}
+  alias GpuMat.Args.{Layout, Type}
+  alias GpuMat.Native.{Call, Mat}
 
-  @handle Format.extension(:handle)
-  @tuple Format.extension(:tuple)
+  @steps_in_errors 12
 
-  @doc "`handles` has a handle for each mat and tensor in the term."
+  @doc """
+  The message, or else the mats and tensors in the term, which need handles. Raises `ArgumentError`
+  if the term cannot be sent.
+  """
+  @spec draft!(term()) :: {:ok, iodata()} | {:arrays, [struct(), ...]}
+  def draft!(term) do
+    {parts, found} = run(Native.write_message(term, []))
+
+    case for {path, it} <- :lists.reverse(found), array?(it, path), do: it do
+      [] -> {:ok, parts}
+      arrays -> {:arrays, arrays}
+    end
+  end
+
+  @doc "For a term that `draft!/1` has passed, with a handle for each of its arrays."
   @spec write(term(), [Handle.t()]) :: binary()
   def write(term, handles) do
-    {iodata, []} = value(term, handles)
-    IO.iodata_to_binary([iodata])
+    {parts, _found} = run(Native.write_message(term, Enum.map(handles, & &1.token)))
+    IO.iodata_to_binary(parts)
   end
 
-  defp value(%Handle{token: token}, handles) when is_binary(token),
-    do: {extension(@handle, token), handles}
+  defp run({:done, [only], found}), do: {only, found}
+  defp run({:done, parts, found}), do: {:lists.reverse(parts), found}
+  defp run({:more, paused}), do: run(Native.write_more(paused, nil))
+  defp run({:error, path, why}), do: refuse!(path, explain(why))
 
-  defp value(%{__struct__: kind}, [handle | handles]) when kind in [GpuMat, Nx.Tensor],
-    do: value(handle, handles)
+  defp run({:pairs, paused, map}),
+    do: run(Native.write_more(paused, :maps.fold(&[&1, &2 | &3], [], fields(map))))
 
-  defp value({:bytes, bytes}, handles) when is_binary(bytes),
-    do: {[sized(byte_size(bytes), 0xC4), bytes], handles}
+  defp explain(:integer), do: "the integer has more than 64 bits"
+  defp explain(:improper), do: "the list is improper"
+  defp explain({:value, value}), do: "a message has no value like #{brief(value)}"
+  defp explain({:limit, words}), do: words
 
-  defp value(list, handles) when is_list(list),
-    do: items(list, counted(length(list), 0x90, 0xDC), handles)
+  defp fields(%_{} = struct), do: Map.delete(struct, :__struct__)
+  defp fields(map), do: map
 
-  defp value(tuple, handles) when is_tuple(tuple) do
-    {array, handles} = value(Tuple.to_list(tuple), handles)
-    {extension(@tuple, [array]), handles}
+  # Checks what the writer has found. `path` has the keys and indices that lead to it, the last first.
+  defp array?(%{__struct__: kind} = array, path) when kind in [GpuMat, Nx.Tensor] do
+    case array do
+      %GpuMat{} -> Mat.to_native(array)
+      %{type: type, shape: shape} -> {Type.normalize!(type), Layout.shape!(shape)}
+    end
+
+    true
+  rescue
+    error in ArgumentError -> refuse!(path, error.message)
   end
 
-  defp value(map, handles) when is_map(map) do
-    map = Check.fields(map)
-    pair = fn key, value, {done, handles} -> items([key, value], done, handles) end
-    :maps.fold(pair, {counted(map_size(map), 0x80, 0xDE), handles}, map)
+  defp array?(text, path) when is_binary(text) do
+    {:ok, valid?} = Call.run(&Native.is_utf8(&1, text))
+    valid? || refuse!(path, "#{brief(text)} is not UTF-8, so wrap it as {:bytes, binary}")
+    false
   end
 
-  defp value(other, handles), do: {scalar(other), handles}
-
-  defp items([], done, handles), do: {done, handles}
-
-  defp items([item | rest], done, handles) do
-    {iodata, handles} = value(item, handles)
-    items(rest, [done, iodata], handles)
+  defp array?(map, path) do
+    map = fields(map)
+    :maps.fold(fn key, _value, keys -> add_key!(keys, key, map, path) end, %{}, map)
+    false
   end
 
-  defp scalar(nil), do: 0xC0
-  defp scalar(false), do: 0xC2
-  defp scalar(true), do: 0xC3
-  defp scalar(:nan), do: <<0xCB, 0x7FF8::16, 0::48>>
-  defp scalar(:infinity), do: <<0xCB, 0x7FF0::16, 0::48>>
-  defp scalar(:neg_infinity), do: <<0xCB, 0xFFF0::16, 0::48>>
-  defp scalar(atom) when is_atom(atom), do: scalar(Atom.to_string(atom))
-  defp scalar(float) when is_float(float), do: <<0xCB, float::float>>
-  defp scalar(text) when byte_size(text) < 32, do: [0xA0 + byte_size(text), text]
-  defp scalar(text) when is_binary(text), do: [sized(byte_size(text), 0xD9), text]
-  defp scalar(n) when n in 0..0x7F, do: n
-  defp scalar(n) when n in 0x80..0xFFFF_FFFF, do: sized(n, 0xCC)
-  defp scalar(n) when n > 0, do: <<0xCF, n::64>>
-  defp scalar(n) when n >= -0x20, do: 0x100 + n
-  defp scalar(n) when n >= -0x80, do: <<0xD0, n::8>>
-  defp scalar(n) when n >= -0x8000, do: <<0xD1, n::16>>
-  defp scalar(n) when n >= -0x8000_0000, do: <<0xD2, n::32>>
-  defp scalar(n), do: <<0xD3, n::64>>
+  # A receiver would lose one of two values whose keys it cannot tell apart. `keys` has the keys so
+  # far that change on the way, under what they change to.
+  defp add_key!(keys, key, map, path) do
+    case received(key, path) do
+      ^key ->
+        keys
 
-  defp extension(type, payload), do: [sized(IO.iodata_length(payload), 0xC7), type | payload]
+      same when is_map_key(keys, same) or is_map_key(map, same) ->
+        both = "#{brief(key)} and #{brief(Map.get(keys, same, same))}"
+        refuse!(path, "the keys #{both} would arrive as one")
 
-  # The markers for 8, 16 and 32 bits follow one another.
-  defp sized(n, marker) when n <= 0xFF, do: <<marker, n>>
-  defp sized(n, marker) when n <= 0xFFFF, do: <<marker + 1, n::16>>
-  defp sized(n, marker), do: <<marker + 2, n::32>>
+      new ->
+        Map.put(keys, new, key)
+    end
+  end
 
-  defp counted(n, short, _marker) when n < 16, do: short + n
-  defp counted(n, _short, marker) when n <= 0xFFFF, do: <<marker, n::16>>
-  defp counted(n, _short, marker), do: <<marker + 1, n::32>>
+  # Python takes `true`, 1 and 1.0 for one key, and Elixir does so with a string and its bytes.
+  defp received(key, _path) when is_binary(key) or is_integer(key), do: key
+  defp received(key, _path) when key in [nil, :nan, :infinity, :neg_infinity], do: key
+  defp received(key, _path) when is_boolean(key), do: if(key, do: 1, else: 0)
+  defp received(key, _path) when is_atom(key), do: Atom.to_string(key)
+
+  defp received(key, _path) when is_float(key),
+    do: if(trunc(key) == key, do: trunc(key), else: key)
+
+  defp received({:bytes, key}, _path) when is_binary(key), do: key
+
+  defp received(key, path) when is_tuple(key),
+    do: key |> Tuple.to_list() |> Enum.map(&received(&1, path)) |> List.to_tuple()
+
+  defp received(key, path),
+    do: refuse!(path, "a key cannot be or hold a list, a map or a mat, got: #{brief(key)}")
+
+  @spec refuse!([term()], String.t()) :: no_return()
+  defp refuse!(path, why) do
+    {shown, hidden} = path |> Enum.reverse() |> Enum.split(@steps_in_errors)
+    steps = Enum.map_join(shown, &"[#{brief(&1)}]") <> if(hidden == [], do: "", else: "...")
+    raise ArgumentError, "cannot send term#{steps}: #{why}"
+  end
+
+  defp brief(term), do: inspect(term, limit: 8, printable_limit: 40)
 end

@@ -24,6 +24,11 @@ defmodule GpuMat.Native do
   @type stream :: reference() | nil
   @typedoc "A short list, or a long one that `stage/2` has been given."
   @type items :: list() | reference()
+  @type written ::
+          {:done, [binary()], [{list(), term()}]}
+          | {:more, tuple()}
+          | {:pairs, tuple(), map()}
+          | {:error, list(), term()}
   @typep tag :: reference()
   @typep ms :: non_neg_integer() | nil
 
@@ -53,6 +58,24 @@ defmodule GpuMat.Native do
   @spec download(tag(), mat(), {non_neg_integer(), non_neg_integer() | nil}, stream()) ::
           answer(binary())
   def download(_tag, _src, _first_and_most, _stream), do: :erlang.nif_error(:not_loaded)
+
+  @spec to_list(tag(), mat(), stream()) :: answer(term())
+  def to_list(_tag, _src, _stream), do: :erlang.nif_error(:not_loaded)
+
+  @spec png_encode(tag(), mat(), stream()) :: answer(binary())
+  def png_encode(_tag, _src, _stream), do: :erlang.nif_error(:not_loaded)
+
+  @spec write_message(term(), [binary()]) :: written()
+  def write_message(_term, _tokens), do: :erlang.nif_error(:not_loaded)
+
+  @spec write_more(tuple(), list() | nil) :: written()
+  def write_more(_paused, _pairs), do: :erlang.nif_error(:not_loaded)
+
+  @spec read_message(tag(), binary()) :: answer(result({term(), handles? :: boolean()}))
+  def read_message(_tag, _message), do: :erlang.nif_error(:not_loaded)
+
+  @spec is_utf8(tag(), binary()) :: answer(boolean())
+  def is_utf8(_tag, _binary), do: :erlang.nif_error(:not_loaded)
 
   @spec fill(tag(), mat(), binary(), stream()) :: answer(nil)
   def fill(_tag, _dst, _element, _stream), do: :erlang.nif_error(:not_loaded)

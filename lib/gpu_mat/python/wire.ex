@@ -26,7 +26,7 @@ defmodule GpuMat.Python.Wire do
   # reason and the text for arguments whose owner is dead or did not answer. The script has not run.
 
   alias GpuMat.Error
-  alias GpuMat.Message.{Codec, Reader}
+  alias GpuMat.Message.Codec
   alias GpuMat.Python.{Generation, Job}
   alias GpuMat.Runtime.Config
 
@@ -80,7 +80,7 @@ defmodule GpuMat.Python.Wire do
 
   @doc "The answer to the settings and `init`."
   @spec set_up(binary()) :: {:ok, Generation.sources()} | {:error, Error.t()}
-  def set_up(<<?r, @set_up::64, message::binary>>), do: Reader.read(message)
+  def set_up(<<?r, @set_up::64, message::binary>>), do: Codec.decode(message, [])
   def set_up(<<?e, @set_up::64, message::binary>>), do: {:error, raised(message)}
 
   @doc "A request's id, its reply, and whether the worker can go on."
@@ -92,13 +92,13 @@ defmodule GpuMat.Python.Wire do
   def reply(<<?f, id::64, message::binary>>), do: {id, {:error, raised(message)}, :broken}
 
   def reply(<<?u, id::64, message::binary>>) do
-    {:ok, {reason, text}} = Reader.read(message)
+    {:ok, {reason, text}} = Codec.decode(message, [])
     reason = if reason == "timeout", do: :timeout, else: :owner_down
     {id, {:unopened, %Error{reason: reason, message: "cannot open an argument: #{text}"}}, :sound}
   end
 
   defp raised(message) do
-    {:ok, {class, text}} = Reader.read(message)
+    {:ok, {class, text}} = Codec.decode(message, [])
     %Error{reason: :python, exception: class, message: text}
   end
 

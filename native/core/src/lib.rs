@@ -40,14 +40,17 @@ pub use holder::Collected;
 pub use ipc::{Event, Site};
 pub use memory::cuda::module::{Function, Grid, Kernels, Module, RawStream, capability};
 pub use memory::cuda::{Lane, Pinned, driver_info, keeping_context};
+pub use memory::host::copy::{copy_all, copy_range, interleave};
 pub use memory::host::room::check_room as check_host_room;
 pub use memory::{
-    Access, Device, DeviceInfo, IpcHandle, Memory, Source, device_info, devices, gpu_count, locate,
+    Access, Device, DeviceInfo, IpcHandle, Memory, Source, Span, device_info, devices, gpu_count,
+    locate,
 };
 pub use node::{
     Allocation, Borrow, BufferInfo, Foreign, Node, OpenOptions, ShareOptions, Shares, Shortage,
     Stats,
 };
+pub use os::cores::{are_cores_busy, cores, in_parallel};
 pub use os::environment::{read_variables_with, variable};
 pub use os::fork::PerProcess;
 pub use os::ids::unique_id;

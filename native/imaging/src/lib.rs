@@ -5,7 +5,6 @@
 //! those on `nvidia`.
 
 mod checks;
-mod cores;
 pub mod decode;
 mod exif;
 pub mod formats;
@@ -14,12 +13,15 @@ mod nvidia;
 mod ops;
 mod orientation;
 mod picture;
+mod png_writer;
 mod scratch;
 
 pub use ops::cloud::transform;
 pub use ops::convert::convert;
 pub use ops::draw::draw_boxes;
+pub use ops::element::{load, load_integer};
 pub use ops::join::concatenate;
 pub use ops::kernel::{Argument, Kernel};
 pub use ops::resize::{Filter, Format, Matrix, Place, Recipe, Yuv, preprocess};
 pub use picture::{Encoding, Mode, Window};
+pub use png_writer::encode_png;

@@ -1,7 +1,7 @@
 //! Working memory on the host. Rust aborts when an allocation fails, so work on pictures makes its
 //! large ones here, and checks first that there is room for those of its libraries.
 
-use gpu_mat_core::{Error, Reason, Result, check_host_room};
+use gpu_mat_core::{Error, Mat, Node, Reason, Result, Stream, check_host_room};
 use parking_lot::{Condvar, Mutex};
 
 /// The working memory of all the pictures in progress. One that needs more is worked on alone.
@@ -10,8 +10,18 @@ const WORKING_BYTES: u64 = 2 << 30;
 static TAKEN: Mutex<u64> = Mutex::new(0);
 static RETURNED: Condvar = Condvar::new();
 
-pub fn zeroed(len: usize) -> Result<Vec<u8>> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| refused(len as u64))
+pub fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| refused((len * size_of::<T>()) as u64))
+}
+
+/// A mat's dense bytes.
+pub fn download(node: &Node, mat: &Mat, stream: Option<&Stream>) -> Result<Vec<u8>> {
+    let (mut bytes, len) = (Vec::new(), mat.layout.bytes() as usize);
+    bytes.try_reserve_exact(len).map_err(|_| refused(len as u64))?;
+    node.read(mat, 0, &mut bytes.spare_capacity_mut()[..len], stream)?;
+    // SAFETY: `read` has filled it.
+    unsafe { bytes.set_len(len) };
+    Ok(bytes)
 }
 
 /// Makes a vector longer, with zeroes.

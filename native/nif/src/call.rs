@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpu_mat_core::{Error, Promise, Reason, Result, WORKERS, Wait};
+use gpu_mat_core::{Error, Promise, Reason, Result, WORKERS, Wait, are_cores_busy};
 use rustler::env::SavedTerm;
 use rustler::types::atom;
 use rustler::{Atom, Binary, Encoder, Env, LocalPid, OwnedEnv, Term};
@@ -18,12 +18,13 @@ pub fn charge(env: Env<'_>) {
     rustler::schedule::consume_timeslice(env, 1);
 }
 
-/// Whether the workers have at most one job. Callers poll this, so it also yields the CPU to them.
+/// Whether the workers have at most one job, and a core is free. Callers poll this, so it also
+/// yields the CPU to them.
 #[rustler::nif]
 fn quiet(env: Env<'_>) -> bool {
     charge(env);
     std::thread::yield_now();
-    WORKERS.poll_load() <= 1
+    WORKERS.poll_load() <= 1 && !are_cores_busy()
 }
 
 /// Answers on the scheduler.

@@ -12,6 +12,7 @@ mod events;
 mod handles;
 mod imaging;
 mod lists;
+mod message;
 mod pictures;
 mod pointers;
 mod report;
@@ -20,6 +21,7 @@ mod runtime;
 mod streams;
 mod subscription;
 mod terms;
+mod values;
 mod watches;
 mod weights;
 

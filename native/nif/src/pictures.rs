@@ -6,7 +6,7 @@ use gpu_mat_core::{Result, WORKERS};
 use gpu_mat_imaging::decode::{self, Admission, Backend, Client, Decoded, Decoding, Info, Input};
 use gpu_mat_imaging::{Encoding, Mode, jpeg};
 use parking_lot::Mutex;
-use rustler::{Atom, Binary, Encoder, Env, NifMap, NifUnitEnum, OwnedEnv, Term};
+use rustler::{Atom, Binary, Encoder, Env, NifMap, NifUnitEnum, OwnedBinary, OwnedEnv, Term};
 
 use crate::buffers::filled_binary;
 use crate::call::{Caller, checked, later, later_from};
@@ -177,6 +177,21 @@ impl IntoTerm for Info {
     }
 }
 
+fn binary(bytes: &[u8]) -> Result<OwnedBinary> {
+    filled_binary(bytes.len() as u64, |out| {
+        out.iter_mut().zip(bytes).for_each(|(out, &byte)| _ = out.write(byte));
+        Ok(())
+    })
+}
+
+#[rustler::nif]
+fn png_encode<'a>(env: Env<'a>, tag: Term<'a>, mat: Term<'a>, stream: Term<'a>) -> Term<'a> {
+    checked(env, || {
+        let (mat, stream) = (resource::mat(mat)?, streams::decode(stream)?);
+        Ok(later(tag, move || binary(&gpu_mat_imaging::encode_png(node(), &mat, stream.as_ref())?)))
+    })
+}
+
 #[derive(NifMap)]
 struct EncodingOptions {
     mode: ModeName,
@@ -203,11 +218,7 @@ fn jpeg_encode<'a>(
                 Encoding { mode: mode.into(), quality, subsample },
                 stream.as_ref(),
             )?;
-            let file = filled_binary(bytes.len() as u64, |out| {
-                out.iter_mut().zip(&bytes).for_each(|(out, &byte)| _ = out.write(byte));
-                Ok(())
-            })?;
-            Ok((file, Plain(why.map(|why| why.to_string()))))
+            Ok((binary(&bytes)?, Plain(why.map(|why| why.to_string()))))
         }))
     })
 }

@@ -9,7 +9,7 @@ pub mod atoms {
     rustler::atoms! {
         allocated, borrowed, collect, cuda, default, expired, gpu_mat_owner_down, gpu_mat_released,
         holder_down, host, owner_down, pending, read, shared, vmm, write,
-        ended, external, gpu_mat_frame, message, starving, term,
+        ended, external, gpu_mat_frame, message, starving, term, infinity, nan, neg_infinity,
     }
 }
 
@@ -118,6 +118,51 @@ impl IntoTerm for Layout {
     fn into_term(self, env: Env<'_>) -> Term<'_> {
         (&self).into_term(env)
     }
+}
+
+/// The VM has no floats that are not finite, so those are atoms.
+pub fn float(env: Env<'_>, value: f64) -> Term<'_> {
+    match value {
+        _ if value.is_finite() => value.encode(env),
+        f64::INFINITY => atoms::infinity().encode(env),
+        f64::NEG_INFINITY => atoms::neg_infinity().encode(env),
+        _ => atoms::nan().encode(env),
+    }
+}
+
+/// The float that such an atom stands for.
+pub fn not_finite(term: Term<'_>) -> Option<f64> {
+    let all = [
+        (atoms::nan(), f64::NAN),
+        (atoms::infinity(), f64::INFINITY),
+        (atoms::neg_infinity(), f64::NEG_INFINITY),
+    ];
+    all.into_iter().find(|(atom, _)| *atom == term).map(|(_, value)| value)
+}
+
+/// Before OTP 26, only the external format has the name of an atom beyond Latin-1. It follows the
+/// version, a tag, and a length of one byte or two.
+pub fn atom_name(atom: Term<'_>) -> String {
+    const SHORT_NAME: u8 = 119;
+    atom.atom_to_string().unwrap_or_else(|_| {
+        let bytes = atom.to_binary();
+        String::from_utf8_lossy(&bytes[if bytes[1] == SHORT_NAME { 3 } else { 4 }..]).into()
+    })
+}
+
+/// Unlike `get_tuple`, it does not copy the items.
+pub fn tuple_size(tuple: Term<'_>) -> usize {
+    let (mut size, mut items) = (0, std::ptr::null());
+    // SAFETY: the term is its environment's, and the pointers are to locals.
+    unsafe {
+        rustler::sys::enif_get_tuple(
+            tuple.get_env().as_c_arg(),
+            tuple.as_c_arg(),
+            &mut size,
+            &mut items,
+        )
+    };
+    size as usize
 }
 
 /// A map with atom keys.

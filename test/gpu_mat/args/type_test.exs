@@ -18,9 +18,13 @@ defmodule GpuMat.Args.TypeTest do
 
     for type <- [{:f, 4}, {:bf, 32}, {:u, 128}, {:c, 32}] do
       assert_raise ArgumentError, ~r/a type/, fn -> Type.encode!(1, type) end
-      assert_raise FunctionClauseError, fn -> Type.decode(<<0::128>>, type) end
       assert_raise FunctionClauseError, fn -> Type.size(type) end
     end
+  end
+
+  defp decode(bytes, type) do
+    mat = GpuMat.upload!(bytes, type, {div(byte_size(bytes), Type.size(type))}, device: :host)
+    tap(GpuMat.to_list!(mat), fn _ -> GpuMat.release!(mat) end)
   end
 
   test "floats are decoded as the VM decodes them, subnormals and signed zeroes included" do
@@ -29,7 +33,7 @@ defmodule GpuMat.Args.TypeTest do
     for bits <- [16, 32, 64],
         word <- [0, 1, 2 ** (bits - 1) | for(_ <- 1..5_000, do: :rand.uniform(2 ** bits) - 1)],
         <<(expected::float-size(bits) <- <<word::size(bits)>>)>> do
-      assert [value] = Type.decode(<<word::size(bits)-native>>, {:f, bits})
+      assert [value] = decode(<<word::size(bits)-native>>, {:f, bits})
       assert <<value::float>> == <<expected::float>>
     end
   end
@@ -43,7 +47,7 @@ defmodule GpuMat.Args.TypeTest do
           _ -> [-2.5, 0.0, 1024.0, :nan, :infinity, :neg_infinity]
         end
 
-      assert Type.decode(Enum.map_join(values, &Type.encode!(&1, type)), type) === values
+      assert decode(Enum.map_join(values, &Type.encode!(&1, type)), type) === values
     end
   end
 

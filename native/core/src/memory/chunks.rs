@@ -3,9 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 
-use once_cell::sync::Lazy;
-
-use crate::Result;
+use crate::{Result, cores};
 
 pub(super) const CHUNK: u64 = 2 << 20;
 /// The most threads that take bytes from a [`Source`].
@@ -14,12 +12,6 @@ pub(super) const MAX_READERS: usize = 16;
 /// Fills a slice with the bytes that start at a position, as reading a file does. Several threads
 /// call it at once.
 pub type Source<'a> = &'a (dyn Fn(u64, &mut [u8]) -> Result<()> + Sync);
-
-pub(super) fn cores() -> usize {
-    static CORES: Lazy<usize> =
-        Lazy::new(|| thread::available_parallelism().map_or(1, usize::from));
-    *CORES
-}
 
 /// A source may wait for a disk, so even a small machine gains from a few threads.
 pub(super) fn readers() -> usize {

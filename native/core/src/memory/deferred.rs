@@ -105,7 +105,7 @@ impl Queue for Deferred {
     unsafe fn copy(&self, dst: &Span, src: &Span) -> Result<()> {
         let (dst, src) = (dst.clone(), src.clone());
         // SAFETY: the caller keeps both spans valid until the work is done.
-        self.push(move || unsafe { copy::copy(&dst, &src, 0, src.bytes) });
+        self.push(move || unsafe { copy::copy_all(&dst, &src) });
         Ok(())
     }
 

@@ -28,4 +28,4 @@ pub use chunks::Source;
 pub use device::{Access, Device, DeviceInfo, IpcHandle, Memory};
 pub use discovery::{device_info, devices, gpu_count, locate};
 pub(crate) use fence::Fence;
-pub(crate) use span::Span;
+pub use span::Span;

@@ -5,7 +5,8 @@ use crate::array::{Layout, dense_strides};
 
 /// A layout placed in memory.
 #[derive(Clone, Debug)]
-pub(crate) struct Span {
+#[allow(missing_docs)]
+pub struct Span {
     /// The address of the first element.
     pub address: u64,
     /// The bytes in one element.
@@ -17,6 +18,7 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    /// The layout, with its offset counted from `base`.
     pub fn new(base: u64, layout: &Layout) -> Self {
         Self {
             address: base + layout.offset(),
@@ -25,6 +27,11 @@ impl Span {
             strides: layout.strides().to_vec(),
             bytes: layout.bytes(),
         }
+    }
+
+    /// Whether its elements follow each other in row-major order.
+    pub fn is_dense(&self) -> bool {
+        Plan::new(&self.dense_window(0, 0), self).axes.is_empty()
     }
 
     /// A dense span of the same shape whose byte number `first` is at `address`. Its own start
@@ -80,8 +87,8 @@ impl Plan {
     pub fn locate(&self, mut index: u64) -> (u64, u64) {
         let (mut dst, mut src) = (self.dst, self.src);
         for axis in &self.axes {
-            dst = dst.wrapping_add(index % axis.size * axis.dst);
-            src = src.wrapping_add(index % axis.size * axis.src);
+            dst = dst.wrapping_add(axis.dst.wrapping_mul(index % axis.size));
+            src = src.wrapping_add(axis.src.wrapping_mul(index % axis.size));
             index /= axis.size;
         }
         (dst, src)
@@ -89,6 +96,11 @@ impl Plan {
 }
 
 impl Axis {
+    /// How far a step goes in the source. On the host, a stride may wrap around to go backwards.
+    pub fn reach(&self) -> u64 {
+        self.src.cast_signed().unsigned_abs()
+    }
+
     fn continues_as(&self, outer: Axis) -> bool {
         self.size.checked_mul(self.dst) == Some(outer.dst)
             && self.size.checked_mul(self.src) == Some(outer.src)

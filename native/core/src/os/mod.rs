@@ -1,5 +1,6 @@
 //! Threads, locks, timers and promises, in forms that still work in a forked child.
 
+pub(crate) mod cores;
 pub(crate) mod environment;
 pub(crate) mod fork;
 pub(crate) mod ids;

@@ -13,7 +13,8 @@ use crate::os::locks::{Condvar, Mutex, MutexGuard};
 pub static WORKERS: Pool = Pool::new("gpu_mat_worker", 64).lingering(Duration::from_micros(100));
 /// Waits for the GPU, with a thread for each busy stream. Workers wait for these threads, so they
 /// need a pool of their own.
-pub(crate) static WAITERS: Pool = Pool::new("gpu_mat_waiter", usize::MAX);
+pub(crate) static WAITERS: Pool =
+    Pool::new("gpu_mat_waiter", usize::MAX).lingering(Duration::from_micros(100));
 /// Drops the references that a garbage collector let go. Its jobs never block.
 pub(crate) static COLLECTOR: Pool = Pool::new("gpu_mat_collect", 1);
 /// Frees and unmaps memory, in order. The driver may make that wait for a kernel.

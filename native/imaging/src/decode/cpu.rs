@@ -1,6 +1,6 @@
 //! The CPU back end, within a limit on the working memory of all the pictures in progress.
 
-use gpu_mat_core::{Mat, Result};
+use gpu_mat_core::{Device, Mat, Result};
 
 use super::backend::Backend;
 use super::job::{Job, Source};
@@ -30,7 +30,17 @@ fn decode(job: &Job) -> Result<Mat> {
             let target = allocate()?;
             jpeg::file::verify_soon([file].into_iter()).start();
             let working = jpeg::working_bytes(pixels, file.header.is_progressive());
-            (Share::wait_for(working + turning)?, jpeg::cpu::decode(file, mode)?, target)
+            let share = Share::wait_for(working + turning)?;
+            if target.reference.device() == Device::Host
+                && turning == 0
+                && jpeg::cpu::needs_no_conversion(file, mode)
+            {
+                let (start, len) = (target.address()? as *mut u8, target.layout.bytes() as usize);
+                // SAFETY: the mat is new, dense host memory, and nobody else has seen it.
+                let pixels = unsafe { std::slice::from_raw_parts_mut(start, len) };
+                return jpeg::cpu::decode_into(file, mode, pixels).map(|()| target);
+            }
+            (share, jpeg::cpu::decode(file, mode)?, target)
         }
         // Only reading shows whether the file has the pixels that it claims, so its buffer comes last.
         Source::Other(format, _) => {

@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 
 use super::backend::Backend;
 use super::job::{HandedOn, Job};
-use crate::cores::cores;
 use crate::jpeg::file::verify_soon;
 use crate::jpeg::kernels::{Decoder, Fault, Request, Source};
 use crate::orientation::Orientation;
+use gpu_mat_core::cores;
 
 /// About what a file adds to its own length in a batch's input.
 const TABLES_BYTES: usize = 20 << 10;

@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use super::backend::Backend;
 use super::job::{HandedOn, Job};
 use super::{cpu, cuda, hardware};
-use crate::cores::cores;
 use crate::jpeg::file::verify_soon;
+use gpu_mat_core::cores;
 
 struct Queue {
     device: Device,

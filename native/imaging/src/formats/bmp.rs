@@ -131,6 +131,7 @@ impl Reader for Bmp<'_> {
             let row = pixels[y * width..][..width].iter_mut();
             let values = || stored.chunks_exact(bits / 8);
             match self.coding {
+                BGR if bits == 24 => reversed(stored.as_chunks().0, row.into_slice()),
                 BGR if bits > 16 => {
                     row.zip(values()).for_each(|(it, bgr)| *it = [bgr[2], bgr[1], bgr[0]])
                 }
@@ -144,6 +145,14 @@ impl Reader for Bmp<'_> {
             }
         }
         Ok(())
+    }
+}
+
+gpu_mat_core::vectorised! {
+    fn reversed(stored: &[[u8; 3]], row: &mut [Rgb]) {
+        for (pixel, bgr) in row.iter_mut().zip(stored) {
+            *pixel = [bgr[2], bgr[1], bgr[0]];
+        }
     }
 }
 

@@ -113,6 +113,9 @@ impl<'a> Tiff<'a> {
             (PALETTE, _) => return Err(invalid("it has no palette of up to 256 colours")),
             _ => palette((0..=255).step_by(255 / ((1 << bits.min(8)) - 1)).map(|it| [it; 3])),
         };
+        if (self.photometric, bits, count, layout.planes) == (RGB, 8, 3, 1) {
+            return self.tags.read_image_bytes(pixels.as_flattened_mut()).map_err(failure);
+        }
         let mut samples = scratch::zeroed(layout.complete_len)?;
         self.tags.read_image_bytes(&mut samples).map_err(failure)?;
         let [row_bytes, plane_bytes] =

@@ -1,19 +1,12 @@
-//! Decodes and encodes on the CPU: for host mats, and whenever nvJPEG cannot do it.
+//! Decodes on the CPU: for host mats, and whenever a GPU cannot do it.
 
-use std::panic::catch_unwind;
-
-use gpu_mat_core::{Reason, Result};
-use jpeg_encoder::{ColorType, Encoder, SamplingFactor};
-use zune_jpeg::JpegDecoder;
-use zune_jpeg::zune_core::bytestream::ZCursor;
-use zune_jpeg::zune_core::colorspace::ColorSpace;
-use zune_jpeg::zune_core::options::DecoderOptions;
+use gpu_mat_core::Result;
 
 use super::file::File;
 use super::header::{Colour, Header, invalid};
 use super::libjpeg;
-use super::verify::{Form, lossless_pixels};
-use crate::picture::{Encoding, Mode, to_rgb};
+use super::verify::lossless_pixels;
+use crate::picture::{Mode, to_rgb};
 
 /// The RGB pixels of a JPEG that is a part of another file, if it has this width and at most this
 /// height. The caller has a share of the working memory.
@@ -33,14 +26,13 @@ pub fn working_bytes(pixels: u64, is_progressive: bool) -> u64 {
 /// Dense rows of the picture as it is stored. The caller has a share of the working memory.
 pub fn decode(file: &File, mode: Mode) -> Result<Vec<u8>> {
     let (bytes, header) = (file.bytes(), &file.header);
-    let pixels = match (with_zune(bytes, header), file.verdict()?) {
-        (Some(pixels), Form::Baseline | Form::Standard) => pixels,
-        _ if header.is_lossless() => lossless_pixels(bytes, header)?,
-        (unused, _) => {
-            drop(unused);
-            libjpeg::decode(bytes, header)?
+    let pixels = verified(file, || {
+        if header.is_lossless() {
+            lossless_pixels(bytes, header)
+        } else {
+            libjpeg::decode(bytes, header)
         }
-    };
+    })?;
     match (header.colour, mode) {
         (Colour::Gray, Mode::Gray) => Ok(pixels),
         (Colour::Gray, _) => to_rgb(&pixels, |[level]| [level; 3]),
@@ -48,40 +40,21 @@ pub fn decode(file: &File, mode: Mode) -> Result<Vec<u8>> {
     }
 }
 
-/// zune-jpeg is the faster, because libjpeg's vector code needs an assembler to build. It gets only
-/// the common kinds of file, for which it gives libjpeg's pixels.
-fn with_zune(bytes: &[u8], header: &Header) -> Option<Vec<u8>> {
-    let common = matches!(*header.sampling, [_] | [(1 | 2, 1 | 2), (1, 1), (1, 1)]);
-    if !common || header.oddity().is_some() {
-        return None;
-    }
-    // It cannot take the luma alone from every sampling.
-    let luma = header.colour == Colour::Gray;
-    let options = DecoderOptions::default()
-        .set_strict_mode(true)
-        .set_max_height(header.height as usize)
-        .set_max_width(header.width as usize)
-        .jpeg_set_out_colorspace(if luma { ColorSpace::Luma } else { ColorSpace::RGB });
-    let decode = || JpegDecoder::new_with_options(ZCursor::new(bytes), options).decode();
-    let len = header.height * header.width * if luma { 1 } else { 3 };
-    catch_unwind(decode).ok()?.ok().filter(|pixels| pixels.len() as u64 == len)
+/// Whether `decode_into` takes this file.
+pub fn needs_no_conversion(file: &File, mode: Mode) -> bool {
+    mode != Mode::Gray && file.header.sampling.len() <= 3 && !file.header.is_lossless()
 }
 
-pub fn encode(pixels: &[u8], [height, width]: [u16; 2], encoding: Encoding) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let mut encoder = Encoder::new(&mut bytes, encoding.quality);
-    encoder.set_sampling_factor(if encoding.subsample {
-        SamplingFactor::F_2_2
-    } else {
-        SamplingFactor::F_1_1
-    });
-    let colour = match encoding.mode {
-        Mode::Rgb => ColorType::Rgb,
-        Mode::Bgr => ColorType::Bgr,
-        Mode::Gray => ColorType::Luma,
-    };
-    encoder
-        .encode(pixels, width, height, colour)
-        .map_err(|error| Reason::Argument.because(error.to_string()))?;
-    Ok(bytes)
+/// Like `decode`, without a copy.
+pub fn decode_into(file: &File, mode: Mode, pixels: &mut [u8]) -> Result<()> {
+    verified(file, || libjpeg::decode_into(file.bytes(), &file.header, mode, pixels))
+}
+
+/// Another thread may be verifying the file. Only a plain one is sure to be decoded quickly meanwhile.
+fn verified<T>(file: &File, decode: impl FnOnce() -> Result<T>) -> Result<T> {
+    if file.header.is_progressive() || file.header.oddity().is_some() || file.is_short() {
+        file.verdict()?;
+    }
+    let decoded = decode();
+    file.verdict().and(decoded)
 }

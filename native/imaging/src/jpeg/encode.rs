@@ -6,11 +6,11 @@ use std::sync::Arc;
 use gpu_mat_core::{Allocation, DType, Device, Error, Mat, Node, Reason, Result, Stream, Wait};
 use parking_lot::Mutex;
 
-use super::cpu;
+use super::libjpeg;
 use crate::checks::require;
 use crate::nvidia::nvjpeg::{self, Encoder, Planes};
 use crate::picture::Encoding;
-use crate::scratch::Share;
+use crate::scratch::{self, Share};
 
 /// libjpeg reads no larger picture, although the format allows 65,535.
 const MOST_SIDE: u64 = 65_500;
@@ -41,12 +41,7 @@ pub fn encode(
     mat.check()?;
     // The pixels, and a file that may be larger than they are, in a vector that doubles.
     let _share = Share::wait_for(5 * layout.bytes())?;
-    let len = layout.bytes() as usize;
-    let mut pixels = Vec::with_capacity(len);
-    node.read(mat, 0, &mut pixels.spare_capacity_mut()[..len], stream)?;
-    // SAFETY: `read` has filled it.
-    unsafe { pixels.set_len(len) };
-    Ok((cpu::encode(&pixels, size, encoding)?, why))
+    Ok((libjpeg::encode(&scratch::download(node, mat, stream)?, size, encoding)?, why))
 }
 
 fn on_gpu(

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use super::header::Header;
 use super::mend::mended;
 use super::verify::{Form, verify};
-use crate::cores::cores;
 use crate::picture::Bytes;
+use gpu_mat_core::cores;
 
 /// What is worth waking one more thread for.
 const BYTES_PER_VERIFIER: usize = 96 << 10;

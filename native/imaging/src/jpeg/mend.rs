@@ -2,8 +2,8 @@
 
 use once_cell::sync::Lazy;
 
-use super::cpu;
 use super::header::{Colour, END, Header};
+use super::libjpeg;
 use crate::picture::{Encoding, Mode};
 
 /// Where a frame header has its first component's factors.
@@ -16,7 +16,7 @@ const LAST_ZEROS: usize = 8;
 /// The standard's Huffman tables, a segment each. The encoder writes them unless it is asked to optimise.
 static TABLES: Lazy<Vec<Vec<u8>>> = Lazy::new(|| {
     let encoding = Encoding { mode: Mode::Rgb, quality: 1, subsample: false };
-    let sample = cpu::encode(&[0; 3], [1, 1], encoding).expect("one pixel");
+    let sample = libjpeg::encode(&[0; 3], [1, 1], encoding).expect("one pixel");
     let segments = Header::parse(&sample).expect("our own JPEG").segments;
     segments.into_iter().map(|range| sample[range].to_vec()).filter(|it| it[1] == 0xc4).collect()
 });

@@ -1,10 +1,12 @@
 //! Moves points by an affine matrix.
 
-use gpu_mat_core::{Access, DType, Grid, Kernels, Mat, Node, Result, Stream};
+use gpu_mat_core::{Access, DType, Grid, Kernels, Mat, Node, Result, Stream, in_parallel};
 
 use crate::checks::{Placed, elementwise, require};
 
 static KERNELS: Kernels = Kernels::new(include_bytes!("cloud.gpu"));
+/// The points that are worth another thread on the host.
+const GRAIN: u64 = 1 << 15;
 const THREADS: u32 = 256;
 const POINTS_PER_THREAD: u64 = 2;
 
@@ -58,7 +60,7 @@ pub fn transform(
         // SAFETY: the job covers the two checked layouts, which are aligned as the kernel needs.
         unsafe {
             let Some(stream) = stream else {
-                job.on_host();
+                in_parallel(count, GRAIN, |points| move_points(&job, points));
                 return Ok(());
             };
             let blocks = count.div_ceil(u64::from(THREADS) * POINTS_PER_THREAD) as u32;
@@ -75,24 +77,28 @@ impl Side {
         Self { data, row, point, lane }
     }
 
+    #[inline(always)]
     fn lane(&self, (row, column): (u64, u64), lane: u64) -> *mut u32 {
-        (self.data + row * self.row + column * self.point + lane * self.lane) as *mut u32
+        let steps = [(row, self.row), (column, self.point), (lane, self.lane)];
+        steps.iter().fold(self.data, |at, (index, step)| at.wrapping_add(index.wrapping_mul(*step)))
+            as *mut u32
     }
 }
 
-impl Job {
+gpu_mat_core::vectorised! {
     /// # Safety
     /// Both sides are valid, aligned memory.
-    unsafe fn on_host(&self) {
-        for at in (0..self.count / self.width)
-            .flat_map(|row| (0..self.width).map(move |column| (row, column)))
-        {
+    unsafe fn move_points(job: &Job, points: std::ops::Range<u64>) {
+        let mut next = (points.start / job.width, points.start % job.width);
+        for _ in points {
+            let at = next;
+            next = if at.1 + 1 < job.width { (at.0, at.1 + 1) } else { (at.0 + 1, 0) };
             // SAFETY: the point and its lanes are within both sides.
             unsafe {
                 let [x, y, z] =
-                    [0, 1, 2].map(|lane| f32::from_bits(self.src.lane(at, lane).read()));
+                    [0, 1, 2].map(|lane| f32::from_bits(job.src.lane(at, lane).read()));
                 let moved = [0, 4, 8].map(|row| {
-                    let m = &self.matrix[row..];
+                    let m = &job.matrix[row..row + 4];
                     m[0].mul_add(x, m[1].mul_add(y, m[2].mul_add(z, m[3])))
                 });
                 let point = if moved.iter().all(|value| value.is_finite()) {
@@ -100,9 +106,9 @@ impl Job {
                 } else {
                     [0x7fc0_0000; 3]
                 };
-                (0..).zip(point).for_each(|(lane, bits)| self.dst.lane(at, lane).write(bits));
-                if self.carry != 0 {
-                    self.dst.lane(at, 3).write(self.src.lane(at, 3).read());
+                (0..).zip(point).for_each(|(lane, bits)| job.dst.lane(at, lane).write(bits));
+                if job.carry != 0 {
+                    job.dst.lane(at, 3).write(job.src.lane(at, 3).read());
                 }
             }
         }

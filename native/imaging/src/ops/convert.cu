@@ -27,7 +27,7 @@ struct Job {
 
 template <class T> __device__ T get(const char *at) { return *(const T *)at; }
 
-__device__ i64 load_integer(const char *at, Type type) {
+__device__ __forceinline__ i64 load_integer(const char *at, Type type) {
   switch (type) {
   case U8: return get<unsigned char>(at);
   case U16: return get<unsigned short>(at);
@@ -71,7 +71,7 @@ __device__ int narrow(double value, Type type) {
 }
 
 // Of a complex element, `load` and `store` touch only the part that is at `at`.
-__device__ double load(const char *at, Type type) {
+__device__ __forceinline__ double load(const char *at, Type type) {
   float half;
   switch (type) {
   case F16: asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"(get<unsigned short>(at))); return half;
@@ -89,7 +89,7 @@ __device__ double load(const char *at, Type type) {
 }
 
 // `huge` says that the value is an unsigned one of 2^63 or more.
-__device__ void store_integer(char *at, Type type, i64 value, bool huge) {
+__device__ __forceinline__ void store_integer(char *at, Type type, i64 value, bool huge) {
   bool is_signed = has(SIGNED_TYPES, type);
   int bytes = size_of(type), bits = 8 * bytes - is_signed;
   i64 high = (i64)(~0ull >> (64 - min(bits, 63))), low = is_signed ? -high - 1 : 0;
@@ -102,7 +102,7 @@ __device__ void store_integer(char *at, Type type, i64 value, bool huge) {
   else __trap();
 }
 
-__device__ void store(char *at, Type type, double value) {
+__device__ __forceinline__ void store(char *at, Type type, double value) {
   if (type == F64 || type == C128) {
     *(double *)at = value;
   } else if (type == F32 || type == C64) {
@@ -127,6 +127,20 @@ __device__ void store(char *at, Type type, double value) {
   }
 }
 
+__device__ __forceinline__ void convert_one(const Job &job, char *dst, Type to, const char *src, Type from, bool scaled) {
+  if (!scaled && has(INTEGER_TYPES, from) && has(INTEGER_TYPES, to)) {
+    i64 value = load_integer(src, from);
+    store_integer(dst, to, value, from == U64 && value < 0);
+  } else {
+    double value = load(src, from);
+    store(dst, to, scaled ? __dadd_rn(__dmul_rn(value, job.scale), job.shift) : value);
+    if (has(COMPLEX_TYPES, to)) {
+      double imaginary = has(COMPLEX_TYPES, from) ? load(src + size_of(from) / 2, from) * job.scale : 0.0;
+      store(dst + size_of(to) / 2, to, imaginary);
+    }
+  }
+}
+
 extern "C" __global__ void convert(const Job job) {
   for (u64 index = blockIdx.x * (u64)blockDim.x + threadIdx.x; index < job.count; index += (u64)gridDim.x * blockDim.x) {
     char *dst = job.dst;
@@ -141,16 +155,38 @@ extern "C" __global__ void convert(const Job job) {
       src += position * job.src_stride[axis];
       rest = outer;
     }
-    if (!job.scaled && has(INTEGER_TYPES, job.from) && has(INTEGER_TYPES, job.to)) {
-      i64 value = load_integer(src, job.from);
-      store_integer(dst, job.to, value, job.from == U64 && value < 0);
-    } else {
-      double value = load(src, job.from);
-      store(dst, job.to, job.scaled ? __dadd_rn(__dmul_rn(value, job.scale), job.shift) : value);
-      if (has(COMPLEX_TYPES, job.to)) {
-        double imaginary = has(COMPLEX_TYPES, job.from) ? load(src + size_of(job.from) / 2, job.from) * job.scale : 0.0;
-        store(dst + size_of(job.to) / 2, job.to, imaginary);
-      }
-    }
+    convert_one(job, dst, job.to, src, job.from, job.scaled);
   }
+}
+
+// Four elements, which a thread reads or writes at once.
+template <Type TYPE> struct alignas(size_of(TYPE) < 4 ? 4 * size_of(TYPE) : 16) Four {
+  char bytes[4 * size_of(TYPE)];
+};
+
+template <Type FROM, Type TO, bool SCALED> __device__ __forceinline__ void dense(const Job &job) {
+  const u64 fours = job.count / 4, threads = (u64)gridDim.x * blockDim.x, first = blockIdx.x * (u64)blockDim.x + threadIdx.x;
+  for (u64 index = first; index < fours; index += threads) {
+    Four<FROM> in = ((const Four<FROM> *)job.src)[index];
+    Four<TO> out;
+#pragma unroll
+    for (int k = 0; k < 4; k++) convert_one(job, out.bytes + k * size_of(TO), TO, in.bytes + k * size_of(FROM), FROM, SCALED);
+    ((Four<TO> *)job.dst)[index] = out;
+  }
+  if (u64 rest = 4 * fours + first; rest < job.count)
+    convert_one(job, job.dst + rest * size_of(TO), TO, job.src + rest * size_of(FROM), FROM, SCALED);
+}
+
+// convert.rs has the same list.
+#define FOR_COMMON_TYPES(CASE) CASE(U8) CASE(S32) CASE(S64) CASE(F16) CASE(BF16) CASE(F32)
+
+template <Type FROM> __device__ __forceinline__ void dense_from(const Job &job) {
+#define TO(TYPE) if (job.to == TYPE) return job.scaled ? dense<FROM, TYPE, true>(job) : dense<FROM, TYPE, false>(job);
+  FOR_COMMON_TYPES(TO)
+}
+
+// For dense mats that start at multiples of 16 bytes. With constant types, the switches above fall away.
+extern "C" __global__ void convert_dense(const Job job) {
+#define FROM(TYPE) if (job.from == TYPE) return dense_from<TYPE>(job);
+  FOR_COMMON_TYPES(FROM)
 }

@@ -1,13 +1,16 @@
 //! Converts elements between any two types and strides, in double precision.
 
-use gpu_mat_core::{Access, DType, Grid, Kernels, Kind, MAX_RANK, Mat, Node, Result, Stream};
+mod host;
 
-use super::element::{is_integer, load, load_integer, store, store_integer};
+use gpu_mat_core::{Access, DType, Grid, Kernels, Kind, MAX_RANK, Mat, Node, Result, Span, Stream};
+
 use crate::checks::{elementwise, require};
 
 static KERNELS: Kernels = Kernels::new(include_bytes!("convert.gpu"));
 const THREADS: u32 = 256;
 const MAX_BLOCKS: u64 = 1 << 20;
+/// The types of `convert_dense`.
+const COMMON: [DType; 6] = [DType::U8, DType::S32, DType::S64, DType::F16, DType::BF16, DType::F32];
 
 /// `struct Job` of `convert.cu`.
 #[repr(C)]
@@ -68,38 +71,41 @@ fn run(
             return Ok(());
         }
         elementwise((at[0], from), (at[1], to))?;
+        let (mut source, target) =
+            (Span::new(at[0] - from.offset(), from), Span::new(at[1] - to.offset(), to));
+        for axis in (0..mirrored.len()).filter(|&axis| mirrored[axis]) {
+            source.address += (source.shape[axis] - 1) * source.strides[axis];
+            source.strides[axis] = source.strides[axis].wrapping_neg();
+        }
+        let factors = Some((scale, shift)).filter(|&it| it != (1.0, 0.0));
+        let Some(stream) = stream else {
+            // SAFETY: the spans are the two checked layouts, which are aligned.
+            unsafe { host::run((&source, from.dtype()), (&target, to.dtype()), factors) };
+            return Ok(());
+        };
         let mut job = Job {
-            dst: at[1],
-            src: at[0],
+            dst: target.address,
+            src: source.address,
             count: to.bytes() / to.dtype().size(),
             scale,
             shift,
-            scaled: u32::from((scale, shift) != (1.0, 0.0)),
+            scaled: factors.is_some().into(),
             from: from.dtype() as u32,
             to: to.dtype() as u32,
             ..Job::default()
         };
         for (axis, &size) in to.shape().iter().enumerate().rev().filter(|(_, size)| **size > 1) {
-            let mut stride = from.strides()[axis] as i64;
-            if mirrored.get(axis) == Some(&true) {
-                job.src += (size - 1) * stride as u64;
-                stride = -stride;
-            }
-            job.push(size, to.strides()[axis] as i64, stride);
+            job.push(size, target.strides[axis].cast_signed(), source.strides[axis].cast_signed());
         }
-        // SAFETY: the job covers the two checked layouts, which are aligned.
-        unsafe {
-            let Some(stream) = stream else {
-                job.on_host(job.axes as usize, (job.dst, job.src), (to.dtype(), from.dtype()));
-                return Ok(());
-            };
-            let blocks = job.count.div_ceil(u64::from(THREADS) * 4).min(MAX_BLOCKS) as u32;
-            KERNELS.function(device, c"convert")?.launch(
-                stream,
-                Grid::linear(blocks, THREADS),
-                &mut [(&raw mut job).cast()],
-            )
-        }
+        let is_dense =
+            [&source, &target].iter().all(|it| it.is_dense() && it.address.is_multiple_of(16));
+        let is_common = [from, to].iter().all(|it| COMMON.contains(&it.dtype()));
+        let (name, each) =
+            if is_dense && is_common { (c"convert_dense", 8) } else { (c"convert", 4) };
+        let blocks = job.count.div_ceil(u64::from(THREADS) * each).min(MAX_BLOCKS) as u32;
+        let (function, grid) = (KERNELS.function(device, name)?, Grid::linear(blocks, THREADS));
+        // SAFETY: the job covers the two checked layouts, which are aligned as the kernel needs.
+        unsafe { function.launch(stream, grid, &mut [(&raw mut job).cast()]) }
     })
 }
 
@@ -116,38 +122,6 @@ impl Job {
         } else {
             (self.size[next], self.dst_stride[next], self.src_stride[next]) = (size, dst, src);
             self.axes += 1;
-        }
-    }
-
-    /// # Safety
-    /// The innermost `axes` are valid, aligned memory from these addresses.
-    unsafe fn on_host(&self, axes: usize, (dst, src): (u64, u64), types: (DType, DType)) {
-        let axis = axes.saturating_sub(1);
-        for index in 0..self.size[axis].max(1) as i64 {
-            let dst = dst.wrapping_add_signed(index * self.dst_stride[axis]);
-            let src = src.wrapping_add_signed(index * self.src_stride[axis]);
-            // SAFETY: the index is within this axis.
-            unsafe {
-                if axis > 0 {
-                    self.on_host(axis, (dst, src), types);
-                } else if self.scaled == 0 && is_integer(types.0) && is_integer(types.1) {
-                    store_integer(dst, types.0, load_integer(src, types.1));
-                } else {
-                    let value = load(src, types.1);
-                    store(
-                        dst,
-                        types.0,
-                        if self.scaled == 0 { value } else { value * self.scale + self.shift },
-                    );
-                    if types.0.kind() == Kind::Complex {
-                        let imaginary = match types.1.kind() {
-                            Kind::Complex => load(src + types.1.size() / 2, types.1) * self.scale,
-                            _ => 0.0,
-                        };
-                        store(dst + types.0.size() / 2, types.0, imaginary);
-                    }
-                }
-            }
         }
     }
 }

@@ -1,8 +1,9 @@
-//! Reads and writes one element of any type in host memory, with the rounding of `convert.cu`.
+//! Reads and writes elements of any type in host memory, with the rounding of `convert.cu`.
 //!
 //! No `match` here has a catch-all arm, so a new element type does not compile until it is handled.
 
 use gpu_mat_core::{DType, Kind};
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::float8::{E4M3FN, E5M2};
@@ -52,15 +53,16 @@ pub unsafe fn store_integer(at: u64, dtype: DType, value: i128) {
 ///
 /// # Safety
 /// `at` is the address of a valid, aligned element of this type.
-pub unsafe fn load(at: u64, dtype: DType) -> f64 {
+#[inline(always)]
+pub unsafe fn load(at: *const u8, dtype: DType) -> f64 {
     // SAFETY: the caller's promise.
     unsafe {
         match dtype {
-            DType::BOOL => ((at as *const u8).read() != 0).into(),
-            DType::F8 => E5M2.widen((at as *const u8).read()),
-            DType::F8_E4M3FN => E4M3FN.widen((at as *const u8).read()),
+            DType::BOOL => (at.read() != 0).into(),
+            DType::F8 => E5M2.widen(at.read()),
+            DType::F8_E4M3FN => E4M3FN.widen(at.read()),
             DType::F16 => (at as *const f16).read().into(),
-            DType::BF16 => (at as *const bf16).read().into(),
+            DType::BF16 => f32::from_bits(u32::from((at as *const u16).read()) << 16).into(),
             DType::F32 | DType::C64 => (at as *const f32).read().into(),
             DType::F64 | DType::C128 => (at as *const f64).read(),
             DType::U8
@@ -80,15 +82,17 @@ pub unsafe fn load(at: u64, dtype: DType) -> f64 {
 ///
 /// # Safety
 /// `at` is the address of a valid, aligned element of this type.
-pub unsafe fn store(at: u64, dtype: DType, value: f64) {
+#[inline(always)]
+pub unsafe fn store(at: *mut u8, dtype: DType, wide: impl Wide) {
+    let value: f64 = wide.into();
     // SAFETY: the caller's promise.
     unsafe {
         match dtype {
-            DType::BOOL => (at as *mut u8).write((value != 0.0).into()),
-            DType::F8 => (at as *mut u8).write(E5M2.narrow(value)),
-            DType::F8_E4M3FN => (at as *mut u8).write(E4M3FN.narrow(value)),
-            DType::F16 => (at as *mut f16).write(f16::from_f32(round_to_odd(value))),
-            DType::BF16 => (at as *mut bf16).write(bf16::from_f32(round_to_odd(value))),
+            DType::BOOL => at.write((value != 0.0).into()),
+            DType::F8 => at.write(E5M2.narrow(value)),
+            DType::F8_E4M3FN => at.write(E4M3FN.narrow(value)),
+            DType::F16 => (at as *mut f16).write(f16::from_f32(wide.for_half())),
+            DType::BF16 => (at as *mut bf16).write(bf16::from_f32(wide.for_half())),
             DType::F32 | DType::C64 => (at as *mut f32).write(value as f32),
             DType::F64 | DType::C128 => (at as *mut f64).write(value),
             DType::U8
@@ -99,16 +103,132 @@ pub unsafe fn store(at: u64, dtype: DType, value: f64) {
             | DType::S16
             | DType::S32
             | DType::S64 => {
-                with_integer!(dtype, Int => (at as *mut Int).write(value.round_ties_even() as Int))
+                with_integer!(dtype, Int => (at as *mut Int).write(match value.round_ties_even() {
+                    whole if size_of::<Int>() == 8 => whole as Int,
+                    // The same, in a form that is vectorised. The bounds are exact as doubles.
+                    whole if whole.is_nan() => 0,
+                    whole => whole.clamp(Int::MIN as f64, Int::MAX as f64).to_int_unchecked(),
+                }))
             }
+        }
+    }
+}
+
+/// A float in which many elements are held between their two types.
+pub trait Wide: Copy + Default + Into<f64> {
+    fn nearest(value: f64) -> Self;
+
+    /// A float that gives the same 16-bit float as this one.
+    fn for_half(self) -> f32;
+
+    /// Such floats for many values. They are put in `room`, unless the values are floats already.
+    #[inline(always)]
+    fn for_halves<'a>(values: &'a [Self], room: &'a mut [f32]) -> &'a [f32] {
+        room.iter_mut().zip(values).for_each(|(float, value)| *float = value.for_half());
+        &room[..values.len()]
+    }
+}
+
+impl Wide for f32 {
+    #[inline(always)]
+    fn nearest(value: f64) -> Self {
+        value as f32
+    }
+
+    #[inline(always)]
+    fn for_half(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn for_halves<'a>(values: &'a [Self], _room: &'a mut [f32]) -> &'a [f32] {
+        values
+    }
+}
+
+impl Wide for f64 {
+    #[inline(always)]
+    fn nearest(value: f64) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn for_half(self) -> f32 {
+        round_to_odd(self)
+    }
+}
+
+/// Runs an expression with the variable `$dtype` as a constant, if it is a common type.
+macro_rules! as_constant {
+    ($dtype:ident => $body:expr) => {
+        as_constant!($dtype => $body; U8 U16 U32 S8 S16 S32 S64 BF16 F32 F64 BOOL)
+    };
+    ($dtype:ident => $body:expr; $($variant:ident)*) => {
+        match $dtype {
+            $(DType::$variant => { let $dtype = DType::$variant; $body })*
+            _ => $body,
+        }
+    };
+}
+
+/// `half` has vector code for slices of floats, so f16 goes through this many at a time.
+const HALVES: usize = 512;
+
+gpu_mat_core::vectorised! {
+    /// Like `load`, for `count` dense elements.
+    ///
+    /// # Safety
+    /// Both sides have that many valid, aligned elements.
+    pub unsafe fn widen<W: Wide>(src: u64, dtype: DType, dst: *mut W, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if dtype == DType::F16 {
+                let mut floats = [0.0; HALVES];
+                for first in (0..count).step_by(HALVES) {
+                    let floats = &mut floats[..HALVES.min(count - first)];
+                    std::slice::from_raw_parts((src as *const f16).add(first), floats.len()).convert_to_f32_slice(floats);
+                    for (index, &float) in floats.iter().enumerate() {
+                        dst.add(first).add(index).write(W::nearest(float.into()));
+                    }
+                }
+                return;
+            }
+            as_constant!(dtype => for index in 0..count {
+                let at = (src as *const u8).add(index.wrapping_mul(dtype.size() as usize));
+                dst.add(index).write(W::nearest(load(at, dtype)));
+            });
+        }
+    }
+
+    /// Like `store`, for `count` dense elements.
+    ///
+    /// # Safety
+    /// Both sides have that many valid, aligned elements.
+    pub unsafe fn narrow<W: Wide>(src: *const W, dst: u64, dtype: DType, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if dtype == DType::F16 {
+                let mut floats = [0.0; HALVES];
+                for first in (0..count).step_by(HALVES) {
+                    let values = std::slice::from_raw_parts(src.add(first), HALVES.min(count - first));
+                    let floats = W::for_halves(values, &mut floats);
+                    std::slice::from_raw_parts_mut((dst as *mut f16).add(first), floats.len()).convert_from_f32_slice(floats);
+                }
+                return;
+            }
+            as_constant!(dtype => for index in 0..count {
+                let at = (dst as *mut u8).add(index.wrapping_mul(dtype.size() as usize));
+                store(at, dtype, src.add(index).read());
+            });
         }
     }
 }
 
 /// Narrows to `f32`, and sets the lowest bit if that lost anything. Rounding the result to 16 bits
 /// then gives the same value as rounding the double directly would.
+#[inline(always)]
 fn round_to_odd(value: f64) -> f32 {
     let near = value as f32;
     let (too_far, inexact) = (f64::from(near).abs() > value.abs(), f64::from(near) != value);
-    f32::from_bits((near.to_bits() - u32::from(too_far)) | u32::from(inexact))
+    f32::from_bits(near.to_bits().wrapping_sub(too_far.into()) | u32::from(inexact))
 }

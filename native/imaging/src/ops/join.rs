@@ -3,7 +3,7 @@
 //! The copies are described in the kernel's argument, so nothing is uploaded. One launch has room
 //! for 96 dense mats, or 60 pitched ones; a longer list takes more launches.
 
-use gpu_mat_core::{Access, Grid, Kernels, Mat, Node, Result, Stream};
+use gpu_mat_core::{Access, Grid, Kernels, Mat, Node, Result, Span, Stream, copy_all, in_parallel};
 
 use crate::checks::{Placed, apart, require};
 
@@ -13,6 +13,8 @@ const THREADS: u32 = 256;
 const MAX_BLOCKS: u64 = 2048;
 const MAX_PIECES: usize = 96;
 const MAX_WORDS: usize = 480;
+/// The bytes that are worth another thread on the host.
+const GRAIN: u64 = 512 << 10;
 
 /// `struct Job` of `join.cu`.
 #[repr(C)]
@@ -48,24 +50,35 @@ pub fn concatenate(node: &Node, sources: &[Mat], dst: &Mat, stream: Option<&Stre
     let read = sources.iter().map(|mat| (mat, Access::Read));
     let mats: Vec<_> = [(dst, Access::Write)].into_iter().chain(read).collect();
     node.compute(device, &mats, stream, |at, stream| {
-        let (mut pieces, mut row) = (Vec::with_capacity(sources.len()), 0);
+        let (mut parts, mut row) = (Vec::with_capacity(sources.len()), 0);
         for (Mat { layout, .. }, &address) in sources.iter().zip(&at[1..]) {
             if layout.bytes() > 0 {
                 apart((address, layout), (at[0], to))?;
-                let first = at[0] + row * to.strides()[0];
-                pieces.push(Piece::new((address, layout), first, to.strides()));
+                parts.push(((address, layout), at[0] + row * to.strides()[0]));
                 row += layout.shape()[0];
             }
         }
         let Some(stream) = stream else {
-            // SAFETY: each piece covers a checked source and its rows of the checked result.
-            pieces.iter().for_each(|it| unsafe { it.on_host(&it.axes, it.dst, it.src) });
+            let grain = (parts.len() as u64 * GRAIN) / to.bytes().max(1);
+            in_parallel(parts.len() as u64, grain, |piece| {
+                for &((address, layout), first) in &parts[piece.start as usize..piece.end as usize]
+                {
+                    let src = Span::new(address - layout.offset(), layout);
+                    let dst =
+                        Span { address: first, strides: to.strides().to_vec(), ..src.clone() };
+                    // SAFETY: those are a checked source and its rows of the checked result.
+                    unsafe { copy_all(&dst, &src) };
+                }
+            });
             return Ok(());
         };
+        let pieces: Vec<_> =
+            parts.iter().map(|&(src, dst)| Piece::new(src, dst, to.strides())).collect();
         let (function, mut rest) = (KERNELS.function(device, c"join")?, &pieces[..]);
         while !rest.is_empty() {
             let (mut job, grid) = Job::take(&mut rest);
-            // SAFETY: as above, and the kernel takes one `Job`. The launches differ only in their
+            // SAFETY: each piece covers a checked source and its rows of the checked result, and the
+            // kernel takes one `Job`. The launches differ only in their
             // values, so a later one fails only if the context has, and then nothing runs.
             unsafe { function.launch(stream, grid, &mut [(&raw mut job).cast()])? };
         }
@@ -96,20 +109,6 @@ impl Piece {
         let count = self.axes.iter().fold(run, |count, [size, ..]| count * size);
         let header = [self.dst, self.src, count, run, unit | (self.axes.len() as u64) << 32];
         [&header, self.axes.as_flattened()].concat()
-    }
-
-    /// # Safety
-    /// From these addresses, the runs of `axes` are valid memory.
-    unsafe fn on_host(&self, axes: &[[u64; 3]], dst: u64, src: u64) {
-        // SAFETY: the caller's promise, and each index is within its axis.
-        unsafe {
-            match axes.split_last() {
-                None => std::ptr::copy(src as *const u8, dst as *mut u8, self.run as usize),
-                Some((&[size, to, from], inner)) => {
-                    (0..size).for_each(|at| self.on_host(inner, dst + at * to, src + at * from));
-                }
-            }
-        }
     }
 }
 

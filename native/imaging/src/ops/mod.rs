@@ -4,7 +4,7 @@
 pub mod cloud;
 pub mod convert;
 pub mod draw;
-mod element;
+pub mod element;
 mod float8;
 pub mod join;
 pub mod kernel;

@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 
 use gpu_mat_core::Handle;
+use gpu_mat_message::{BAD_KEY, HANDLE, HANDLE_BYTES, HEADER_BYTES, Limit, TUPLE};
 use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -13,14 +14,10 @@ use pyo3::types::{
 use rmp::Marker;
 use rmp::encode::{self, ByteBuf};
 
-use super::format::{BAD_KEY, HANDLE, Limit, TUPLE};
 use crate::mat::Mat;
 use crate::runtime::Error;
 use crate::sharing::{Offer, Source, share_then};
 
-/// The most bytes that a value takes beside its contents, and that a handle takes.
-const HEADER_BYTES: usize = 9;
-const HANDLE_BYTES: usize = 2048;
 const STEPS_IN_ERRORS: usize = 12;
 const CHARACTERS_OF_A_STEP: usize = 40;
 const NO_ARRAYS: &str = "a frame's meta goes to any number of subscribers, so it cannot hold an \

@@ -4,12 +4,12 @@
 use std::path::PathBuf;
 use std::slice::Iter;
 
-use gpu_mat_core::OpenOptions;
+use gpu_mat_core::{Handle, OpenOptions};
+use gpu_mat_message::{Reader, Token, duplicate_key, scan};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
-use super::reader::{Reader, Token, invalid, scan};
 use crate::mat::Mat;
 use crate::runtime::{OrRaise, deadline, node, resolve, site, with_room_until};
 
@@ -21,7 +21,8 @@ pub fn loads_with_mats<'py>(
     timeout_ms: Option<u64>,
     socket_dir: Option<PathBuf>,
 ) -> PyResult<(Bound<'py, PyAny>, Vec<Bound<'py, Mat>>)> {
-    let handles = scan(data).or_raise()?;
+    let handles = scan(data).or_raise()?.into_iter().map(Handle::parse);
+    let handles = handles.collect::<Result<Vec<_>, _>>().or_raise()?;
     if handles.is_empty() {
         return Ok((build(py, &mut Reader(data), &mut [].iter())?, Vec::new()));
     }
@@ -59,7 +60,7 @@ fn build<'py>(
         Token::Signed(value) => value.into_bound_py_any(py),
         Token::Unsigned(value) => value.into_bound_py_any(py),
         Token::Float(value) => value.into_bound_py_any(py),
-        Token::Text(value) => value.into_bound_py_any(py),
+        Token::Text(value) => Ok(PyString::from_bytes(py, value)?.into_any()),
         Token::Bytes(value) => Ok(PyBytes::new(py, value).into_any()),
         Token::List(len) => Ok(PyList::new(py, items(reader, len)?)?.into_any()),
         Token::Tuple(len, mut inner) => Ok(PyTuple::new(py, items(&mut inner, len)?)?.into_any()),
@@ -70,7 +71,7 @@ fn build<'py>(
                 dict.set_item(build(py, reader, mats)?, build(py, reader, mats)?)?;
             }
             if dict.len() < len {
-                return Err(invalid("a map has the same key twice")).or_raise();
+                return Err(duplicate_key()).or_raise();
             }
             Ok(dict.into_any())
         }

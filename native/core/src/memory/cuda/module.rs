@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -128,8 +128,11 @@ impl Function {
 /// Built-in kernels, which are loaded on each GPU at their first use there.
 pub struct Kernels {
     archive: &'static [u8],
-    modules: Mutex<BTreeMap<Device, Arc<Module>>>,
+    modules: Mutex<BTreeMap<Device, Loaded>>,
 }
+
+/// A module, and the kernels that have been looked up in it.
+type Loaded = (Arc<Module>, BTreeMap<CString, usize>);
 
 impl Kernels {
     /// Takes a `.gpu` file, which `bin/kernels` makes and describes.
@@ -163,11 +166,15 @@ impl Kernels {
 
     /// One of its kernels.
     pub fn function(&self, device: Device, name: &CStr) -> Result<Function> {
-        let module = match self.modules.lock().entry(device) {
-            Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(new) => new.insert(self.load(device)?).clone(),
+        let mut modules = self.modules.lock();
+        let (module, found) = match modules.entry(device) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert((self.load(device)?, BTreeMap::new())),
         };
-        module.function(name)
+        if let Some(&raw) = found.get(name) {
+            return Ok(Function { module: module.clone(), raw });
+        }
+        module.function(name).inspect(|it| _ = found.insert(name.into(), it.raw))
     }
 }
 

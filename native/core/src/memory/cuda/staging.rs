@@ -11,7 +11,7 @@ use super::stream::Stream;
 use crate::Result;
 use crate::memory::Span;
 use crate::memory::chunks::{self, CHUNK, Chunks, Source};
-use crate::memory::host::copy::copy as host_copy;
+use crate::memory::host::copy::copy_range as host_copy;
 use crate::os::locks::{Condvar, Mutex};
 
 const MAX_THREADS: usize = 12;
@@ -120,7 +120,7 @@ fn in_runs(
     len: u64,
     transfer: impl Fn(&Stage, Chunks<'_>) -> Result<()> + Sync,
 ) -> Result<()> {
-    chunks::deal(first, len, (chunks::cores() * 3 / 4).clamp(2, MAX_THREADS), |chunks| {
+    chunks::deal(first, len, (crate::cores() * 3 / 4).clamp(2, MAX_THREADS), |chunks| {
         while let Some(chunk) = chunks.next() {
             let mut run = std::iter::once(chunk).chain(&mut *chunks).take(RUN);
             POOL.get(gpu).with_stage(gpu, (MAX_STAGES, 2 * CHUNK), |stage| {

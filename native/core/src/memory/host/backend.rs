@@ -137,7 +137,7 @@ impl Backend for Host {
 
     unsafe fn download(&'static self, dst: &Span, src: &Span, first: u64, len: u64) -> Result<()> {
         // SAFETY: the caller vouches for both spans over this range.
-        unsafe { copy::copy(dst, src, first, len) };
+        unsafe { copy::copy_range(dst, src, first, len) };
         Ok(())
     }
 }
@@ -149,7 +149,7 @@ impl Queue for Host {
 
     unsafe fn copy(&self, dst: &Span, src: &Span) -> Result<()> {
         // SAFETY: the caller vouches for the whole of both spans.
-        unsafe { copy::copy(dst, src, 0, src.bytes) };
+        unsafe { copy::copy_all(dst, src) };
         Ok(())
     }
 

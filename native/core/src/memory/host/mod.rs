@@ -11,6 +11,7 @@ mod cgroup;
 pub(crate) mod copy;
 pub(crate) mod map_budget;
 pub(crate) mod named;
+mod rectangle;
 pub(crate) mod room;
 pub(crate) mod shm;
 mod slab;

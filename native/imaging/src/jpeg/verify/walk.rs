@@ -25,10 +25,8 @@ const QUICK_FROM_BYTES: usize = 2048;
 pub enum Form {
     /// In the usual way, which every decoder reads alike.
     Baseline,
-    /// By the standard, but with something at which the engines might lose their place.
-    Standard,
-    /// With a flaw that libjpeg overlooks, and that other decoders may take differently.
-    Flawed,
+    /// With something that libjpeg reads, and at which the engines might lose their place.
+    Unusual,
 }
 
 struct Component {
@@ -60,9 +58,9 @@ struct Walk<'a> {
     restart_interval: Option<usize>,
     scans: usize,
     quick_from: usize,
-    /// Cleared by what makes it [`Form::Standard`].
+    /// Cleared by what is not usual, even if the standard allows it.
     baseline: bool,
-    /// Cleared by what makes it [`Form::Flawed`].
+    /// Cleared by a flaw that libjpeg overlooks, and that other decoders may take differently.
     regular: bool,
     /// Those of a lossless file.
     pixels: Vec<u8>,
@@ -83,7 +81,7 @@ pub fn lossless_pixels(bytes: &[u8], header: &Header) -> Result<Vec<u8>> {
 pub fn walk(bytes: &[u8], header: &Header, quick_from: usize) -> Result<Form> {
     let mut walk = Walk::through(bytes, header, quick_from)?;
     loop {
-        let Some(at) = next_marker(bytes, walk.at) else { return Ok(Form::Flawed) };
+        let Some(at) = next_marker(bytes, walk.at) else { return Ok(Form::Unusual) };
         match bytes[at + 1] {
             0xd9 => break,
             // libjpeg reads no further than a file's only scan, but would apply this one to others.
@@ -91,14 +89,10 @@ pub fn walk(bytes: &[u8], header: &Header, quick_from: usize) -> Result<Form> {
             0xe0..=0xef | 0xfe => walk.baseline = false,
             _ => walk.regular = false,
         }
-        let Ok((_, end)) = segment(bytes, at) else { return Ok(Form::Flawed) };
+        let Ok((_, end)) = segment(bytes, at) else { return Ok(Form::Unusual) };
         walk.at = end;
     }
-    Ok(match (walk.regular, walk.baseline) {
-        (true, true) => Form::Baseline,
-        (true, false) => Form::Standard,
-        (false, _) => Form::Flawed,
-    })
+    Ok(if walk.regular && walk.baseline { Form::Baseline } else { Form::Unusual })
 }
 
 impl<'a> Walk<'a> {

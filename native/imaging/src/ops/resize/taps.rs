@@ -66,6 +66,7 @@ impl Fit {
 pub(super) struct Taps {
     pub visible: Range<usize>,
     table: Vec<i32>,
+    most: usize,
 }
 
 impl Taps {
@@ -91,7 +92,8 @@ impl Taps {
                 .chain(weights.iter().map(entry));
             column.enumerate().for_each(|(row, value)| table[row * len + index] = value);
         }
-        Ok(Self { visible, table })
+        let most = table[len..2 * len].iter().max().map_or(0, |&count| count as usize);
+        Ok(Self { visible, table, most })
     }
 
     /// The source pixels that make an output pixel. `index` counts from the first visible one.
@@ -100,8 +102,14 @@ impl Taps {
         first..first + self.table[self.visible.len() + index] as usize
     }
 
-    pub fn weight(&self, index: usize, tap: usize) -> i32 {
-        self.table[(2 + tap) * self.visible.len() + index]
+    /// The most taps that a pixel has.
+    pub fn most(&self) -> usize {
+        self.most
+    }
+
+    /// The weight of one tap for each output pixel. It is 0 for a pixel with fewer taps.
+    pub fn weights(&self, tap: usize) -> &[i32] {
+        &self.table[(2 + tap) * self.visible.len()..][..self.visible.len()]
     }
 }
 

@@ -83,7 +83,7 @@ impl Yuv {
     }
 
     /// Where a row of pixels starts among the Y, the U and the V samples.
-    pub(super) fn line(&self, frame: &Picture, row: u64) -> [u64; 3] {
+    fn line(&self, frame: &Picture, row: u64) -> [u64; 3] {
         let (height, width) = (u64::from(frame.height), u64::from(frame.width));
         let at = |row: u64, column: u64| row * frame.row + column * frame.column;
         let half = |index: u64| at(height + index / 2, index % 2 * (width / 2));
@@ -95,29 +95,76 @@ impl Yuv {
         [at(row, 0), u, v]
     }
 
-    /// The red, green and blue of a pixel in a `line`.
+    /// Fills planes of red, green and blue with a row's pixels, from the even column `first` on.
     ///
     /// # Safety
-    /// The pixel is in the frame, which is in host memory at `data`.
-    #[inline(always)]
+    /// Those pixels are whole pairs of the frame, which is in host memory at `data`.
     pub(super) unsafe fn read(
         &self,
         (data, frame): (u64, &Picture),
-        line: [u64; 3],
-        column: u64,
-    ) -> [i32; 3] {
-        let shared = if self.format == Format::I420 { column / 2 } else { column & !1 };
-        // SAFETY: the caller's promise, and the samples are that pixel's.
-        let sample = |start: u64, column: u64| unsafe {
-            i32::from(((data + start + column * frame.column) as *const u8).read())
+        row: u64,
+        first: u64,
+        planes: [&mut [u8]; 3],
+    ) {
+        let (luma, [y, u, v]) = (frame.column as usize, self.line(frame, row));
+        let chroma = if self.format == Format::I420 { luma } else { 2 * luma };
+        let starts = [(y, 2 * luma), (u, chroma), (v, chroma)]
+            .map(|(line, step)| (data + line + first / 2 * step as u64) as *const u8);
+        let planes = planes.map(|it| it.as_chunks_mut().0);
+        // SAFETY: the caller's promise, and those are the steps between the pixels' samples.
+        unsafe { convert(self, starts, [luma, chroma], planes) }
+    }
+
+    #[inline(always)]
+    fn rgb(&self, y: u8, u: u8, v: u8) -> [u8; 3] {
+        let times = |sample: u8, weight: i32| weight.wrapping_mul(sample.into());
+        let green = times(u, self.green_u).wrapping_add(times(v, self.green_v));
+        let level = |chroma: i32, bias: i32| {
+            (times(y, self.luma).wrapping_add(chroma.wrapping_add(bias)) >> 16).clamp(0, 255) as u8
         };
-        let (y, u, v) = (sample(line[0], column), sample(line[1], shared), sample(line[2], shared));
-        let level =
-            |c: usize, chroma: i32| ((y * self.luma + chroma + self.bias[c]) >> 16).clamp(0, 255);
         [
-            level(0, v * self.red_v),
-            level(1, u * self.green_u + v * self.green_v),
-            level(2, u * self.blue_u),
+            level(times(v, self.red_v), self.bias[0]),
+            level(green, self.bias[1]),
+            level(times(u, self.blue_u), self.bias[2]),
         ]
+    }
+
+    /// # Safety
+    /// As for `convert`.
+    #[inline(always)]
+    unsafe fn pairs(
+        self,
+        [y, u, v]: [*const u8; 3],
+        [luma, chroma]: [usize; 2],
+        planes: [&mut [[u8; 2]]; 3],
+    ) {
+        let [red, green, blue] = planes;
+        let (green, blue) = (&mut green[..red.len()], &mut blue[..red.len()]);
+        for pair in 0..red.len() {
+            let (at, shared) = (pair.wrapping_mul(2).wrapping_mul(luma), pair.wrapping_mul(chroma));
+            // SAFETY: the caller's promise.
+            let (a, b, u, v) =
+                unsafe { (*y.add(at), *y.add(at).add(luma), *u.add(shared), *v.add(shared)) };
+            let (a, b) = (self.rgb(a, u, v), self.rgb(b, u, v));
+            (red[pair], green[pair], blue[pair]) = ([a[0], b[0]], [a[1], b[1]], [a[2], b[2]]);
+        }
+    }
+}
+
+gpu_mat_core::vectorised! {
+    /// `steps` are the bytes from one luma sample to the next, and from one chroma sample to the next.
+    ///
+    /// # Safety
+    /// From the `starts` of Y, U and V, there are samples for each pair of the planes.
+    unsafe fn convert(yuv: &Yuv, starts: [*const u8; 3], steps: [usize; 2], planes: [&mut [[u8; 2]]; 3]) {
+        // SAFETY: the caller's promise. Only a loop with constant steps is vectorised.
+        unsafe {
+            match steps {
+                [1, 1] => yuv.pairs(starts, [1, 1], planes),
+                [1, 2] => yuv.pairs(starts, [1, 2], planes),
+                [2, 4] => yuv.pairs(starts, [2, 4], planes),
+                _ => yuv.pairs(starts, steps, planes),
+            }
+        }
     }
 }

@@ -1,18 +1,20 @@
 //! Splits MessagePack into tokens, and checks a whole message without building anything.
 
-use gpu_mat_core::{Error, Handle, Reason, Result};
+use gpu_mat_core::{Error, Reason, Result};
 use rmp::{Marker, decode};
 
 use super::format::{BAD_KEY, HANDLE, Limit, TUPLE};
 
 /// A value, or the header of a list or a map.
+#[allow(missing_docs)]
 pub enum Token<'a> {
     Nil,
     Bool(bool),
     Signed(i64),
     Unsigned(u64),
     Float(f64),
-    Text(&'a str),
+    /// UTF-8, if `scan` has passed the message.
+    Text(&'a [u8]),
     Bytes(&'a [u8]),
     Handle(&'a [u8]),
     List(usize),
@@ -24,7 +26,19 @@ pub enum Token<'a> {
 /// The bytes that have not been read yet.
 pub struct Reader<'a>(pub &'a [u8]);
 
-pub fn invalid(why: impl AsRef<str>) -> Error {
+/// The text, if the bytes are UTF-8.
+#[inline]
+pub fn text(bytes: &[u8]) -> Option<&str> {
+    simdutf8::basic::from_utf8(bytes).ok()
+}
+
+/// The error for a map that a language cannot hold.
+pub fn duplicate_key() -> Error {
+    invalid("a map has the same key twice")
+}
+
+#[cold]
+fn invalid(why: impl AsRef<str>) -> Error {
     Reason::InvalidMessage.because(format!("cannot read the message: {}", why.as_ref()))
 }
 
@@ -37,7 +51,25 @@ fn bad_tuple<E>(_: E) -> Error {
 }
 
 impl<'a> Reader<'a> {
+    /// Reads the next one.
+    #[inline(always)]
     pub fn token(&mut self) -> Result<Token<'a>> {
+        // Long messages are made of these, and `rmp` would take a call for each.
+        let (token, len) = match *self.0 {
+            [0xcb, a, b, c, d, e, f, g, h, ..] => {
+                (Token::Float(f64::from_be_bytes([a, b, c, d, e, f, g, h])), 9)
+            }
+            [number @ ..0x80, ..] => (Token::Signed(number.into()), 1),
+            [marker @ 0xa0..0xc0, ref rest @ ..] if rest.len() >= usize::from(marker & 31) => {
+                (Token::Text(&rest[..usize::from(marker & 31)]), 1 + usize::from(marker & 31))
+            }
+            _ => return self.any_token(),
+        };
+        self.0 = &self.0[len..];
+        Ok(token)
+    }
+
+    fn any_token(&mut self) -> Result<Token<'a>> {
         use Marker::*;
         let input = &mut self.0;
         Ok(match Marker::from_u8(*input.first().ok_or(()).map_err(cut_short)?) {
@@ -51,8 +83,7 @@ impl<'a> Reader<'a> {
             F64 => Token::Float(decode::read_f64(input).map_err(cut_short)?),
             FixStr(_) | Str8 | Str16 | Str32 => {
                 let len = decode::read_str_len(input).map_err(cut_short)?;
-                let text = std::str::from_utf8(self.take(len)?);
-                Token::Text(text.map_err(|_| invalid("a string is not UTF-8"))?)
+                Token::Text(self.take(len)?)
             }
             Bin8 | Bin16 | Bin32 => {
                 let len = decode::read_bin_len(input).map_err(cut_short)?;
@@ -82,18 +113,19 @@ impl<'a> Reader<'a> {
         })
     }
 
+    #[inline]
     fn take(&mut self, len: u32) -> Result<&'a [u8]> {
         self.0.split_off(..len as usize).ok_or(()).map_err(cut_short)
     }
 }
 
-/// Checks a message's form and limits, and gives its handles in order.
-pub fn scan(message: &[u8]) -> Result<Vec<Handle>> {
+/// Checks a message's form and limits, and gives its handles in order. It does not check those.
+pub fn scan(message: &[u8]) -> Result<Vec<&[u8]>> {
     Limit::Bytes.check(message.len()).map_err(invalid)?;
     let (mut scan, mut reader) = (Scan { values: 1, handles: Vec::new() }, Reader(message));
     scan.value(&mut reader, 0, false)?;
     match reader.0.len() {
-        0 => scan.handles.into_iter().map(Handle::parse).collect(),
+        0 => Ok(scan.handles),
         extra => Err(invalid(format!("{extra} bytes follow its end"))),
     }
 }
@@ -105,9 +137,13 @@ struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
+    #[inline(always)]
     fn value(&mut self, reader: &mut Reader<'a>, depth: usize, is_key: bool) -> Result<()> {
         match reader.token()? {
             Token::Handle(_) | Token::List(_) | Token::Map(_) if is_key => Err(invalid(BAD_KEY)),
+            Token::Text(bytes) if !bytes.is_ascii() && text(bytes).is_none() => {
+                Err(invalid("a string is not UTF-8"))
+            }
             Token::Handle(bytes) => {
                 self.handles.push(bytes);
                 Ok(())

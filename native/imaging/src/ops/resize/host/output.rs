@@ -1,0 +1,129 @@
+//! Pads, normalises and stores an image's rows.
+
+use std::ops::Range;
+
+use gpu_mat_core::{DType, Result, interleave, vectorised};
+
+use super::super::plan::Plan;
+use crate::ops::element::{narrow, store};
+use crate::scratch;
+
+/// A row is stored as one run of interleaved channels, or as a run for each channel. The vectors
+/// have an item for each element of a row, run after run.
+pub struct Output<'a> {
+    plan: &'a Plan,
+    dst: u64,
+    /// The channels in a run, and the bytes from one of its elements to the next.
+    together: usize,
+    step: u64,
+    /// The elements of a run that are not padding.
+    visible: Range<usize>,
+    /// Whether the levels are stored as they are.
+    is_plain: bool,
+    scales: Vec<f32>,
+    shifts: Vec<f32>,
+    padding: Vec<f32>,
+    values: Vec<f32>,
+    interleaved: Vec<u8>,
+}
+
+impl<'a> Output<'a> {
+    /// # Safety
+    /// `dst` is an image's place in the plan's batch, and nothing else writes the rows that this does.
+    pub unsafe fn new(plan: &'a Plan, dst: u64, visible: Range<usize>) -> Result<Self> {
+        let ([_, channels, _, width], recipe) = (plan.shape.map(|it| it as usize), &plan.recipe);
+        let size = plan.dtype.size();
+        let is_interleaved = (plan.strides[1], plan.strides[3]) == (size, channels as u64 * size);
+        let (together, step) = if is_interleaved { (channels, size) } else { (1, plan.strides[3]) };
+        let each = |values: [f32; 4]| -> Result<Vec<f32>> {
+            let mut row = scratch::zeroed(channels * width)?;
+            for (run, values) in row.chunks_exact_mut(width * together).zip(values.chunks(together))
+            {
+                run.iter_mut().zip(values.iter().cycle()).for_each(|(item, value)| *item = *value);
+            }
+            Ok(row)
+        };
+        let is_unscaled = (0..channels).all(|c| (recipe.scale[c], recipe.shift[c]) == (1.0, 0.0));
+        Ok(Self {
+            plan,
+            dst,
+            together,
+            step,
+            visible: visible.start * together..visible.end * together,
+            is_plain: is_unscaled && plan.dtype == DType::U8 && step == 1,
+            scales: each(recipe.scale)?,
+            shifts: each(recipe.shift)?,
+            padding: each(
+                [0, 1, 2, 3].map(|c| recipe.pad[c].mul_add(recipe.scale[c], recipe.shift[c])),
+            )?,
+            values: scratch::zeroed(visible.len() * together)?,
+            interleaved: scratch::zeroed(visible.len() * together)?,
+        })
+    }
+
+    /// `levels` has a plane for each channel. Without it, the whole row is padding.
+    pub fn write(&mut self, row: usize, levels: Option<&[u8]>) {
+        let [_, channels, _, width] = self.plan.shape.map(|it| it as usize);
+        let (len, visible) = (width * self.together, levels.map_or(0..0, |_| self.visible.clone()));
+        for run in 0..channels / self.together {
+            let start =
+                self.dst + run as u64 * self.plan.strides[1] + row as u64 * self.plan.strides[2];
+            let (at, padding) = (
+                |index: usize| start + index as u64 * self.step,
+                &self.padding[run * len..][..len],
+            );
+            self.put(start, &padding[..visible.start]);
+            self.put(at(visible.end), &padding[visible.end..]);
+            let Some(levels) = levels else { continue };
+            let (to, levels) = (at(visible.start), &levels[run * visible.len()..][..visible.len()]);
+            let pixels = (visible.len() / self.together) as u64;
+            let mixed = if self.is_plain { to } else { self.interleaved.as_mut_ptr() as u64 };
+            if self.is_plain || self.together > 1 {
+                // SAFETY: the levels are that many planes, and either place has room for a run.
+                unsafe { interleave(mixed, levels.as_ptr() as u64, self.together as u64, pixels) };
+            }
+            if self.is_plain {
+                continue;
+            }
+            let levels = if self.together > 1 { &self.interleaved } else { levels };
+            let factors = [&self.scales, &self.shifts].map(|it| &it[run * len..][visible.clone()]);
+            let is_direct = (self.plan.dtype, self.step) == (DType::F32, 4);
+            // SAFETY: either place has room for a run of floats, and is aligned.
+            unsafe {
+                normalise(
+                    levels,
+                    factors,
+                    if is_direct { to as _ } else { self.values.as_mut_ptr() },
+                )
+            };
+            if !is_direct {
+                self.put(to, &self.values);
+            }
+        }
+    }
+
+    fn put(&self, at: u64, values: &[f32]) {
+        let dtype = self.plan.dtype;
+        // SAFETY: `write` passes only parts of a run, and the promise to `new` covers those.
+        unsafe {
+            if self.step == dtype.size() {
+                return narrow(values.as_ptr(), at, dtype, values.len());
+            }
+            (0..)
+                .zip(values)
+                .for_each(|(index, &value)| store((at + index * self.step) as _, dtype, value));
+        }
+    }
+}
+
+vectorised! {
+    /// # Safety
+    /// `out` has room for as many values as there are levels.
+    unsafe fn normalise(levels: &[u8], factors: [&[f32]; 2], out: *mut f32) {
+        let (scales, shifts) = (&factors[0][..levels.len()], &factors[1][..levels.len()]);
+        for index in 0..levels.len() {
+            // SAFETY: the caller's promise.
+            unsafe { out.add(index).write(f32::from(levels[index]).mul_add(scales[index], shifts[index])) };
+        }
+    }
+}

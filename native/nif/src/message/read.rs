@@ -1,0 +1,133 @@
+//! Builds the term of a message, with a handle in the place of each mat. It opens nothing.
+//!
+//! A long message is read by a worker. The VM gives its term to the caller without a copy.
+
+use gpu_mat_core::Result;
+use gpu_mat_message::{Reader, Token, duplicate_key, scan};
+use rustler::env::SavedTerm;
+use rustler::types::tuple::make_tuple;
+use rustler::{Binary, Encoder, Env, OwnedEnv, Term};
+
+use super::{atoms, charge};
+use crate::call::later;
+use crate::terms::{self, IntoTerm, Plain, argument};
+
+/// The longest message that is read on the scheduler.
+const SHORT: usize = 4_096;
+const TEXTS: usize = 61;
+
+/// Gives `{:ok, {term, whether it has handles}}` or an error, and from a worker that inside `{:ok, _}`.
+#[rustler::nif]
+fn read_message<'a>(env: Env<'a>, tag: Term<'a>, message: Binary<'a>) -> Term<'a> {
+    if message.len() <= SHORT {
+        charge(env, message.len());
+        return Ok(Plain(read(message.to_term(env)))).into_term(env);
+    }
+    let kept = OwnedEnv::new();
+    let saved = kept.save(message);
+    later(tag, move || Ok(Long(kept, saved)))
+}
+
+struct Long(OwnedEnv, SavedTerm);
+
+impl IntoTerm for Long {
+    fn into_term(self, env: Env<'_>) -> Term<'_> {
+        read(self.0.run(|kept| self.1.load(kept).in_env(env)))
+    }
+}
+
+fn read(message: Term<'_>) -> Term<'_> {
+    let env = message.get_env();
+    let built = argument(message, "a binary").and_then(|message: Binary| {
+        let has_handles = !scan(message.as_slice())?.is_empty();
+        let mut builder = Builder {
+            env,
+            message,
+            stack: Vec::new(),
+            sides: Default::default(),
+            texts: [None; TEXTS],
+        };
+        Ok(Plain((builder.value(&mut Reader(message.as_slice()))?, has_handles)))
+    });
+    built.into_term(env)
+}
+
+struct Builder<'a> {
+    env: Env<'a>,
+    message: Binary<'a>,
+    /// The items of the lists, tuples and maps that have begun.
+    stack: Vec<Term<'a>>,
+    /// Room for one map's keys, and for its values.
+    sides: [Vec<Term<'a>>; 2],
+    /// Recent short texts. Keys and labels repeat, and then share one term.
+    texts: [Option<(&'a [u8], Term<'a>)>; TEXTS],
+}
+
+impl<'a> Builder<'a> {
+    /// `scan` has passed the message, which bounds the recursion and the lengths.
+    #[inline(always)]
+    fn value(&mut self, reader: &mut Reader<'a>) -> Result<Term<'a>> {
+        let env = self.env;
+        Ok(match reader.token()? {
+            Token::Nil => ().into_term(env),
+            Token::Bool(value) => value.encode(env),
+            Token::Signed(value) => value.encode(env),
+            Token::Unsigned(value) => value.encode(env),
+            Token::Float(value) => terms::float(env, value),
+            Token::Text(text @ &[first, .., last]) if text.len() < 32 => {
+                let slot = &mut self.texts
+                    [(usize::from(first) * 7 + usize::from(last) + text.len()) % TEXTS];
+                slot.take_if(|(known, _)| *known != text);
+                slot.get_or_insert_with(|| (text, text.into_term(env))).1
+            }
+            Token::Text(bytes) | Token::Bytes(bytes) => self.binary(bytes),
+            Token::Handle(bytes) => self.handle(bytes),
+            Token::List(len) => self.items(reader, len, |items, _| Ok(items.encode(env)))?,
+            Token::Tuple(len, mut inner) => {
+                self.items(&mut inner, len, |items, _| Ok(make_tuple(env, items)))?
+            }
+            Token::Map(len) => self.items(reader, 2 * len, |items, sides| {
+                for (side, terms) in sides.iter_mut().enumerate() {
+                    terms.clear();
+                    terms.extend(items.chunks_exact(2).map(|pair| pair[side]));
+                }
+                Term::map_from_term_arrays(env, &sides[0], &sides[1]).map_err(|_| duplicate_key())
+            })?,
+        })
+    }
+
+    fn items(
+        &mut self,
+        reader: &mut Reader<'a>,
+        len: usize,
+        build: impl FnOnce(&[Term<'a>], &mut [Vec<Term<'a>>; 2]) -> Result<Term<'a>>,
+    ) -> Result<Term<'a>> {
+        let start = self.stack.len();
+        self.stack.reserve(len);
+        for _ in 0..len {
+            let item = self.value(reader)?;
+            self.stack.push(item);
+        }
+        let built = build(&self.stack[start..], &mut self.sides);
+        self.stack.truncate(start);
+        built
+    }
+
+    /// A part of a binary keeps all of it alive, so only the greater part of a message is not copied.
+    fn binary(&self, bytes: &[u8]) -> Term<'a> {
+        if bytes.len() <= SHORT.max(self.message.len() / 2) {
+            return bytes.into_term(self.env);
+        }
+        let start = bytes.as_ptr().addr() - self.message.as_ptr().addr();
+        self.message.make_subbinary(start, bytes.len()).expect("a part of it").to_term(self.env)
+    }
+
+    /// It has only its token, which has not been checked.
+    fn handle(&self, token: &[u8]) -> Term<'a> {
+        let (env, nil) = (self.env, ().into_term(self.env));
+        let keys =
+            [atoms::__struct__(), atoms::token(), atoms::type_(), atoms::shape(), atoms::access()];
+        let values = [atoms::handle().encode(env), self.binary(token), nil, nil, nil];
+        Term::map_from_arrays(env, &keys, &values).expect("distinct keys")
+    }
+}
