@@ -5,6 +5,7 @@
 Each end is a TUN device named `cable`. It ends when its standard input does.
 """
 
+import contextlib
 import fcntl
 import os
 import queue
@@ -34,7 +35,9 @@ def carry(source: int, target: int, delay: float, bytes_a_second: float) -> None
             due, packet = packets.get()
             if (early := due - time.monotonic()) > 0:
                 time.sleep(early)
-            os.write(target, packet)
+            # An end that is not up yet drops the packet.
+            with contextlib.suppress(OSError):
+                os.write(target, packet)
 
     threading.Thread(target=deliver, daemon=True).start()
     sent = 0.0

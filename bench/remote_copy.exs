@@ -35,7 +35,6 @@ side =
     @doc "As `timed/2`, and the peak of extra memory during the open."
     @spec open(GpuMat.Handle.t(), node()) :: {float(), [integer()], integer()}
     def open(handle, owner) do
-      GpuMat.trim()
       before = reset_peak()
       {{seconds, pings}, mat} = timed(owner, fn -> GpuMat.open!(handle, copy: :always) end)
       :copied = mat.origin
@@ -66,15 +65,15 @@ side =
       do: if(Channel.info!(channel).subscribers == 0, do: Process.sleep(5) && while_unheard(channel))
 
     @doc "As `timed/2`, for as many bytes as the other runs have."
-    @spec subscribe(pid()) :: {float(), [integer()]}
-    def subscribe(channel) do
+    @spec subscribe(pid(), pos_integer()) :: {float(), [integer()]}
+    def subscribe(channel, max_held) do
       Logger.configure(level: :error)
 
       check = fn {frame, number} ->
         true = GpuMat.download!(GpuMat.slice(frame, [-1, -1, -1])) == <<number>>
       end
 
-      frames = Channel.stream(channel, copy: :auto, mode: :every)
+      frames = Channel.stream(channel, copy: :auto, max_held: max_held)
       {{seconds, pings}, :ok} = timed(node(channel), fn -> frames |> Stream.take(@frames) |> Enum.each(check) end)
       {seconds * @size / (@frames * Tuple.product(@frame)), pings}
     end
@@ -168,11 +167,13 @@ end
 
 {a, b, handle} = pair.([])
 channel = call.(a, :publish, [])
+first = Tuple.delete_at(call.(b, :open, [handle, a.node]), 2)
 
-[copies, frames, tcp] =
+[copies, frames, single, tcp] =
   for _ <- 1..3 do
     copy = Tuple.delete_at(call.(b, :open, [handle, a.node]), 2)
-    [copy, call.(b, :subscribe, [channel]), call.(a, :send_tcp, [b.node])]
+    [frames, single] = for held <- [3, 1], do: call.(b, :subscribe, [channel, held])
+    [copy, frames, single, call.(a, :send_tcp, [b.node])]
   end
   |> Enum.zip_with(& &1)
 
@@ -182,11 +183,13 @@ before = call.(a, :reset_peak, [])
 {_seconds, _pings, on_receiver} = call.(b, :open, [handle, a.node])
 extras = [sender: call.(a, :peak, []) - before, receiver: on_receiver]
 
-[[_, copy | _], [_, frame | _], [_, stream | _]] =
+[[_, copy | _], _, [_, frame | _], _, [_, stream | _]] =
   rows =
   for {name, runs} <- [
         {"Opening 1 GiB by copy", copies},
-        {"1080p frames to a subscriber", frames},
+        {"The same, when its buffer must be allocated", [first]},
+        {"1080p frames to a subscriber with `max_held: 3`", frames},
+        {"The same, with `max_held: 1`", single},
         {"A plain TCP stream", tcp}
       ] do
     {seconds, pings} = Enum.unzip(runs)

@@ -95,7 +95,8 @@ defmodule GpuMat.Channel do
 
     * `:mode` - `:every` (default) gets all frames, and makes `loan/2` wait when it falls behind.
       `:latest` gets the newest frame whenever it has room, and never holds up the publisher
-    * `:max_held` - how many frames it has at once, in its mailbox or opened; 1 by default
+    * `:max_held` - how many frames it has at once, in its mailbox or opened; 1 by default.
+      On another machine, 3 keeps the link busy: `recv/2` then copies the next frames ahead
     * `:copy` - `:auto` allows copies where the ring cannot be mapped, as on another machine.
       With `:never`, the default, subscribing from there gives `:not_exportable` or `:wrong_device`
     * `:device` - where copies go

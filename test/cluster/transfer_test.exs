@@ -189,6 +189,31 @@ defmodule GpuMat.TransferTest do
         end)
       end
 
+      # With several frames under way, they keep their order, and leaving gives them all back.
+      run(b, fn ->
+        GpuMat.Channel.unsubscribe(kept(:subscription))
+        keep(:subscription, GpuMat.Channel.subscribe!(channel, copy: :auto, max_held: 3))
+      end)
+
+      publish = fn value ->
+        frame = tap(GpuMat.Channel.loan!(channel), &GpuMat.fill!(&1, value))
+        GpuMat.Channel.publish!(channel, frame, value)
+      end
+
+      publisher = Task.async(fn -> run(a, fn -> Enum.each(1..43, publish) end) end)
+
+      run(b, fn ->
+        for value <- 1..40 do
+          {frame, meta} = GpuMat.Channel.recv!(kept(:subscription))
+          assert {meta, GpuMat.download!(frame)} == {value, :binary.copy(<<value>>, 4)}
+        end
+
+        GpuMat.Channel.unsubscribe(kept(:subscription))
+      end)
+
+      Task.await(publisher)
+      eventually(fn -> run(a, fn -> GpuMat.Channel.info!(channel).free end) == 4 end)
+
       into = fn -> GpuMat.new!(:u8, {2, 2}, pitch: 8) end
       {handle, checksum} = share_from(a, {2, 2})
 

@@ -5,6 +5,9 @@ defmodule GpuMat.Channel.Receiver do
   # A frame that `recv/2` could not open by its deadline is not lost. A separate process, the
   # opener, goes on opening it. The subscriber notes the opener in its process dictionary, and its
   # next `recv/2` waits for the opener's result.
+  #
+  # Frames from another machine all get openers, several at a time, so that the link stays busy during
+  # their round trips.
 
   require Logger
   alias GpuMat.{Error, Handle}
@@ -15,21 +18,24 @@ defmodule GpuMat.Channel.Receiver do
 
   # A wait of this many milliseconds makes the subscriber ask whether it is starving.
   @starving 2_000
+  @most_openers 4
 
   @type received :: {:ok, GpuMat.t(), term()} | {:error, Error.t()}
 
   @spec recv(Subscription.t(), timeout()) :: received()
   def recv(%Subscription{ref: ref} = subscription, timeout) do
-    case Process.get({__MODULE__, ref}) do
-      nil -> await_frame(subscription, timeout, Deadline.new(timeout), min(timeout, @starving))
-      opener -> await_opener(ref, opener, timeout)
+    case Process.get({__MODULE__, ref}, []) do
+      [] -> await_frame(subscription, timeout, Deadline.new(timeout), min(timeout, @starving))
+      openers -> await_opener(subscription, openers, timeout, Deadline.new(timeout))
     end
   end
 
   defp await_frame(%{ref: ref} = subscription, timeout, deadline, wait) do
     receive do
       {:gpu_mat_frame, ^ref, delivery} ->
-        open_by(subscription, delivery, timeout, deadline)
+        if subscription.copies_ahead?,
+          do: open_ahead(subscription, delivery, [], timeout, Deadline.at_least(deadline)),
+          else: open_by(subscription, delivery, timeout, deadline)
 
       {:DOWN, ^ref, _, _, reason} = down ->
         # Put the message back, so that the next call gives the same error.
@@ -69,7 +75,7 @@ defmodule GpuMat.Channel.Receiver do
   defp open_by(%{ref: ref, open: opts}, {token, _, _, _} = delivery, timeout, deadline) do
     case Open.open_token(token, [timeout: Deadline.left_at_least(deadline)] ++ opts) do
       {:error, %{reason: :timeout}} ->
-        Process.put({__MODULE__, ref}, start_opener(ref, delivery, [timeout: :infinity] ++ opts))
+        Process.put({__MODULE__, ref}, [start_opener(ref, delivery, opts)])
         unopened(timeout)
 
       result ->
@@ -81,18 +87,29 @@ defmodule GpuMat.Channel.Receiver do
   @dialyzer {:nowarn_function, start_opener: 3}
   # The tag keeps the message from looking like the `:DOWN` that ends a subscription.
   defp start_opener(ref, delivery, opts) do
-    :erlang.spawn_opt(fn -> exit({:shutdown, open(delivery, opts)}) end,
+    :erlang.spawn_opt(fn -> exit({:shutdown, open(delivery, [timeout: :infinity] ++ opts)}) end,
       monitor: [tag: {__MODULE__, ref}]
     )
   end
 
-  defp await_opener(ref, {_pid, monitor}, timeout) do
+  defp open_ahead(%{ref: ref} = subscription, delivery, openers, timeout, deadline) do
+    openers = openers ++ [start_opener(ref, delivery, subscription.open)]
+    Process.put({__MODULE__, ref}, openers)
+    await_opener(subscription, openers, timeout, deadline)
+  end
+
+  defp await_opener(%{ref: ref} = subscription, [{_pid, monitor} | later] = openers, timeout, deadline) do
+    room? = subscription.copies_ahead? and length(openers) < @most_openers
+
     receive do
+      {:gpu_mat_frame, ^ref, delivery} when room? ->
+        open_ahead(subscription, delivery, openers, timeout, deadline)
+
       {{__MODULE__, ^ref}, ^monitor, _, _, reason} ->
-        Process.delete({__MODULE__, ref})
+        if later == [], do: Process.delete({__MODULE__, ref}), else: Process.put({__MODULE__, ref}, later)
         with {:shutdown, received} <- reason, do: received, else: (crash -> exit(crash))
     after
-      timeout -> unopened(timeout)
+      Deadline.left(deadline) -> unopened(timeout)
     end
   end
 
@@ -130,7 +147,7 @@ defmodule GpuMat.Channel.Receiver do
   def flush(ref, deadline) do
     Process.delete({__MODULE__, :warned, ref})
 
-    with {pid, monitor} <- Process.delete({__MODULE__, ref}) do
+    for {pid, monitor} <- Process.delete({__MODULE__, ref}) || [] do
       Process.exit(pid, :kill)
 
       receive do

@@ -57,7 +57,8 @@ defmodule GpuMat.Channel.Subscriber do
     case Client.call(it.channel, request, deadline) do
       :ok ->
         Inlet.run(it, :relayed)
-        {:ok, it}
+        # A frame that is copied early would not be the latest.
+        {:ok, %{it | copies_ahead?: mode == :every and max_held > 1 and it.open[:copy] == :auto}}
 
       error ->
         tap(error, fn _ -> close(it, deadline) end)

@@ -12,9 +12,10 @@ defmodule GpuMat.Channel.Subscription do
           channel: pid(),
           inlet: pid(),
           open: keyword(),
-          mailbox: reference()
+          mailbox: reference(),
+          copies_ahead?: boolean()
         }
 
   @enforce_keys [:ref, :channel, :inlet, :open, :mailbox]
-  defstruct @enforce_keys
+  defstruct @enforce_keys ++ [copies_ahead?: false]
 end
