@@ -72,7 +72,7 @@ defmodule GpuMat.MixProject do
       groups_for_modules: [
         Models: modules.(~w(Python Python.Object Safetensors Store)),
         Sharing: modules.(~w(Handle Cluster Message Channel Channel.Subscription)),
-        Pictures: modules.(~w(Image JPEG PointCloud Preview)),
+        Pictures: modules.(~w(Image JPEG Video PointCloud Preview)),
         "CUDA and other libraries": modules.(~w(CudaStream CudaKernel Nx Evision)),
         Operations: modules.(~w(Error Telemetry))
       ]

@@ -35,6 +35,8 @@ def setup(name: str) -> None:
     global model
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
+    # cuDNN's attention plans anew for each shape, which takes far longer than a step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if name == "embed":
         model = (
             transformers.BertModel(transformers.BertConfig(**MINI_LM_L6)).to(DEVICE, TYPE).eval()

@@ -28,6 +28,7 @@ sections = [
   frames: {"bench/frames.exs", [], "", []},
   dali: {"bench/dali.exs", [photos], " FOLDER", []},
   serving: {"bench/serving.exs", [photos], " FOLDER", []},
+  video: {"bench/video.exs", [photos], " FOLDER", []},
   pool: {"bench/pool.exs", [], "", []},
   concurrency: {"bench/concurrency.exs", [], "", []},
   language: {"bench/language.exs", [], "", []},

@@ -62,7 +62,10 @@ side =
     end
 
     defp while_unheard(channel),
-      do: if(Channel.info!(channel).subscribers == 0, do: Process.sleep(5) && while_unheard(channel))
+      do:
+        if(Channel.info!(channel).subscribers == 0,
+          do: Process.sleep(5) && while_unheard(channel)
+        )
 
     @doc "As `timed/2`, for as many bytes as the other runs have."
     @spec subscribe(pid(), pos_integer()) :: {float(), [integer()]}
@@ -74,7 +77,10 @@ side =
       end
 
       frames = Channel.stream(channel, copy: :auto, max_held: max_held)
-      {{seconds, pings}, :ok} = timed(node(channel), fn -> frames |> Stream.take(@frames) |> Enum.each(check) end)
+
+      {{seconds, pings}, :ok} =
+        timed(node(channel), fn -> frames |> Stream.take(@frames) |> Enum.each(check) end)
+
       {seconds * @size / (@frames * Tuple.product(@frame)), pings}
     end
 
@@ -152,7 +158,17 @@ pair = fn args ->
   wrapper = ~w(unshare --net sh -c) ++ [~S(ip link set lo up && exec "$@"), "sh"]
   opts = [wrapper: wrapper, address: {0, 0, 0, 0}, connect: false, args: args]
   [a, b] = for n <- 1..2, do: GpuMat.Runtime.LocalNode.start!([host: "192.0.2.#{n}"] ++ opts)
-  link = ["--net", "python3", Path.expand("link.py", __DIR__), "#{a.os_pid}", "#{b.os_pid}", "1", "10"]
+
+  link = [
+    "--net",
+    "python3",
+    Path.expand("link.py", __DIR__),
+    "#{a.os_pid}",
+    "#{b.os_pid}",
+    "1",
+    "10"
+  ]
+
   port = Port.open({:spawn_executable, System.find_executable("unshare")}, args: link)
   receive(do: ({^port, {:data, _ready}} -> :ok))
 

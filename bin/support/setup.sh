@@ -69,6 +69,12 @@ use_venv() {
   export PATH="$tools/$1/bin:$PATH"
 }
 
+# Puts the program $1 from conda-forge on PATH. It is installed under .tools/.
+use_program() {
+  [ -x "$tools/$1/bin/$1" ] || micromamba create -y -q -p "$tools/$1" -c conda-forge "$1"
+  export PATH="$PATH:$tools/$1/bin"
+}
+
 need_python_tools() { use_venv python bin/support/requirements.txt; }
 
 # Zig compiles and links for other CPUs, and for an older glibc.

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
+import torch
 from tokenizers.decoders import DecodeStream
 from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig
 
@@ -20,6 +21,8 @@ engine: Any
 
 def setup(init: dict[str, Any]) -> None:
     global tokenizer, engine
+    # cuDNN's attention plans anew for each length, which takes far longer than a step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     tokenizer = AutoTokenizer.from_pretrained(init["folder"])
     # The weights stay in shared memory, unless a "dtype" makes this worker cast them.
     model = gpu_mat.torch.from_pretrained(

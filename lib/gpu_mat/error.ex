@@ -22,6 +22,7 @@ defmodule GpuMat.Error do
   | `:invalid_image` | The bytes are not a whole picture, in a format that the call takes |
   | `:invalid_message` | The bytes are not a `GpuMat.Message`, or are past its limits |
   | `:invalid_pointer` | The address or IPC handle names no usable memory |
+  | `:invalid_video` | The file is cut, damaged, or not a video |
   | `:limit` | Too many peers, handles, leases, descriptors, mappings or Python objects; a ring that is too small; a picture that is too large; a full queue |
   | `:no_cuda` | There is no driver, or no such GPU |
   | `:no_nx` | The application does not have Nx |

@@ -131,8 +131,8 @@ defmodule GpuMat.Image do
       with one for each output channel
     * `:type` - `:f32` (default), `:f16`, `:bf16` or `:u8`
     * `:layout` - `:nchw` (default) or `:nhwc`
-    * `:yuv` - the pictures are YUV frames, with this `:format`, `:matrix`, `:range` and `:size` as
-      for `from_yuv/2`. The result is what their RGB pictures would give, but those are never made
+    * `:yuv` - the pictures are YUV frames, with these options of `from_yuv/2`, or with a list of
+      options for each. The result is what their RGB pictures would give, but those are never made
     * `:orient`, `:max_pixels`, `:backend` - for files, as for `decode/2`
     * `:device` - where files are decoded. By default that is where `:into` or the other pictures are
     * `:into`, `:stream`, `:pitch`, `:memory`, `:label` - as for `GpuMat.new/3`
@@ -151,14 +151,17 @@ defmodule GpuMat.Image do
   defdelegate preprocess(pictures, opts), to: Preprocess
 
   @doc """
-  An RGB picture from a YUV frame, which is a `:u8` mat with any strides.
+  An upright RGB picture from a YUV frame, which is a mat with any strides. `GpuMat.Video` gives these
+  options with each frame. HDR is not tone-mapped.
 
-    * `:format` - required. `:nv12` and `:i420` are `{height * 3 / 2, width}`, and `:yuyv` is
-      `{height, width, 2}`
-    * `:matrix` - `:bt601` or `:bt709`. The default, `:auto`, chooses as players do: BT.709 for a
-      picture that is over 576 high or at least 1,280 wide, and BT.601 for a smaller one
+    * `:format` - required. `:nv12`, `:i420` and `:p010` are `{height * 3 / 2, width}`, `:i444` is
+      `{height * 3, width}`, and `:yuyv` is `{height, width, 2}`. `:p010` is `:u16`, and the others `:u8`
+    * `:matrix` - `:bt601`, `:bt709` or `:bt2020`. The default, `:auto`, chooses as players do: BT.709
+      for a picture that is over 576 high or at least 1,280 wide, and BT.601 for a smaller one
     * `:range` - `:limited` (default) or `:full`
     * `:size` - the `{height, width}` of the picture at the top left of a padded frame
+    * `:rotation` - the degrees by which it is turned clockwise: 0 (default), 90, 180 or 270
+    * `:mirror` - `true` swaps its left and right before that
     * `:mode` - the order of the colours: `:rgb` (default) or `:bgr`
     * `:into`, `:stream`, `:pitch`, `:memory`, `:label` - as for `GpuMat.new/3`
 

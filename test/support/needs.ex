@@ -22,6 +22,7 @@ defmodule GpuMat.Test.Needs do
     install: "minutes to build in (bin/test-install)",
     pillow: "python3 with Pillow and OpenCV (bin/test sets that up)",
     av: "python3 with PyAV (bin/test sets that up)",
+    rtsp: "MediaMTX, an RTSP server, on PATH (.ci/run sets that up)",
     photos: "a folder of JPEGs in GPU_MAT_TEST_JPEGS",
     dog: "Darknet's dog.jpg in the folder that GPU_MAT_TEST_JPEGS names",
     nvjpeg: "a GPU and nvJPEG",
@@ -130,6 +131,7 @@ defmodule GpuMat.Test.Needs do
   defp met?(:old_nvjpeg, device),
     do: device != :host and File.regular?(System.get_env("GPU_MAT_TEST_OLD_NVJPEG", ""))
 
+  defp met?(:rtsp, _device), do: System.find_executable("mediamtx") != nil
   defp met?(:cc, _device), do: System.find_executable("cc") != nil
   defp met?(:nx, _device), do: match?({:ok, _}, Application.ensure_all_started(:nx))
   defp met?(:no_nx, device), do: not met?(:nx, device)

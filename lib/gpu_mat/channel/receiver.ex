@@ -98,7 +98,12 @@ defmodule GpuMat.Channel.Receiver do
     await_opener(subscription, openers, timeout, deadline)
   end
 
-  defp await_opener(%{ref: ref} = subscription, [{_pid, monitor} | later] = openers, timeout, deadline) do
+  defp await_opener(
+         %{ref: ref} = subscription,
+         [{_pid, monitor} | later] = openers,
+         timeout,
+         deadline
+       ) do
     room? = subscription.copies_ahead? and length(openers) < @most_openers
 
     receive do
@@ -106,7 +111,10 @@ defmodule GpuMat.Channel.Receiver do
         open_ahead(subscription, delivery, openers, timeout, deadline)
 
       {{__MODULE__, ^ref}, ^monitor, _, _, reason} ->
-        if later == [], do: Process.delete({__MODULE__, ref}), else: Process.put({__MODULE__, ref}, later)
+        if later == [],
+          do: Process.delete({__MODULE__, ref}),
+          else: Process.put({__MODULE__, ref}, later)
+
         with {:shutdown, received} <- reason, do: received, else: (crash -> exit(crash))
     after
       Deadline.left(deadline) -> unopened(timeout)

@@ -3,8 +3,8 @@ defmodule GpuMat.Image.Preprocess do
   # Checks the options of `GpuMat.Image.preprocess/2`, `crops/3`, `resize/3` and `from_yuv/2`, and
   # turns them into one call of the NIF. All write through a view of the output in NCHW order.
   #
-  # A *source* is a mat of three axes and the size of the picture in it. The NIF gets the mats, and a
-  # *place* for each image of the output: a window of a picture, and where that goes.
+  # A *source* is a mat of three axes, the size of the picture in it, and the coding of a YUV frame.
+  # The NIF gets the mats, and a *place* for each image of the output: a window of a picture, and where that goes.
 
   alias GpuMat.{CudaStream, Error, Native}
   alias GpuMat.Args.{Device, Options, Placement, Type}
@@ -52,15 +52,14 @@ defmodule GpuMat.Image.Preprocess do
   end
 
   defp from_pictures(pictures, opts) do
-    yuv = if opts[:yuv] != nil, do: Yuv.options!(opts[:yuv])
-    {mats, sizes} = Enum.unzip(sources!(pictures, yuv))
+    {mats, sizes, codings} = :lists.unzip3(sources!(pictures, yuv!(opts[:yuv])))
     {size, fit} = {Picture.size!(opts[:size]), Fit.options!(opts)}
     fits = for from <- sizes, do: Fit.place(from, size, fit)
     places = Enum.zip_reduce(sizes, fits, <<>>, &place(&3, {0, 0}, &1, &2))
 
     with {:ok, batch} <-
            batch(
-             {mats, sizes, places, yuv},
+             {mats, places, codings},
              List.first(mats, pictures),
              length(sizes),
              size,
@@ -73,12 +72,12 @@ defmodule GpuMat.Image.Preprocess do
   def crops(picture, boxes, opts) do
     Options.check!(opts, @batching ++ Placement.derived_options())
     yuv = if opts[:yuv] != nil, do: Yuv.options!(opts[:yuv])
-    {mat, sides} = source!(picture, yuv)
+    {mat, sides, coding} = source!(picture, yuv)
     {size, fit} = {Picture.size!(opts[:size]), Fit.options!(opts)}
 
     with {:ok, boxes} <- Boxes.clamp(boxes, sides, @max_batch, opts),
          places = Enum.reduce(boxes, <<>>, &place_box(&2, &1, size, fit)),
-         {:ok, batch} <- batch({[mat], [sides], places, yuv}, mat, length(boxes), size, opts),
+         {:ok, batch} <- batch({[mat], places, [coding]}, mat, length(boxes), size, opts),
          # The GPU is already at work while the placements are made.
          do: {:ok, batch, Enum.map(boxes, &box_placement(&1, size, fit))}
   end
@@ -109,10 +108,10 @@ defmodule GpuMat.Image.Preprocess do
   end
 
   # `like` is a mat on the device of the result, or `[]`. An empty batch has no picture to say so.
-  defp batch({mats, _sizes, _places, yuv} = job, like, n, {height, width}, opts) do
+  defp batch({mats, _places, _codings} = job, like, n, {height, width}, opts) do
     layout = Options.get!(opts, :layout, :nchw, {:in, [:nchw, :nhwc]})
 
-    counts = counts(if(mats == [], do: like, else: mats), yuv, opts)
+    counts = counts(if(mats == [], do: like, else: mats), opts[:yuv], opts)
     {type, channels} = {type!(opts), channels!(counts, opts[:channels])}
 
     {shape, axes} =
@@ -129,7 +128,7 @@ defmodule GpuMat.Image.Preprocess do
   def from_yuv(mat, opts) do
     Options.check!(opts, [:mode | Yuv.keys()] ++ Placement.derived_options())
     yuv = Yuv.options!(Keyword.take(opts, Yuv.keys()))
-    {frame, {h, w} = size} = Yuv.frame!(mat, yuv)
+    {frame, {h, w} = size, coding} = Yuv.frame!(mat, yuv)
     rgb? = Options.get!(opts, :mode, :rgb, {:in, [:rgb, :bgr]}) == :rgb
 
     recipe =
@@ -138,7 +137,7 @@ defmodule GpuMat.Image.Preprocess do
       )
 
     places = place(<<>>, {0, 0}, size, Fit.place(size, size, :stretch))
-    run({[frame], [size], places, yuv}, frame, {frame.type, {h, w, 3}}, &as_batch/1, recipe, opts)
+    run({[frame], places, [coding]}, frame, {frame.type, {h, w, 3}}, &as_batch/1, recipe, opts)
   end
 
   @spec resize(term(), term(), keyword()) :: Result.t(GpuMat.t())
@@ -155,7 +154,7 @@ defmodule GpuMat.Image.Preprocess do
 
     recipe = recipe!(channels!(counts([picture], nil, opts), nil), {mat.type, mat.type}, opts)
     places = place(<<>>, {0, 0}, {h, w}, Fit.place({h, w}, size, Fit.options!(opts)))
-    run({[picture], [{h, w}], places, nil}, picture, {mat.type, shape}, &as_batch/1, recipe, opts)
+    run({[picture], places, [nil]}, picture, {mat.type, shape}, &as_batch/1, recipe, opts)
   end
 
   defp as_batch(picture) do
@@ -163,9 +162,8 @@ defmodule GpuMat.Image.Preprocess do
     %{picture | shape: {1, c, h, w}, strides: {0, channel, row, column}}
   end
 
-  defp run({mats, sizes, places, yuv}, like, output, as_nchw, recipe, opts) do
+  defp run({mats, places, codings}, like, output, as_nchw, recipe, opts) do
     stream = CudaStream.option!(opts)
-    codings = if yuv, do: Enum.map(sizes, &Yuv.coding(yuv, &1)), else: []
 
     with {:ok, refs, layouts} <- pack(mats, [], <<>>),
          {:ok, device} <- if(like == [], do: {:ok, Device.option!(opts)}, else: Mat.device(like)) do
@@ -184,7 +182,7 @@ defmodule GpuMat.Image.Preprocess do
     end
   end
 
-  # The frames of one call of the NIF share their matrix, so a mix of SD and HD takes a call for each.
+  # The frames of one call of the NIF share their coding, so a mix of them takes a call for each.
   defp calls({type, refs, layouts, places} = sources, dst, codings) do
     if match?([_, _ | _], Enum.dedup(codings)) do
       part =
@@ -226,6 +224,23 @@ defmodule GpuMat.Image.Preprocess do
   defp word!(bytes) when is_integer(bytes), do: -1
   defp word!(other), do: Options.malformed!("the mat's strides and offset to be integers", other)
 
+  defp yuv!(nil), do: nil
+
+  defp yuv!([first | _] = each) when is_list(first) and length(each) > 0,
+    do: Enum.map(each, &Yuv.options!/1)
+
+  defp yuv!(opts), do: Yuv.options!(opts)
+
+  defp sources!(frames, each) when is_list(each) do
+    if is_list(frames) and length(frames) == length(each) and length(frames) <= @max_batch,
+      do: Enum.zip_with(frames, each, &Yuv.frame!/2),
+      else:
+        Options.malformed!(
+          "a list of #{length(each)} frames, as :yuv has, and at most #{@max_batch}",
+          frames
+        )
+  end
+
   defp sources!(list, yuv) when length(list) <= @max_batch, do: Enum.map(list, &source!(&1, yuv))
 
   defp sources!(%GpuMat{shape: shape} = mat, yuv) do
@@ -248,7 +263,7 @@ defmodule GpuMat.Image.Preprocess do
 
   defp source!(mat, nil) do
     %{shape: {h, w, _}} = picture = Picture.check!(mat, 1..4)
-    {picture, {h, w}}
+    {picture, {h, w}, nil}
   end
 
   defp source!(mat, yuv), do: Yuv.frame!(mat, yuv)

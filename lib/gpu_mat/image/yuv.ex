@@ -6,74 +6,94 @@ defmodule GpuMat.Image.Yuv do
   alias GpuMat.Image.Picture
 
   @max_side 65_535
-  @shapes %{
-    nv12: "{height * 3 / 2, width}",
-    i420: "{height * 3 / 2, width}",
-    yuyv: "{height, width, 2}"
+  @mats %{
+    nv12: ":u8 mat of {height * 3 / 2, width}",
+    i420: ":u8 mat of {height * 3 / 2, width}",
+    p010: ":u16 mat of {height * 3 / 2, width}",
+    i444: ":u8 mat of {height * 3, width}",
+    yuyv: ":u8 mat of {height, width, 2}"
   }
 
-  @typedoc "The format, the matrix, whether the range is full, and the size that is shown."
-  @type t :: {:nv12 | :i420 | :yuyv, :bt601 | :bt709 | :auto, boolean(), Picture.size() | nil}
+  @typedoc """
+  `quarters` are clockwise turns, and `shown` is the size of the picture before them. The NIF takes the
+  same map, once `frame!/2` has chosen its matrix.
+  """
+  @type t :: %{
+          format: :nv12 | :i420 | :p010 | :i444 | :yuyv,
+          matrix: :bt601 | :bt709 | :bt2020 | :auto,
+          full_range: boolean(),
+          quarters: 0..3,
+          mirror: boolean(),
+          shown: Picture.size() | nil
+        }
 
   @spec keys() :: [atom()]
-  def keys, do: [:format, :matrix, :range, :size]
+  def keys, do: [:format, :matrix, :range, :size, :rotation, :mirror]
 
   @spec options!(term()) :: t()
   def options!(opts) do
     Options.check!(opts, keys())
 
-    {Options.cast!(opts[:format], {:in, [:nv12, :i420, :yuyv]}, :format),
-     Options.get!(opts, :matrix, :auto, {:in, [:auto, :bt601, :bt709]}),
-     Options.get!(opts, :range, :limited, {:in, [:limited, :full]}) == :full,
-     if(opts[:size] != nil, do: Picture.size!(opts[:size]))}
+    %{
+      format: Options.cast!(opts[:format], {:in, [:nv12, :i420, :p010, :i444, :yuyv]}, :format),
+      matrix: Options.get!(opts, :matrix, :auto, {:in, [:auto, :bt601, :bt709, :bt2020]}),
+      full_range: Options.get!(opts, :range, :limited, {:in, [:limited, :full]}) == :full,
+      quarters: div(Options.get!(opts, :rotation, 0, {:in, [0, 90, 180, 270]}), 90),
+      mirror: Options.get!(opts, :mirror, false, :boolean),
+      shown: if(opts[:size] != nil, do: Picture.size!(opts[:size]))
+    }
   end
-
-  @doc "What the NIF is told of a picture of this size. Players choose the matrix in this way."
-  @spec coding(t() | nil, Picture.size()) :: {atom(), :bt601 | :bt709, boolean()} | nil
-  def coding(nil, _size), do: nil
-
-  def coding({format, :auto, full?, _}, {height, width}),
-    do: {format, if(height > 576 or width >= 1280, do: :bt709, else: :bt601), full?}
-
-  def coding({format, matrix, full?, _}, _size), do: {format, matrix, full?}
 
   @doc "Whether a mat has an axis more than a frame has."
   @spec batch?(term(), t()) :: boolean()
   def batch?(%GpuMat{shape: {_, _, _, _}}, _yuv), do: true
-
-  def batch?(%GpuMat{shape: {_, _, width}}, {format, _, _, _}),
-    do: format != :yuyv and width > 1
-
+  def batch?(%GpuMat{shape: {_, _, width}}, yuv), do: yuv.format != :yuyv and width > 1
   def batch?(_other, _yuv), do: false
 
-  @doc "Returns the mat with three axes, and the height and width of the picture in it."
-  @spec frame!(term(), t()) :: {GpuMat.t(), Picture.size()}
-  def frame!(%GpuMat{shape: {rows, w}, strides: {row, column}} = mat, {format, _, _, _} = yuv)
-      when format != :yuyv,
-      do: check!(%{mat | shape: {rows, w, 1}, strides: {row, column, 1}}, mat, yuv)
-
-  def frame!(mat, yuv), do: check!(mat, mat, yuv)
-
-  defp check!(frame, given, {format, _, _, shown}) do
-    with %GpuMat{shape: shape, type: {:u, 8}} <- frame,
+  @doc "The mat's bytes with three axes, the size of its upright picture, and what the NIF is told of it."
+  @spec frame!(term(), t()) :: {GpuMat.t(), Picture.size(), t()}
+  def frame!(mat, %{format: format} = yuv) do
+    with %GpuMat{shape: shape} = frame <- bytes(mat, format),
          {h, w} when h in 1..@max_side and w in 1..@max_side and rem(w, 2) == 0 <-
            stored(shape, format) do
-      {frame, shown!(shown, {h, w})}
+      {height, width} = size = shown!(yuv.shown, {h, w})
+      # Players choose the matrix in this way.
+      usual = if height > 576 or width >= 1280, do: :bt709, else: :bt601
+      matrix = with :auto <- yuv.matrix, do: usual
+      # Frames of unlike sizes can share a launch, unless their padding moves.
+      shown = if yuv.quarters > 0 or yuv.mirror, do: size
+      upright = if rem(yuv.quarters, 2) == 1, do: {width, height}, else: size
+      {frame, upright, %{yuv | matrix: matrix, shown: shown}}
     else
       _ ->
         Options.malformed!(
-          "a frame of #{inspect(format)} as a :u8 mat of #{@shapes[format]}, with sides of 1 to " <>
+          "a frame of #{inspect(format)} as a #{@mats[format]}, with sides of 1 to " <>
             "#{@max_side} and an even width (for an odd one, pad the rows and give :size)",
-          given
+          mat
         )
     end
   end
 
+  defp bytes(%GpuMat{shape: {rows, w}, strides: {row, column}} = mat, format)
+       when format != :yuyv,
+       do: bytes(%{mat | shape: {rows, w, 1}, strides: {row, column, 1}}, format)
+
+  defp bytes(
+         %GpuMat{type: {:u, 16}, shape: {rows, w, 1}, strides: {row, column, _}} = mat,
+         :p010
+       ),
+       do: %{mat | type: {:u, 8}, shape: {rows, w, 2}, strides: {row, column, 1}}
+
+  defp bytes(%GpuMat{type: {:u, 8}} = mat, format) when format != :p010, do: mat
+  defp bytes(_other, _format), do: nil
+
   defp stored({h, w, 2}, :yuyv), do: {h, w}
+  defp stored({rows, w, 1}, :i444) when rem(rows, 3) == 0, do: {div(rows, 3), w}
 
   # An odd number of luma rows has a chroma row for the last one alone.
-  defp stored({rows, w, 1}, format) when format != :yuyv and rem(rows, 3) != 1,
-    do: {div(2 * rows, 3), w}
+  defp stored({rows, w, bytes}, format)
+       when ((format in [:nv12, :i420] and bytes == 1) or format == :p010) and rem(rows, 3) != 1,
+       do: {div(2 * rows, 3), w}
 
   defp stored(_shape, _format), do: nil
 

@@ -347,7 +347,7 @@ defmodule GpuMat.Native do
           {GpuMat.type(), [reference()], binary(), binary()},
           mat(),
           tuple(),
-          {atom(), atom(), boolean()} | nil,
+          map() | nil,
           stream()
         ) :: answer(nil)
   def preprocess(_tag, _sources, _dst, _recipe, _yuv, _stream), do: :erlang.nif_error(:not_loaded)

@@ -96,6 +96,12 @@ defmodule GpuMat.Python.Pool do
     end
   end
 
+  # The log of a crash must not show the calls' arguments, which may hold passwords.
+  if {:format_status, 1} in GenServer.behaviour_info(:callbacks), do: @impl(true)
+  @spec format_status(map()) :: map()
+  def format_status(status),
+    do: status |> Map.replace(:state, :hidden) |> Map.replace(:message, :hidden)
+
   @impl true
   def handle_call(:info, from, %{scheduler: %{queue: queue}, roster: roster} = state) do
     Distribution.reply(from, %{

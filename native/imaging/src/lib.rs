@@ -22,6 +22,6 @@ pub use ops::draw::draw_boxes;
 pub use ops::element::{load, load_integer};
 pub use ops::join::concatenate;
 pub use ops::kernel::{Argument, Kernel};
-pub use ops::resize::{Filter, Format, Matrix, Place, Recipe, Yuv, preprocess};
+pub use ops::resize::{Filter, Format, Matrix, Place, Recipe, Turn, Yuv, preprocess};
 pub use picture::{Encoding, Mode, Window};
 pub use png_writer::encode_png;

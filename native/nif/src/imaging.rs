@@ -1,7 +1,7 @@
 //! Functions that resize, draw, convert, join, move point clouds and run users' kernels, all on worker threads.
 
 use gpu_mat_core::{DType, Grid, Layout, Mat, Promise, Reason, Result};
-use gpu_mat_imaging::{Argument, Filter, Format, Kernel, Matrix, Place, Recipe, Yuv};
+use gpu_mat_imaging::{Argument, Filter, Format, Kernel, Matrix, Place, Recipe, Turn, Yuv};
 use rustler::{Atom, Binary, Env, NifMap, NifUnitEnum, Resource, ResourceArc, Term};
 
 use crate::call::{Orphan, checked, later, later_from, later_with};
@@ -23,12 +23,26 @@ enum FormatName {
     Nv12,
     I420,
     Yuyv,
+    P010,
+    I444,
 }
 
 #[derive(NifUnitEnum)]
 enum MatrixName {
     Bt601,
     Bt709,
+    Bt2020,
+}
+
+/// How YUV frames are read.
+#[derive(NifMap)]
+struct Coding {
+    format: FormatName,
+    matrix: MatrixName,
+    full_range: bool,
+    quarters: u32,
+    mirror: bool,
+    shown: Option<(u16, u16)>,
 }
 
 struct KernelResource(Kernel);
@@ -57,17 +71,20 @@ fn place([y, x, h, w, rows, columns, top, left]: [i64; 8]) -> Place {
     Place { origin: [y, x], size: [h, w], resized: [rows, columns], corner: [top, left] }
 }
 
-fn yuv((format, matrix, full_range): (FormatName, MatrixName, bool)) -> Yuv {
+fn yuv(Coding { format, matrix, full_range, quarters, mirror, .. }: Coding) -> Yuv {
     let format = match format {
         FormatName::Nv12 => Format::Nv12,
         FormatName::I420 => Format::I420,
         FormatName::Yuyv => Format::Yuyv,
+        FormatName::P010 => Format::P010,
+        FormatName::I444 => Format::I444,
     };
     let matrix = match matrix {
         MatrixName::Bt601 => Matrix::Bt601,
         MatrixName::Bt709 => Matrix::Bt709,
+        MatrixName::Bt2020 => Matrix::Bt2020,
     };
-    Yuv::new(format, matrix, full_range)
+    Yuv::new(format, matrix, full_range, Turn::new(quarters, mirror))
 }
 
 /// `sources` is `{type, resources, layouts, places}`. The last two are binaries with the words that
@@ -79,7 +96,7 @@ fn preprocess<'a>(
     sources: Term<'a>,
     dst: Term<'a>,
     (filter, channels, pad, scale, shift): (FilterName, Term<'a>, Term<'a>, Term<'a>, Term<'a>),
-    frames: Option<(FormatName, MatrixName, bool)>,
+    frames: Option<Coding>,
     stream: Term<'a>,
 ) -> Term<'a> {
     checked(env, || {
@@ -95,6 +112,7 @@ fn preprocess<'a>(
             pad: array(pad)?,
             scale: array(scale)?,
             shift: array(shift)?,
+            shown: frames.as_ref().and_then(|it| it.shown).map(Into::into),
             yuv: frames.map(yuv),
         };
         let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);

@@ -44,5 +44,5 @@ mod _native {
     #[pymodule_export]
     use crate::read_only::explain_cuda_code;
     #[pymodule_export]
-    use crate::result::{Unsent, dumps_result};
+    use crate::result::{Unsent, copy_to_gpu, dumps_result};
 }

@@ -11,7 +11,7 @@ use pyo3::types::{PyBytes, PyList};
 use crate::lane;
 use crate::mat::Mat;
 use crate::message::{Draft, Outline};
-use crate::protocols::Array;
+use crate::protocols::{self, Array};
 use crate::runtime::{Error, OrRaise, blocking, node, soon, with_room};
 use crate::sharing::{Offer, Source};
 
@@ -95,32 +95,22 @@ impl Unsent {
 
 impl Unsent {
     fn add(&mut self, py: Python<'_>, source: Source<'_>, lane: &Lane) -> PyResult<()> {
-        let (node, original) = match source {
+        let original = match source {
             Source::Mat(mat) if !is_unfit(&mat.get().anchor()?.0) => {
                 self.mats.push(mat.unbind());
                 return Ok(());
             }
-            Source::Mat(mat) => (node()?, mat.get().anchor()?.0.clone()),
+            Source::Mat(mat) => mat.get().anchor()?.0.clone(),
             Source::Array(array) => {
                 // SAFETY: `self` keeps the array until `drop` has released the reference.
                 let mat = unsafe { array.borrow(py, Memory::Default)? };
                 self.arrays.push(array);
                 self.borrowed.push(mat.reference.clone());
-                (node()?, mat)
+                mat
             }
         };
         let device = original.reference.device();
-        let (stream, like) =
-            (self.stream(py, device, lane)?, Allocation::like(&original.layout, device));
-        let like = like.or_raise()?;
-        let copy =
-            |memory| node.clone_into_new(&original, &Allocation { memory, ..like.clone() }, stream);
-        let copy = with_room(py, || {
-            blocking(py, || match copy(offer().memory) {
-                Err(error) if error.reason == Reason::NotExportable => copy(Memory::Default),
-                copy => copy,
-            })
-        })?;
+        let copy = lasting_copy(py, &original, device, self.stream(py, device, lane)?)?;
         self.mats.push(Py::new(py, Mat::new(copy))?);
         Ok(())
     }
@@ -140,6 +130,35 @@ impl Drop for Unsent {
         self.borrowed.iter().for_each(Reference::note_foreign_work_done);
         Python::attach(|py| _ = release(py, &self.borrowed));
     }
+}
+
+/// A mat on the worker's GPU that can be a result without another copy. The array is free on return.
+#[pyfunction]
+pub fn copy_to_gpu(array: &Bound<'_, PyAny>) -> PyResult<Mat> {
+    let (py, array) = (array.py(), protocols::import(array, None)?);
+    // SAFETY: the mat is only read, and is released below.
+    let original = unsafe { array.borrow(py, Memory::Default)? };
+    let copy = lasting_copy(py, &original, Device::Cuda(0), None);
+    original.reference.note_foreign_work_done();
+    release(py, &[original.reference]).and(copy).map(Mat::new)
+}
+
+/// A copy in memory that outlives this process, if the device has such memory.
+fn lasting_copy(
+    py: Python<'_>,
+    original: &gpu_mat_core::Mat,
+    device: Device,
+    stream: Option<&Stream>,
+) -> PyResult<gpu_mat_core::Mat> {
+    let (node, like) = (node()?, Allocation::like(&original.layout, device).or_raise()?);
+    let copy =
+        |memory| node.clone_into_new(original, &Allocation { memory, ..like.clone() }, stream);
+    with_room(py, || {
+        blocking(py, || match copy(Memory::Vmm) {
+            Err(error) if error.reason == Reason::NotExportable => copy(Memory::Default),
+            copy => copy,
+        })
+    })
 }
 
 fn release(py: Python<'_>, references: &[Reference]) -> PyResult<()> {

@@ -9,6 +9,55 @@ defmodule GpuMat.Image.YuvTest do
   defp shape(:yuyv, h, w), do: {h, w, 2}
   defp shape(_planar, h, w), do: {h + div(h + 1, 2), w}
 
+  test "a turned frame gives the turned picture, in each format, filter and crop" do
+    turn = fn rows -> rows |> Enum.reverse() |> Enum.zip_with(& &1) end
+
+    for format <- [:p010, :i444 | @formats],
+        rotation <- [0, 90, 180, 270],
+        mirror? <- [false, true] do
+      shape = if format == :i444, do: {42, 22}, else: shape(format, 14, 22)
+      type = if format == :p010, do: :u16, else: :u8
+
+      frame =
+        GpuMat.upload!(
+          noise(Tuple.product(shape) * if(type == :u16, do: 2, else: 1)),
+          type,
+          shape
+        )
+
+      stored = [format: format, size: {11, 19}]
+      yuv = [rotation: rotation, mirror: mirror?] ++ stored
+      rows = GpuMat.to_list!(Image.from_yuv!(frame, stored))
+      rows = if mirror?, do: Enum.map(rows, &Enum.reverse/1), else: rows
+      rows = Enum.at(Stream.iterate(rows, turn), div(rotation, 90))
+      assert GpuMat.to_list!(Image.from_yuv!(frame, yuv)) == rows
+      picture = GpuMat.from_list!(rows, :u8)
+
+      for filter <- @filters, opts = [size: {7, 9}, filter: filter, fit: :letterbox] do
+        both = &{GpuMat.download!(elem(&1, 0)), elem(&1, 1)}
+
+        assert both.(Image.preprocess!(frame, [yuv: yuv] ++ opts)) ==
+                 both.(Image.preprocess!(picture, opts))
+
+        boxes = [{1, 2, 8, 9}, {3, 0, 11, 5}]
+
+        assert both.(Image.crops!(frame, boxes, [yuv: yuv] ++ opts)) ==
+                 both.(Image.crops!(picture, boxes, opts))
+      end
+    end
+  end
+
+  test "each frame of a batch may have options of its own" do
+    {{wide, _}, deep} = {noise_mat({12, 20}), GpuMat.upload!(noise(2 * 9 * 6), :u16, {9, 6})}
+    each = [[format: :nv12], [format: :p010, matrix: :bt2020], [format: :i420, rotation: 90]]
+    pixels = &GpuMat.download!(elem(Image.preprocess!(&1, size: {5, 5}, yuv: &2), 0))
+
+    assert pixels.([wide, deep, wide], each) ==
+             Enum.join(Enum.zip_with([wide, deep, wide], each, pixels))
+
+    assert_raise ArgumentError, ~r/a list of 3 frames/, fn -> pixels.([wide], each) end
+  end
+
   defp start_python,
     do: tap(Python.start_with_pictures(), &("" = Python.ask(&1, "from frames import *")))
 
@@ -148,7 +197,7 @@ defmodule GpuMat.Image.YuvTest do
   test "what is no frame is refused, and nothing is left" do
     for {shape, opts, message} <- [
           {{6, 4}, [], ":format"},
-          {{6, 4}, [format: :p010], ":format"},
+          {{6, 4}, [format: :p016], ":format"},
           {{7, 4}, [format: :nv12], "height \\* 3 / 2"},
           {{6, 5}, [format: :i420], "even width"},
           {{0, 4}, [format: :nv12], "sides of 1"},

@@ -10,7 +10,8 @@ typedef unsigned short u16;
 const int WARPS = 4, LANES = 32;
 
 enum Filter { NEAREST, LINEAR, PILLOW_BILINEAR, PILLOW_BICUBIC };
-enum Format { NV12, I420, YUYV };
+enum Format { NV12, I420, YUYV, P010, I444 };
+enum Turn { TRANSPOSES = 1, FLIPS_ROWS = 2, FLIPS_COLUMNS = 4 };
 
 // The bytes from one row, column and channel to the next. For YUV, the size of the luma plane too.
 struct Picture {
@@ -22,7 +23,7 @@ struct Picture {
 // yuv.rs explains the formats and these weights.
 struct Yuv {
   Format format;
-  int luma, red_v, green_u, green_v, blue_u, bias[3];
+  int turn, luma, red_v, green_u, green_v, blue_u, bias[3];
 };
 
 // Keep it within 128 bytes. With a larger one the compiler gives `tiled` a third more registers.
@@ -66,30 +67,54 @@ struct Line {
   u64 y, u, v;
 };
 
-__device__ Line line_of(const Picture &frame, Format format, int row) {
-  u64 y = row * frame.row, shared = (frame.height + row / 2) * frame.row;
-  if (format == YUYV) return {y, y + frame.plane, y + frame.plane + frame.column};
-  if (format == NV12) return {y, shared, shared + frame.column};
+__device__ Line stored_row(const Picture &frame, const Yuv &yuv, int row) {
+  if (yuv.turn & FLIPS_ROWS) row = frame.height - 1 - row;
+  u64 y = row * frame.row, shared = (frame.height + row / 2) * frame.row, plane = frame.height * frame.row;
+  if (yuv.format == YUYV) return {y, y + frame.plane, y + frame.plane + frame.column};
+  if (yuv.format == I444) return {y, y + plane, y + 2 * plane};
+  if (yuv.format != I420) return {y, shared, shared + frame.column};
   auto half = [&](int index) { return (frame.height + index / 2) * frame.row + index % 2 * (frame.width / 2) * frame.column; };
   return {y, half(row / 2), half((frame.height + 1) / 2 + row / 2)};
 }
 
-// Where a column's luma and chroma are in the frame's first line.
-struct Column {
-  const u8 *luma, *chroma;
-};
-
-__device__ Column column_of(const Picture &frame, Format format, int column) {
-  return {frame.data + column * frame.column, frame.data + (format == I420 ? column >> 1 : column & ~1) * frame.column};
+__device__ Line stored_column(const Picture &frame, const Yuv &yuv, int column) {
+  if (yuv.turn & FLIPS_COLUMNS) column = frame.width - 1 - column;
+  u64 shared = (yuv.format == I420 ? column >> 1 : yuv.format == I444 ? column : column & ~1) * frame.column;
+  return {column * frame.column, shared, shared};
 }
 
-__device__ void read_rgb(const Yuv &yuv, const Line &line, const Column &column, int (&rgb)[3]) {
-  int y = __ldg(column.luma + line.y) * yuv.luma, u = __ldg(column.chroma + line.u), v = __ldg(column.chroma + line.v);
+// For a row of the upright picture.
+__device__ Line line_of(const Picture &frame, const Yuv &yuv, int row) {
+  return yuv.turn & TRANSPOSES ? stored_column(frame, yuv, row) : stored_row(frame, yuv, row);
+}
+
+// Where an upright column's samples are, before a `Line` is added, and the bytes to a sample's high byte.
+struct Column {
+  const u8 *y, *u, *v;
+  u64 high;
+};
+
+__device__ Column column_of(const Picture &frame, const Yuv &yuv, int column) {
+  Line at = yuv.turn & TRANSPOSES ? stored_row(frame, yuv, column) : stored_column(frame, yuv, column);
+  return {frame.data + at.y, frame.data + at.u, frame.data + at.v, frame.plane};
+}
+
+template <bool DEEP> __device__ int sample(const u8 *at, u64 high) { return DEEP ? __ldg(at + high) << 2 | __ldg(at) >> 6 : __ldg(at); }
+
+// DEEP says that the format is P010.
+template <bool DEEP> __device__ void read_rgb(const Yuv &yuv, const Line &line, const Column &column, int (&rgb)[3]) {
+  int y = sample<DEEP>(column.y + line.y, column.high) * yuv.luma;
+  int u = sample<DEEP>(column.u + line.u, column.high), v = sample<DEEP>(column.v + line.v, column.high);
   rgb[0] = y + v * yuv.red_v + yuv.bias[0];
   rgb[1] = y + u * yuv.green_u + v * yuv.green_v + yuv.bias[1];
   rgb[2] = y + u * yuv.blue_u + yuv.bias[2];
 #pragma unroll
   for (int c = 0; c < 3; c++) rgb[c] = max(min(rgb[c] >> 16, 255), 0);
+}
+
+__device__ void read_any_rgb(const Yuv &yuv, const Line &line, const Column &column, int (&rgb)[3]) {
+  if (yuv.format == P010) read_rgb<true>(yuv, line, column, rgb);
+  else read_rgb<false>(yuv, line, column, rgb);
 }
 
 // An index that is not a constant would move the array out of its registers.

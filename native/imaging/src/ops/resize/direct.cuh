@@ -26,7 +26,7 @@ const int ROWS = 4;
 
 // With ACROSS = 1, no column of the block has a second pixel. That is so for `NEAREST`, and whenever
 // the width shrinks by an odd whole number, as from 1,920 to 640.
-template <int C, bool YUV, int ACROSS>
+template <int C, bool YUV, int ACROSS, bool DEEP = false>
 __device__ void mix(const Batch &batch, const Picture &picture, const Taps &across, const Taps *down, int x, int top) {
   const Job &job = batch.job;
   const Colors &colors = batch.colors;
@@ -35,7 +35,10 @@ __device__ void mix(const Batch &batch, const Picture &picture, const Taps &acro
   bool inside = across.inside;
   Column columns[ACROSS];
 #pragma unroll
-  for (int n = 0; n < ACROSS; n++) columns[n] = column_of(picture, colors.yuv.format, across.pixels[n]);
+  for (int n = 0; n < ACROSS; n++) {
+    if constexpr (YUV) columns[n] = column_of(picture, colors.yuv, across.pixels[n]);
+    else columns[n].y = picture.data + across.pixels[n] * picture.column;
+  }
 #pragma unroll 1
   for (int row = threadIdx.y * ROWS; row < LANES && top + row < job.height; row += WARPS * ROWS) {
     int levels[ROWS][P] = {}, any = 0;
@@ -51,10 +54,10 @@ __device__ void mix(const Batch &batch, const Picture &picture, const Taps &acro
 #pragma unroll
           for (int n = 0; n < ACROSS; n++) {
             if constexpr (YUV) {
-              read_rgb(colors.yuv, taps.lines[m], columns[n], pixels[m][n]);
+              read_rgb<DEEP>(colors.yuv, taps.lines[m], columns[n], pixels[m][n]);
             } else {
 #pragma unroll
-              for (int c = 0; c < P; c++) pixels[m][n][c] = __ldg(columns[n].luma + colors.channels[c] * picture.plane + taps.lines[m].y);
+              for (int c = 0; c < P; c++) pixels[m][n][c] = __ldg(columns[n].y + colors.channels[c] * picture.plane + taps.lines[m].y);
             }
           }
 #pragma unroll
@@ -97,13 +100,14 @@ template <int C, bool YUV> __device__ void direct(const Batch &batch) {
     for (int n = 0; n < 2; n++) {
       int pixel = (start & 0xffff) + (n ? pair.last : pair.first);
       taps.weights[n] = pair.weight(n), taps.pixels[n] = pixel;
-      if constexpr (YUV) taps.lines[n] = line_of(picture, batch.colors.yuv.format, pixel);
+      if constexpr (YUV) taps.lines[n] = line_of(picture, batch.colors.yuv, pixel);
       else taps.lines[n].y = pixel * picture.row;
     }
     single = axis == 0 || pair.first == pair.last;
   }
   single = __syncthreads_and(single);
   if (x >= job.width) return;
-  if (single) mix<C, YUV, 1>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
+  if (YUV && batch.colors.yuv.format == P010) mix<C, YUV, 2, true>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
+  else if (single) mix<C, YUV, 1>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
   else mix<C, YUV, 2>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
 }

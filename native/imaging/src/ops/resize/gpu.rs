@@ -9,7 +9,7 @@ use gpu_mat_core::{
 
 use super::plan::{Image, Plan};
 use super::taps;
-use super::yuv::{Format, Matrix, Picture, Yuv};
+use super::yuv::{Format, Matrix, Picture, Turn, Yuv};
 
 static KERNELS: Kernels = Kernels::new(include_bytes!("kernels.gpu"));
 static CROPS_KERNELS: Kernels = Kernels::new(include_bytes!("crops.gpu"));
@@ -150,7 +150,9 @@ pub unsafe fn run(
     let mut colors = Colors {
         channels: recipe.channels.map(|channel| channel as u32),
         // The kernels for other pictures do not use it.
-        yuv: recipe.yuv.unwrap_or_else(|| Yuv::new(Format::Nv12, Matrix::Bt709, false)),
+        yuv: recipe
+            .yuv
+            .unwrap_or_else(|| Yuv::new(Format::Nv12, Matrix::Bt709, false, Turn::default())),
     };
     let (tabled, c) = (has_tables(plan), channels as usize - 1);
     let kernels = match (recipe.yuv, tabled) {

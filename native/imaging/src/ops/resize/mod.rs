@@ -11,4 +11,4 @@ mod yuv;
 pub use plan::{Place, Recipe};
 pub use run::preprocess;
 pub use taps::Filter;
-pub use yuv::{Format, Matrix, Yuv};
+pub use yuv::{Format, Matrix, Turn, Yuv};

@@ -38,6 +38,8 @@ pub struct Recipe {
     pub shift: [f32; 4],
     /// Given if the pictures are YUV frames. Their channels are then red, green and blue.
     pub yuv: Option<Yuv>,
+    /// The height and width of the picture in each such frame, as it is stored, if it does not fill that.
+    pub shown: Option<[u16; 2]>,
 }
 
 /// How to make one image of the batch, on the host or on a GPU.
@@ -84,9 +86,16 @@ impl Plan {
         let mut images = Vec::with_capacity(count);
         for (index, place) in places.iter().enumerate() {
             let picture = index.min(pictures.len() - 1);
-            let sides = [pictures[picture].height, pictures[picture].width].map(i64::from);
+            let stored = [pictures[picture].height, pictures[picture].width].map(i64::from);
+            let turn = recipe.yuv.map(|it| it.turn).unwrap_or_default();
+            // A frame's padding follows its picture, and so comes first on an axis that is flipped.
+            let shown = recipe.shown.map_or(stored, |size| size.map(i64::from));
+            let padding = turn.arrange(
+                [0, 1].map(|axis| i64::from(turn.flips()[axis]) * (stored[axis] - shown[axis])),
+            );
+            let sides = turn.arrange(stored);
             let fits = [0, 1].map(|axis| Fit {
-                origin: place.origin[axis],
+                origin: place.origin[axis].saturating_add(padding[axis]),
                 from: place.size[axis],
                 to: place.resized[axis],
                 corner: place.corner[axis],

@@ -125,12 +125,12 @@ __device__ void across_yuv(const Yuv &yuv, const Image &image, int i, int slot, 
   int first = image.x.first(i), taps = image.x.count(i);
 #pragma unroll 1
   for (int row = threadIdx.y; row < rows; row += WARPS) {
-    Line line = line_of(image.frame(), yuv.format, from + row);
+    Line line = line_of(image.frame(), yuv, from + row);
     int sums[3] = {HALF, HALF, HALF};
 #pragma unroll 2
     for (int tap = 0; tap < taps; tap++) {
       int weight = image.x.weight(i, tap), rgb[3];
-      read_rgb(yuv, line, column_of(image.frame(), yuv.format, first + tap), rgb);
+      read_any_rgb(yuv, line, column_of(image.frame(), yuv, first + tap), rgb);
 #pragma unroll
       for (int c = 0; c < 3; c++) sums[c] += rgb[c] * weight;
     }
@@ -226,8 +226,8 @@ template <int C, bool YUV> __device__ void many_taps(const Job &job, const Color
     // Two rows at a time, and the next two on their way: the time goes in waiting for memory.
     for (int row = from; row < to; row += 2, start += 2 * image.row) {
       u64 below = row + 1 < to ? image.row : 0;
-      if (row + 2 < to) prefetch(start + 2 * image.row);
-      if (row + 3 < to) prefetch(start + 3 * image.row);
+      if (!YUV && row + 2 < to) prefetch(start + 2 * image.row);
+      if (!YUV && row + 3 < to) prefetch(start + 3 * image.row);
       int across[2][C];
 #pragma unroll
       for (int c = 0; c < C; c++) across[0][c] = across[1][c] = HALF;
@@ -235,11 +235,11 @@ template <int C, bool YUV> __device__ void many_taps(const Job &job, const Color
       for (int tap = 0; tap < taps; tap++) {
         int weight = image.x.weight(i, tap);
         if constexpr (YUV) {
-          Column column = column_of(image.frame(), colors.yuv.format, image.x.first(i) + tap);
+          Column column = column_of(image.frame(), colors.yuv, image.x.first(i) + tap);
 #pragma unroll
           for (int n = 0; n < 2; n++) {
             int rgb[3];
-            read_rgb(colors.yuv, line_of(image.frame(), colors.yuv.format, min(row + n, to - 1)), column, rgb);
+            read_any_rgb(colors.yuv, line_of(image.frame(), colors.yuv, min(row + n, to - 1)), column, rgb);
 #pragma unroll
             for (int c = 0; c < C; c++) across[n][c] += pick(rgb, colors.channels[c]) * weight;
           }

@@ -13,7 +13,8 @@ fn picture(seed: &mut u64) -> Vec<u8> {
     let (quality, levels) = ([30, 90, 100][next(seed) % 3], [2, 20, 256][next(seed) % 3]);
     let len = usize::from(size[0]) * usize::from(size[1]) * mode.channels() as usize;
     let pixels: Vec<_> = (0..len).map(|_| (next(seed) % levels) as u8).collect();
-    libjpeg::encode(&pixels, size, Encoding { mode, quality, subsample: next(seed) % 2 == 1 }).unwrap()
+    libjpeg::encode(&pixels, size, Encoding { mode, quality, subsample: next(seed) % 2 == 1 })
+        .unwrap()
 }
 
 #[test]

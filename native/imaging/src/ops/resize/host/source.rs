@@ -9,14 +9,14 @@ use gpu_mat_core::{Result, vectorised};
 
 use super::super::plan::Plan;
 use super::super::taps::Taps;
-use super::super::yuv::{Picture, Yuv};
+use super::super::yuv::{Columns, Picture, Yuv};
 use super::{HALF, finish};
 use crate::scratch;
 
 pub struct Source<'a> {
     picture: &'a Picture,
     data: u64,
-    yuv: Option<&'a Yuv>,
+    yuv: Option<(&'a Yuv, Columns)>,
     taps: &'a Taps,
     /// The columns that are read.
     columns: Range<usize>,
@@ -50,12 +50,8 @@ impl<'a> Source<'a> {
         let (yuv, width) = (plan.recipe.yuv.as_ref(), taps.visible.len());
         let channels = &plan.recipe.channels[..plan.shape[1] as usize];
         let (first, end) = (taps.sources(0).start, taps.sources(width - 1).end);
-        // A frame's pixels share their chroma in pairs.
-        let columns = if yuv.is_some() {
-            first & !1..end.next_multiple_of(2).min(picture.width as usize)
-        } else {
-            first..end
-        };
+        let yuv = yuv.map(|yuv| (yuv, yuv.columns(picture, first..end)));
+        let columns = yuv.as_ref().map_or(first..end, |(_, it)| it.range.clone());
         let bytes = channels.iter().map(|c| c * picture.channel);
         let is_packed = yuv.is_none() && picture.column <= 4 && bytes.clone().all(|byte| byte < 4);
         let (step, shifts): (_, Vec<u64>) = match yuv {
@@ -140,12 +136,10 @@ impl<'a> Source<'a> {
 
     /// Fills the planes, if the picture is a YUV frame.
     fn read_frame(&mut self, row: usize) -> bool {
-        let Some(yuv) = self.yuv else { return false };
+        let Some((yuv, columns)) = &self.yuv else { return false };
         let planes = self.planes.each_mut().map(|it| &mut it[..]);
-        // SAFETY: the promise to `new`, and a frame has whole pairs of pixels.
-        unsafe {
-            yuv.read((self.data, self.picture), row as u64, self.columns.start as u64, planes)
-        };
+        // SAFETY: the promise to `new`.
+        unsafe { yuv.read((self.data, self.picture), row as u64, columns, planes) };
         true
     }
 

@@ -1,4 +1,4 @@
-defmodule GpuMat.VideoTest do
+defmodule GpuMat.VideoExampleTest do
   # examples/video.exs, run as a user runs it.
   use GpuMat.Test.Case
   alias GpuMat.Test.{Needs, Python}
@@ -58,13 +58,13 @@ defmodule GpuMat.VideoTest do
     model = pretrained("facebook/detr-resnet-50")
     port = start(["--preview", "#{dir}/p.jpg", "--model", model, "--side", "480" | videos])
     {:os_pid, main} = Port.info(port, :os_pid)
-    first = read(port, ~r/^Frame 1,/)
+    first = read(port, ~r/^Source 1, frame 1 /)
     [_, detector, preview] = Regex.run(~r/kill -9 (\d+) .* kill -STOP (\d+)/, first)
 
     middle =
       try do
         assert {{_, 0}, {_, 0}} = {signal("STOP", preview), signal("KILL", detector)}
-        read(port, ~r/^Frame #{2 * n},/)
+        read(port, ~r/^Source 1, frame #{2 * n - 2} /)
       rescue
         error -> signal("KILL", "#{main}") && reraise(error, __STACKTRACE__)
       after
@@ -72,48 +72,31 @@ defmodule GpuMat.VideoTest do
       end
 
     output = first <> middle <> read(port, 1)
-    assert output =~ ~r/bad.mp4: .*Invalid data/ and output =~ "Replaced 1 detector"
-    [_, previewed] = Regex.run(~r/Previewed (\d+) frames/, output) || flunk(output)
-    assert String.to_integer(previewed) in 1..(n + 1)
+    assert output =~ "bad.mp4 is not a video"
 
     frames =
       for [_ | numbers] <-
-            Regex.scan(~r/^Frame (\d+), (\d+) x (\d+):.* dog (\d+),(\d+),(\d+),(\d+)/m, output),
+            Regex.scan(~r/^Source (\d), frame (\d+) .* dog (\d+),(\d+),(\d+),(\d+)/m, output),
           do: Enum.map(numbers, &String.to_integer/1)
 
-    assert Enum.map(frames, &hd/1) == Enum.to_list(1..(2 * n + 1)), output
-    second = if output =~ "sizes.ts with NVDEC", do: [], else: [[768, 576]]
+    assert Enum.sort(Enum.map(frames, &Enum.take(&1, 2))) ==
+             for(at <- 0..(2 * n - 1), do: [1, at]) ++ [[3, 0]],
+           output
 
-    assert Enum.dedup(for [_, w, h | _] <- frames, do: [w, h]) ==
-             [[480, 360]] ++ second ++ [[403, 301]]
-
-    for [_, w, h | box] <- frames,
+    for [source, index | box] <- frames,
+        {w, h} =
+          if(source == 3, do: {403, 301}, else: Enum.at([{480, 360}, {768, 576}], div(index, n))),
         {edge, side, expected} <- Enum.zip([box, [w, h, w, h], @dog]),
         do: assert_in_delta(edge / side, expected, 0.05)
 
-    # The preview is the last frame, in its own colours, with the dog's outline.
-    [_, _, _, left, top, _, bottom] = List.last(frames)
+    # The preview is a letterboxed frame, with the dog's outline.
     picture = GpuMat.JPEG.decode!(File.read!("#{dir}/p.jpg"))
-
-    [red, green, blue] =
-      GpuMat.to_list!(GpuMat.slice(picture, [div(top + 3 * bottom, 4), left + 1]))
-
-    assert red > 180 and green < 80 and blue > 180
-    "" = Python.ask(python, "photo = Image.open(data).resize((403, 301))", Needs.photo("dog.jpg"))
-
-    assert {mean, _} =
-             Python.difference(python, GpuMat.slice(picture, [0..29]), "np.asarray(photo)[:30]")
-
-    assert mean < 8
+    row = GpuMat.to_list!(GpuMat.slice(picture, [370, 60..110]))
+    assert Enum.any?(row, fn [red, green, blue] -> red > 180 and green < 80 and blue > 180 end)
     eventually(fn -> not File.exists?("/proc/#{preview}/exe") end)
   end
 
-  test "it refuses bad arguments before it starts anything", %{tmp_dir: dir} do
-    for {args, message} <- [
-          {["--side", "0", "mix.exs"], "Usage"},
-          {["absent.mp4"], "no file absent.mp4"},
-          {["--preview", "#{dir}/absent/p.jpg", "mix.exs"], "no folder"}
-        ],
-        do: assert(read(start(args), 1) =~ message)
+  test "without a source, it says how to use it" do
+    assert read(start([]), 1) =~ "Usage"
   end
 end

@@ -1,0 +1,91 @@
+# Many videos at once: each frame of 64 streams of 1080p H.264 is letterboxed, batched, and scored by a
+# tuned ResNet-18. It needs a GPU, PyAV and PyNvVideoCodec.
+#
+#     mix run bench/video.exs FOLDER
+Code.require_file("support/bench.exs", __DIR__)
+
+defmodule VideoBench do
+  alias GpuMat.{Image, Python, Video}
+
+  @streams 64
+  @batch 64
+  @recipe [fit: :letterbox] ++
+            Keyword.take(Bench.tuned_recipe(), [:size, :type, :layout, :mean, :std])
+
+  @spec run(Path.t()) :: :ok
+  def run(photos) do
+    Bench.header("#{@streams} streams of 1080p H.264, frames a second")
+    folder = Path.join(System.tmp_dir!(), "gpu_mat_video_#{System.pid()}")
+    File.mkdir!(folder)
+    System.at_exit(fn _ -> File.rm_rf!(folder) end)
+    photo = hd(Path.wildcard(Path.join(photos, "*.jpg")))
+
+    %{"alone" => [alone], "whole" => [whole]} =
+      Bench.python("video.py", [photo, folder, @streams])
+
+    prepare = fn [frames, infos] ->
+      [elem(Image.preprocess!(frames, [yuv: Enum.map(infos, & &1.yuv)] ++ @recipe), 0)]
+    end
+
+    {:ok, _} = Video.start_link(name: Decoder)
+    script = Path.expand("pool_model.py", __DIR__)
+
+    {:ok, _} =
+      Python.start_link(
+        name: Model,
+        script: script,
+        batch: [predict: [size: @batch, prepare: prepare]]
+      )
+
+    Python.call!(Model, :load, [@batch], timeout: :infinity)
+    stream = Video.stream(Decoder, "#{folder}/clip.mp4", timeout: 60_000)
+
+    # The clip repeats after 60 frames. Batches of other sizes use other kernels, which round differently.
+    expected = stream |> Stream.take(60) |> Enum.map(&norm/1) |> List.to_tuple()
+
+    check = fn {_, info} = item ->
+      true = abs(norm(item) / elem(expected, rem(info.index, 60)) - 1) < 0.01
+    end
+
+    [decoded, scored] =
+      for job <- [fn {_, info} -> :nv12 = info.yuv[:format] end, check], do: rate(stream, job)
+
+    Bench.table([
+      ["What", "GpuMat", "One Python process"],
+      ["Decoding alone", decoded, alone],
+      ["Decoding, letterboxing and scoring", scored, whole]
+    ])
+
+    Bench.target("the whole job / PyNvVideoCodec's decoding alone", scored / alone, :>=, 0.8)
+  end
+
+  defp norm({frame, info}) do
+    scores = Python.call!(Model, :predict, [[frame], [info]], timeout: 60_000)
+    <<first::binary-size(32), _::binary>> = GpuMat.download!(scores)
+    GpuMat.release!(scores)
+    Enum.sum(for <<score::float-16-native <- first>>, do: abs(score))
+  end
+
+  # The counts are those of the frames, of the streams that have begun, and whether to stop.
+  defp rate(stream, job) do
+    counts = :counters.new(3, [:write_concurrency])
+
+    step = fn {_, info} = item ->
+      job.(item)
+      :counters.add(counts, if(info.index == 0, do: 2, else: 1), 1)
+      :counters.get(counts, 3) > 0
+    end
+
+    readers = for _ <- 1..@streams, do: Task.async(fn -> Enum.find(stream, step) end)
+    Enum.find(Stream.interval(100), fn _ -> :counters.get(counts, 2) == @streams end)
+    Process.sleep(1_000)
+    before = :counters.get(counts, 1)
+    time = Bench.time(fn -> Process.sleep(3_000) end)
+    rate = (:counters.get(counts, 1) - before) * 1.0e6 / time
+    :counters.add(counts, 3, 1)
+    Task.await_many(readers, :infinity)
+    rate
+  end
+end
+
+VideoBench.run(hd(System.argv()))
