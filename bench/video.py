@@ -6,6 +6,7 @@ It writes FOLDER/clip.mp4, and prints the frames a second of PyNvVideoCodec alon
 job in this process.
 """
 
+import os
 import queue
 import sys
 import threading
@@ -97,4 +98,6 @@ if __name__ == "__main__":
     write(photo, clip := f"{folder}/clip.mp4")
     if device != "cpu":
         print("alone", rate(clip, int(streams), lambda _: None))
-        print("whole", whole_job(clip, int(streams)))
+        print("whole", whole_job(clip, int(streams)), flush=True)
+        # The scoring thread never ends, and would abort an ordinary exit.
+        os._exit(0)

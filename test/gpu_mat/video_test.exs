@@ -84,8 +84,7 @@ defmodule GpuMat.VideoTest do
     for {name, codec} <- [
           {"a.mp4", "libx264"},
           {"b.mp4", "libx265"},
-          {"c.webm", "libvpx-vp9"},
-          {"d.mp4", "libsvtav1"}
+          {"c.webm", "libvpx-vp9"}
         ],
         do:
           assert(

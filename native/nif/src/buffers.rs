@@ -182,6 +182,7 @@ fn copy<'a>(
 fn synchronize<'a>(env: Env<'a>, tag: Term<'a>, reference: Term<'a>, stream: Term<'a>) -> Term<'a> {
     checked(env, || {
         let (reference, stream) = (resource::reference(reference)?, streams::decode(stream)?);
+        reference.give_work_a_moment();
         Ok(soon(tag, move |wait| node().synchronize(&reference, stream.as_ref(), wait)))
     })
 }
@@ -216,6 +217,7 @@ fn release<'a>(env: Env<'a>, tag: Term<'a>, reference: Term<'a>, stream: Term<'a
             return Ok(now(env, || Ok(())));
         };
         let (bytes, stream) = (resource.reference.bytes(), streams::decode(stream)?);
+        resource.reference.give_work_a_moment();
         Ok(eventually(tag, Orphan::Run, move |wait| {
             let released = node().release(&resource.reference, stream.as_ref(), wait)?;
             resource.unpin_all();

@@ -205,7 +205,7 @@ defmodule GpuMat.Image.YuvTest do
           {{4, 4, 3}, [format: :nv12], "a frame of :nv12"},
           {{6, 4}, [format: :nv12, size: {5, 4}], "within the frame's"},
           {{6, 4}, [format: :nv12, size: false], "the size"},
-          {{6, 4}, [format: :nv12, matrix: :bt2020], ":matrix"},
+          {{6, 4}, [format: :nv12, matrix: :bt2100], ":matrix"},
           {{6, 4}, [format: :nv12, range: :tv], ":range"}
         ],
         mat = GpuMat.new!(:u8, shape),

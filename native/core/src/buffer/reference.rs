@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use super::grant::{Grant, Origin, finish_endings};
 use super::heap::{Buffer, Note, Source};
@@ -14,6 +15,7 @@ use crate::{Access, Handle, Layout, Reason, Result, Wait};
 
 /// The largest buffer that a small part of it may keep alive.
 const MOST_KEPT_BY_A_PART: u64 = 4 << 20;
+const MOMENT: Duration = Duration::from_micros(20);
 
 /// The right to use a buffer. Clones are the same reference; dropping the last one releases it,
 /// later and on another thread.
@@ -176,6 +178,16 @@ impl Reference {
         let grant = state.grant.clone().ok_or_else(released)?;
         state.uses += 1;
         Ok(Use { grant, _count: Count(self.clone()) })
+    }
+
+    /// Gives its calls and its GPU work a few µs to end. Small work ends sooner than another thread
+    /// could take over the wait. It calls no driver, so a scheduler may do this.
+    pub fn give_work_a_moment(&self) {
+        let is_used = || self.device() != Device::Host && self.state().is_ok_and(|it| it.uses > 0);
+        let mut end = None;
+        while is_used() && Instant::now() < *end.get_or_insert_with(|| Instant::now() + MOMENT) {
+            (0..8).for_each(|_| std::hint::spin_loop());
+        }
     }
 
     /// Refuses new calls, waits for those under way and for their GPU work, and lets go.

@@ -149,7 +149,8 @@ extern "C" __global__ void convert(const Job job) {
 #pragma unroll
     for (int axis = 0; axis < 8; axis++) {
       if (axis == job.axes) break;
-      u64 outer = axis + 1 == job.axes ? 0 : rest / job.size[axis];
+      // Division is several times cheaper in 32 bits.
+      u64 outer = axis + 1 == job.axes ? 0 : job.count >> 32 ? rest / job.size[axis] : (unsigned)rest / (unsigned)job.size[axis];
       i64 position = rest - outer * job.size[axis];
       dst += position * job.dst_stride[axis];
       src += position * job.src_stride[axis];

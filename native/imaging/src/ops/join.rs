@@ -13,6 +13,8 @@ const THREADS: u32 = 256;
 const MAX_BLOCKS: u64 = 2048;
 const MAX_PIECES: usize = 96;
 const MAX_WORDS: usize = 480;
+/// The driver copies a dense mat of this size faster, since it needs no alignment.
+const LARGE_RUN: u64 = 16 << 20;
 /// The bytes that are worth another thread on the host.
 const GRAIN: u64 = 512 << 10;
 
@@ -72,8 +74,9 @@ pub fn concatenate(node: &Node, sources: &[Mat], dst: &Mat, stream: Option<&Stre
             });
             return Ok(());
         };
-        let pieces: Vec<_> =
-            parts.iter().map(|&(src, dst)| Piece::new(src, dst, to.strides())).collect();
+        let pieces = parts.iter().map(|&(src, dst)| Piece::new(src, dst, to.strides()));
+        let (large, pieces): (Vec<_>, Vec<_>) =
+            pieces.partition(|it| it.axes.is_empty() && it.run >= LARGE_RUN);
         let (function, mut rest) = (KERNELS.function(device, c"join")?, &pieces[..]);
         while !rest.is_empty() {
             let (mut job, grid) = Job::take(&mut rest);
@@ -82,7 +85,8 @@ pub fn concatenate(node: &Node, sources: &[Mat], dst: &Mat, stream: Option<&Stre
             // values, so a later one fails only if the context has, and then nothing runs.
             unsafe { function.launch(stream, grid, &mut [(&raw mut job).cast()])? };
         }
-        Ok(())
+        // SAFETY: as above.
+        large.iter().try_for_each(|it| unsafe { stream.copy(it.dst, it.src, it.run) })
     })
 }
 

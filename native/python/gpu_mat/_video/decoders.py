@@ -25,6 +25,8 @@ _CODECS = {
 }
 # The start of a VP9 key frame has its size and its colours.
 _VP9_HEADER_BYTES = 9
+# It keeps the times that NVDEC is given above zero.
+_PTS_OFFSET = 1 << 40
 _ON_GPU = os.environ.get("GPU_MAT_DEVICE", "host") != "host"
 
 
@@ -57,7 +59,7 @@ class Decoder:
             yield from self.flush()
             try:
                 self._engine = _Engine(self._stream, self._describe(packet), self._is_live)
-                first = self._engine.decode(_copy(packet))
+                first = self._engine.decode(_copy(packet), packet.is_discard)
             except Exception as error:  # noqa: BLE001
                 self._engine = None
                 _say_why(str(error) if isinstance(error, Unsupported) else repr(error))
@@ -65,7 +67,9 @@ class Decoder:
                 yield from first
                 return
         self._has_begun = True
-        yield from self._engine.decode(packet) if self._engine else self._on_cpu(packet)
+        yield from (
+            self._engine.decode(packet, packet.is_discard) if self._engine else self._on_cpu(packet)
+        )
 
     def flush(self) -> Iterator[Picture]:
         if engine := self._engine:
@@ -140,19 +144,20 @@ class _Engine:
         self._hidden: set[int] = set()
         self._has_times = True
 
-    def decode(self, packet: Any) -> list[Picture]:
+    def decode(self, packet: Any, is_hidden: bool = False) -> list[Picture]:
         """`None` ends the stream."""
         data = self._nvc.PacketData()
         if packet is not None:
             self._has_times &= packet.pts is not None
-            if packet.is_discard:
-                self._hidden.add(packet.pts)
-            data.pts, data.decode_flag = packet.pts or 0, self._nvc.VideoPacketFlag.ENDOFPICTURE
+            data.pts = (packet.pts or 0) + _PTS_OFFSET
+            data.decode_flag = self._nvc.VideoPacketFlag.ENDOFPICTURE
+            if is_hidden:
+                self._hidden.add(data.pts)
             coded = np.frombuffer(b"".join([self._prefix, *self._filter.filter(packet)]), np.uint8)
             data.bsl_data, data.bsl, self._prefix = coded.ctypes.data, len(coded), b""
         return [
             Picture(
-                it.getPTS() if self._has_times else None,
+                it.getPTS() - _PTS_OFFSET if self._has_times else None,
                 self._yuv,
                 functools.partial(self._copy, it),
             )

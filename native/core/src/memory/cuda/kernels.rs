@@ -64,7 +64,7 @@ pub(super) unsafe fn copy(
         if job.unit < 8 && plan.run >= SHIFTED_RUN {
             job.shifted(plan.run, first, len).launch(&kernels.shifted, stream)
         } else {
-            job.launch(&kernels.copy, stream)
+            job.without_lone_run().launch(&kernels.copy, stream)
         }
     }
 }
@@ -132,6 +132,17 @@ impl Job {
             job.axes += 1;
         }
         job
+    }
+
+    /// The same copy. If a run is one unit, the kernel need not divide by its length.
+    fn without_lone_run(mut self) -> Self {
+        if self.size[0] == 1 && self.axes > 1 {
+            [&mut self.size, &mut self.dst_stride, &mut self.src_stride]
+                .into_iter()
+                .for_each(|it| it.rotate_left(1));
+            self.axes -= 1;
+        }
+        self
     }
 
     /// The same copy, in units of 16 aligned bytes of the destination.

@@ -62,6 +62,15 @@ impl RawStream<'_> {
         unsafe { cu!(cuMemcpyHtoDAsync_v2(dst, bytes.as_ptr().cast(), bytes.len(), self.raw)) }
     }
 
+    /// Queues a copy within the GPU.
+    ///
+    /// # Safety
+    /// Both addresses have `len` bytes, which do not overlap and stay valid until the work is done.
+    pub unsafe fn copy(self, dst: u64, src: u64, len: u64) -> Result<()> {
+        // SAFETY: the lifetime keeps the stream alive, and the caller vouches for the memory.
+        unsafe { cu!(cuMemcpyAsync(dst, src, len as usize, self.raw)) }
+    }
+
     /// Waits for all the work that has been queued on the stream.
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the lifetime keeps the stream alive.
