@@ -20,7 +20,8 @@ defmodule GpuMat.MixProject do
       package: [
         licenses: ["Apache-2.0"],
         links: %{},
-        files: ~w(lib docs examples native/compiler.exs native/*/build.rs native/*/src
+        files: ~w(lib src docs examples native/compiler.exs native/*/build.rs native/*/src
+                  rebar.config.script native/rebar3.sh
                   native/{core,imaging,message,nif,python,testkit,weights}/Cargo.toml
                   native/python/launch.py native/python/gpu_mat/**/*.{py,pyi,typed}
                   Cargo.toml Cargo.lock pyproject.toml mix.exs README.md CHANGELOG.md CONTRIBUTING.md
@@ -48,7 +49,7 @@ defmodule GpuMat.MixProject do
 
     extras = [
       Guides:
-        pages.(~w(serving concurrency sharing weights video images deployment)) ++
+        pages.(~w(serving concurrency sharing weights video images erlang deployment)) ++
           ["examples/tour.livemd"],
       Reference:
         pages.(
@@ -74,7 +75,8 @@ defmodule GpuMat.MixProject do
         Sharing: modules.(~w(Handle Cluster Message Channel Channel.Subscription)),
         Pictures: modules.(~w(Image JPEG Video PointCloud Preview)),
         "CUDA and other libraries": modules.(~w(CudaStream CudaKernel Nx Evision)),
-        Operations: modules.(~w(Error Telemetry))
+        Erlang: [:gpu_mat, :gpu_mat_python],
+        Operations: modules.(~w(Error Telemetry Release))
       ]
     ]
   end
