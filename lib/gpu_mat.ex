@@ -680,14 +680,19 @@ defmodule GpuMat do
 
   Given a node, it also says for each direction whether sharing is in place or by copy, and why.
 
+  `:python` is an interpreter or a command, as for a `GpuMat.Python` pool. The doctor starts a worker
+  with it, hands a mat to its PyTorch and compares the result. A missing PyTorch is a `note`. The
+  options may come without a node.
+
   A `note` is something that works but could be better. A `FAIL` gives `:unhealthy`. Both say what
   to do. `mix gpu_mat.doctor` runs this, and in a release:
 
       bin/my_app eval "GpuMat.doctor!()"
+      bin/my_app eval 'GpuMat.doctor!(python: "/opt/venv/bin/python")'
       bin/my_app rpc 'GpuMat.doctor(:"camera@10.0.0.2")'
   """
-  @spec doctor(node() | nil) :: status()
-  defdelegate doctor(node \\ nil), to: Checks, as: :run
+  @spec doctor(node() | nil | keyword(), keyword()) :: status()
+  defdelegate doctor(node \\ nil, opts \\ []), to: Checks, as: :run
 
   ## Raising twins
 
@@ -814,7 +819,7 @@ defmodule GpuMat do
   @spec monitor!(t()) :: reference()
   def monitor!(mat), do: with({:error, error} <- monitor(mat), do: raise(error))
 
-  @doc "Like `doctor/1`, but raises."
-  @spec doctor!(node() | nil) :: :ok
-  def doctor!(node \\ nil), do: unwrap!(doctor(node))
+  @doc "Like `doctor/2`, but raises."
+  @spec doctor!(node() | nil | keyword(), keyword()) :: :ok
+  def doctor!(node \\ nil, opts \\ []), do: unwrap!(doctor(node, opts))
 end

@@ -1,9 +1,10 @@
 defmodule GpuMat.Doctor.Checks do
   @moduledoc false
-  # Runs the checks of `GpuMat.doctor/1`, and prints what they find.
+  # Runs the checks of `GpuMat.doctor/2`, and prints what they find.
 
   alias GpuMat.Args.Options
-  alias GpuMat.Doctor.{HandOff, Machine, Remedy}
+  alias GpuMat.Doctor.{HandOff, Interpreter, Machine, Remedy}
+  alias GpuMat.Python.Settings
   alias GpuMat.Runtime.Result
 
   @typedoc "`:note` is for what works, but not as well as it could. All but `:ok` say what to do."
@@ -12,8 +13,14 @@ defmodule GpuMat.Doctor.Checks do
   @patience 120_000
   @marks %{ok: "ok", note: "note", fail: "FAIL"}
 
-  @spec run(term()) :: GpuMat.status()
-  def run(node) when is_atom(node) do
+  @spec run(term(), keyword()) :: GpuMat.status()
+  def run([{_, _} | _] = opts, []), do: run(nil, opts)
+  def run([], []), do: run(nil, [])
+
+  def run(node, opts) when is_atom(node) do
+    Options.check!(opts, [:python])
+    python = if opts[:python] != nil, do: Settings.changes!(opts).python
+
     Application.load(:gpu_mat)
     version = Application.spec(:gpu_mat, :vsn)
     IO.puts("GpuMat #{version}, Elixir #{System.version()}, OTP #{System.otp_release()}")
@@ -27,6 +34,7 @@ defmodule GpuMat.Doctor.Checks do
         NVRTC: &Machine.nvrtc/0,
         "Hand-off": &HandOff.to_new_process/0
       ] ++
+        if(python, do: [Python: fn -> Interpreter.check(python) end], else: []) ++
         if(node, do: [Node: fn -> HandOff.with_node(node) end], else: [])
     ]
 
@@ -42,7 +50,7 @@ defmodule GpuMat.Doctor.Checks do
     end
   end
 
-  def run(other), do: Options.malformed!("a node's name", other)
+  def run(other, _opts), do: Options.malformed!("a node's name", other)
 
   defp examine(checks),
     do:

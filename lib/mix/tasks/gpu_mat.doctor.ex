@@ -1,13 +1,18 @@
 defmodule Mix.Tasks.GpuMat.Doctor do
   @shortdoc "Checks that GpuMat works on this machine"
   @moduledoc """
-  Runs `GpuMat.doctor/1` with your configuration, but without starting your application. It exits
+  Runs `GpuMat.doctor/2` with your configuration, but without starting your application. It exits
   with status 1 if a check fails.
 
       mix gpu_mat.doctor
       mix gpu_mat.doctor app@127.0.0.1 [--cookie COOKIE]
+      mix gpu_mat.doctor --python .venv/bin/python
+      mix gpu_mat.doctor --python "uv run python"
 
   Given a node, it joins as a hidden node that opens no port.
+
+  `--python` checks that interpreter, and a hand-off to its PyTorch. Unless the command names a file,
+  it is split at the spaces outside quotes. No shell runs it.
   """
 
   use Mix.Task
@@ -17,14 +22,30 @@ defmodule Mix.Tasks.GpuMat.Doctor do
   @impl true
   @spec run([String.t()]) :: :ok
   def run(args) do
+    {opts, names, invalid} = OptionParser.parse(args, strict: [cookie: :string, python: :string])
+    python = opts[:python] && command(opts[:python])
+
     node =
-      case OptionParser.parse(args, strict: [cookie: :string]) do
-        {[], [], []} -> nil
-        {opts, [name], []} -> reach(name, opts[:cookie])
+      case {names, opts[:cookie], invalid} do
+        {[], nil, []} -> nil
+        {[name], cookie, []} -> reach(name, cookie)
         _ -> usage()
       end
 
-    with {:error, _} <- GpuMat.doctor(node), do: Mix.raise("A check has failed; see FAIL above.")
+    with {:error, _} <- GpuMat.doctor(node, python: python),
+         do: Mix.raise("A check has failed; see FAIL above.")
+  end
+
+  defp command(text) do
+    words = if File.regular?(text), do: [text], else: split(text)
+    if words == [], do: usage(), else: words
+  end
+
+  defp split(text) do
+    OptionParser.split(text)
+  rescue
+    # A quote is not closed.
+    RuntimeError -> usage()
   end
 
   defp reach(name, cookie) do
@@ -44,5 +65,6 @@ defmodule Mix.Tasks.GpuMat.Doctor do
   end
 
   @spec usage() :: no_return()
-  defp usage, do: Mix.raise("Usage: mix gpu_mat.doctor [NAME@HOST [--cookie COOKIE]]")
+  defp usage,
+    do: Mix.raise("Usage: mix gpu_mat.doctor [NAME@HOST [--cookie COOKIE]] [--python COMMAND]")
 end

@@ -42,6 +42,8 @@ __all__ = [
     "trim",
 ]
 
+__version__: str = _native.__version__
+
 atexit.register(_native.exiting)
 os.register_at_fork(
     before=_native.before_fork,

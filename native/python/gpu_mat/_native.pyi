@@ -6,6 +6,8 @@ from gpu_mat._options import Offer
 
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 
+__version__: str
+
 @final
 class Mat:
     @property
