@@ -38,7 +38,7 @@ defmodule GpuMat.Telemetry do
 
   | Event | When | More metadata |
   |---|---|---|
-  | `[:gpu_mat, :python, :refused]` | The pool has not taken a call | `function`, `metadata`, and `reason`: `:max_queue`, `:max_queue_bytes`, `:stopping`, or `:not_ready` if the call goes on to another pool |
+  | `[:gpu_mat, :python, :refused]` | The pool has not taken a call | `function`, `metadata`, and `reason`: `:max_queue`, `:max_queue_bytes`, `:max_objects`, `:stopping`, or `:not_ready` if the call goes on to another pool |
   | `[:gpu_mat, :python, :worker, :start]` | A worker is being started | `device` |
   | `[:gpu_mat, :python, :worker, :ready]` | It has run `setup` | `device`, `os_pid` |
   | `[:gpu_mat, :python, :worker, :down]` | It has ended, or failed to start | `device`, `os_pid`, `planned`, and `error` unless it was planned |
@@ -46,6 +46,31 @@ defmodule GpuMat.Telemetry do
   A worker's events also measure the `duration` since its start.
 
   Without `:telemetry` no event is built. With it, an event that has no handler costs one lookup.
+
+  ## Metrics
+
+  With `:telemetry_metrics` in your application, this list describes a pool and its node:
+
+      import Telemetry.Metrics
+
+      seconds = [unit: {:native, :second}, reporter_options: [buckets: [0.001, 0.01, 0.1, 1, 10]]]
+      rows = [reporter_options: [buckets: [1, 4, 16, 64]]]
+
+      [
+        distribution("gpu_mat.python.queue.stop.duration", [tags: [:function, :result]] ++ seconds),
+        distribution("gpu_mat.python.run.stop.duration", [tags: [:function, :result]] ++ seconds),
+        distribution("gpu_mat.python.run.stop.batch_size", [tags: [:function]] ++ rows),
+        counter("gpu_mat.python.refused.count", tags: [:reason]),
+        counter("gpu_mat.python.worker.down.count", tags: [:planned]),
+        sum("gpu_mat.allocate.bytes"),
+        sum("gpu_mat.copy_fallback.bytes", tags: [:reason]),
+        sum("gpu_mat.expire.bytes")
+      ]
+
+  For LiveDashboard, return it from the `metrics/0` of your telemetry module. For PromEx, give it to
+  `Event.build/2` in a plugin's `event_metrics/1`. Add the tag `:pool` if you have several, and each has a name.
+
+  The memory in use is not an event. Poll `GpuMat.stats/0` for it, as `examples/service` does.
   """
 
   @doc """
