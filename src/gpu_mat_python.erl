@@ -41,13 +41,18 @@
 %% Pools
 
 ?DOC(
-    "Starts a pool, and returns when every worker has run `setup`.\n"
+    "Starts a pool, and returns when every worker has run `setup`. It starts the `gpu_mat`\n"
+    "application if that is not running.\n"
     "\n"
     "The options are those of `GpuMat.Python`. `name` may also be `{local, Name}`, and `python`\n"
     "is a string or a list of strings, such as `[\"uv\", \"run\", \"python\"]`."
 ).
 -spec start_link(gpu_mat:options()) -> {ok, pid()} | {error, gpu_mat:error() | term()}.
-start_link(Options) -> ?RUN(?PYTHON:start_link(options(Options))).
+start_link(Options) ->
+    case application:ensure_all_started(gpu_mat) of
+        {ok, _} -> ?RUN(?PYTHON:start_link(options(Options)));
+        {error, _} = Error -> Error
+    end.
 
 ?DOC("A pool's child specification, whose id is its `name`. See `GpuMat.Python.child_spec/1`.").
 -spec child_spec(gpu_mat:options()) -> supervisor:child_spec().

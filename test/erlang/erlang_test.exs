@@ -65,6 +65,19 @@ defmodule GpuMat.ErlangTest do
     assert capture_io(fn -> {[], _} = shell(python) end) =~ ~r/TypeError.*\(python\)/s
   end
 
+  @tag needs(:python)
+  test "a pool starts the application, as a shell's user expects" do
+    result =
+      run(Peer.start(), fn ->
+        Logger.configure(level: :none)
+        :ok = Application.stop(:gpu_mat)
+        {:ok, pool} = :gpu_mat_python.start_link(module: ~c"math")
+        :gpu_mat_python.call(pool, :sqrt, [4])
+      end)
+
+    assert result == {:ok, 2.0}
+  end
+
   test "rebar3 is told of the application that Mix builds" do
     script = "src/gpu_mat.app.src.script"
     {:ok, {:application, :gpu_mat, theirs}} = :file.script(script, SCRIPT: to_charlist(script))
