@@ -130,6 +130,8 @@ defmodule GpuMat.Doctor.ChecksTest do
     # With a copy of this build, Mix need only replace the library.
     File.mkdir_p!("#{dir}/build/lib")
     File.cp_r!(Mix.Project.app_path(), "#{dir}/build/lib/gpu_mat")
+    # This manifest names the original's Erlang modules, which Mix would delete as stale.
+    File.rm!("#{dir}/build/lib/gpu_mat/.mix/compile.erlang")
 
     assert {output, 1} =
              task([], [{"GPU_MAT_NIF", "#{dir}/broken.so"}, {"MIX_BUILD_PATH", "#{dir}/build"}])
