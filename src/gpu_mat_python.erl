@@ -55,7 +55,8 @@ start_link(Options) ->
     end.
 
 ?DOC("A pool's child specification, whose id is its `name`. See `GpuMat.Python.child_spec/1`.").
--spec child_spec(gpu_mat:options()) -> supervisor:child_spec().
+-spec child_spec(gpu_mat:options()) ->
+    #{id := term(), start := {module(), atom(), [term()]}, shutdown := timeout()}.
 child_spec(Options) -> ?RUN(?PYTHON:child_spec(options(Options))).
 
 ?DOC("Stops a pool that has no supervisor. Its calls have `shutdown` ms to finish.").
