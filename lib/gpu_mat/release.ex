@@ -30,7 +30,7 @@ defmodule GpuMat.Release do
   ## Examples
 
       iex> GpuMat.Release.bundle_python(%Mix.Release{}, project: "/absent")
-      ** (Mix.Error) /absent has no pyproject.toml. Run `uv init --bare` there, or give :project
+      ** (Mix.Error) /absent has no pyproject.toml. Run `uv init --bare --name NAME` there, or give :project
   """
   @spec bundle_python(Mix.Release.t(), keyword()) :: Mix.Release.t()
   def bundle_python(%Mix.Release{} = release, opts \\ []) do
@@ -63,7 +63,7 @@ defmodule GpuMat.Release do
 
   defp check_project!(project) do
     for {file, advice} <- [
-          {"pyproject.toml", "Run `uv init --bare` there, or give :project"},
+          {"pyproject.toml", "Run `uv init --bare --name NAME` there, or give :project"},
           {".python-version", "Run `uv python pin VERSION` there"},
           {"uv.lock", "Run `uv lock` there"}
         ],

@@ -3,9 +3,9 @@ defmodule GpuMat.ReleaseTest do
   import ExUnit.CaptureIO
   alias GpuMat.Release
 
-  doctest Release
-
   @moduletag :tmp_dir
+
+  doctest Release
 
   # The real uv downloads from GitHub. This lays out its files as it does, and records the sync.
   @uv ~S"""

@@ -40,7 +40,7 @@ defmodule Service.Router do
     json(conn, {404, %{error: "there is no such route"}})
   end
 
-  @doc "The most ms that the server waits for a body."
+  @doc "The ms that the server waits for a body, or for each chunk of one."
   @spec read_timeout() :: pos_integer()
   def read_timeout, do: @read_timeout
 
