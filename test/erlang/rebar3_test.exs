@@ -3,9 +3,11 @@ defmodule GpuMat.Rebar3Test do
   use ExUnit.Case
   import GpuMat.Test.Needs, only: [needs: 1]
 
-  # A rebar3 that was compiled for another OTP may not start.
+  # A rebar3 that was compiled for another OTP may not start, and then leaves a dump in its folder.
+  options = [cd: Mix.Project.build_path(), stderr_to_stdout: true]
+
   unless System.find_executable("rebar3") &&
-           match?({_, 0}, System.cmd("rebar3", ["version"], stderr_to_stdout: true)),
+           match?({_, 0}, System.cmd("rebar3", ["version"], options)),
          do: @moduletag(skip: "needs a rebar3 that runs on this OTP")
 
   @project %{
