@@ -2,7 +2,9 @@
   inputs: [
     "{mix,.formatter}.exs",
     "native/*.exs",
-    "native/fuzz/*.exs",
-    "{.ci,bench,bin,examples,lib,test}/**/*.{ex,exs}"
+    "examples/*.exs",
+    "examples/*/*.exs",
+    "examples/service/{config,lib}/**/*.{ex,exs}",
+    "{.ci,bench,bin,lib,test}/**/*.{ex,exs}"
   ]
 ]

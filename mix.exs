@@ -7,7 +7,7 @@ defmodule GpuMat.MixProject do
     [
       app: :gpu_mat,
       name: "GpuMat",
-      version: "0.2.0",
+      version: "0.3.0",
       elixir: "~> 1.14",
       description: "Serve Python models and share CUDA buffers between processes, with no copies",
       compilers: [:gpu_mat_nif | Mix.compilers()],

@@ -12,7 +12,7 @@ called =
       do: callee
 
 # Named only in types and behaviours. Dialyzer warns of any that this list lacks.
-named = [:elixir, :sets, Enumerable, Inspect, Inspect.Opts, IO.ANSI, Mix.Task]
+named = [:elixir, :sets, Enumerable, Inspect, Inspect.Opts, IO.ANSI, Mix.Release, Mix.Task]
 
 table = ~c"#{Mix.Project.build_path()}/dialyzer.plt"
 # An optional library, such as Nx, has no file.

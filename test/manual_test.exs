@@ -9,7 +9,7 @@ defmodule GpuMat.ManualTest do
             GpuMat
             | Enum.map(
                 ~w(Channel Channel.Subscription Cluster CudaKernel CudaStream Error Evision Handle
-    Image JPEG Message Nx PointCloud Preview Python Python.Object Safetensors Store Telemetry),
+    Image JPEG Message Nx PointCloud Preview Python Python.Object Release Safetensors Store Telemetry Video),
                 &Module.concat(GpuMat, &1)
               )
           ] ++ [Mix.Tasks.GpuMat.Demo, Mix.Tasks.GpuMat.Doctor]
@@ -26,13 +26,13 @@ defmodule GpuMat.ManualTest do
     end)
   end
 
-  test "each page with examples has a test below, and each link leads somewhere" do
+  test "each page with examples has a test, and each link leads somewhere" do
     assert Enum.filter(@pages, &(Manual.blocks(&1) != [])) ==
              [
                "README.md"
                | for(
                    page <-
-                     ~w(channels concurrency deployment images libraries pointers serving sharing video weights),
+                     ~w(channels concurrency deployment erlang images libraries pointers serving sharing video weights),
                    do: "docs/#{page}.md"
                  )
              ]
@@ -169,8 +169,23 @@ defmodule GpuMat.ManualTest do
     assert [%{pad_y: 140}, _] = run_page("images", given, & &1.placements)
   end
 
-  test "video" do
-    given = fn -> [bytes: noise(1620 * 1920), surface: GpuMat.new!(:u8, {1632, 2048})] end
+  @tag needs([:python, :av])
+  @tag :tmp_dir
+  test "video", %{tmp_dir: dir} do
+    ffmpeg = GpuMat.Test.Pools.start_pool(script: Path.expand("support/videos.py", __DIR__))
+    GpuMat.Python.call!(ffmpeg, :write, ["#{dir}/clip.mp4"], timeout: 60_000)
+
+    given = fn ->
+      File.cd!(dir)
+      Logger.configure(level: :none)
+
+      [
+        stream_format: %{pixel_format: :I420, width: 1920, height: 1080},
+        buffer: %{payload: noise(1620 * 1920)},
+        surface: GpuMat.new!(:u8, {1632, 2048})
+      ]
+    end
+
     assert run_page("video", given, & &1.batch.shape) == {1, 3, 640, 640}
   end
 
@@ -225,7 +240,7 @@ defmodule GpuMat.ManualTest do
 
   test "only the listed modules are public" do
     shown =
-      for module <- Application.spec(:gpu_mat, :modules),
+      for module <- Application.spec(:gpu_mat, :modules) -- [:gpu_mat, :gpu_mat_python],
           match?({_, _, _, _, %{}, _, _}, Code.fetch_docs(module)),
           do: module
 

@@ -42,7 +42,7 @@ defmodule GpuMat.Error do
   | `:system` | The operating system failed in some other way |
   | `:timeout` | The deadline passed |
   | `:unavailable` | Something that the call needs is missing: NVRTC, Evision, a usable Python, or a JPEG back end that was named |
-  | `:unhealthy` | A check of `GpuMat.doctor/1` has failed |
+  | `:unhealthy` | A check of `GpuMat.doctor/2` has failed |
   | `:unreachable` | The owner or receiver cannot be reached |
   | `:unsupported` | A peer runs an older GpuMat, which cannot do this |
   | `:worker_down` | A Python worker or its pool ended during the call, or before an object's call |

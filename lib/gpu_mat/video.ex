@@ -13,7 +13,8 @@ defmodule GpuMat.Video do
 
   It is a `GpuMat.Python` pool, and takes a pool's options, except `:script`, `:module`, `:init` and
   `:batch`. `:concurrency` is the most streams that a worker has, and is 1,024 by default. `:shutdown`
-  is 0, since a camera's stream never ends by itself.
+  is 0, since a camera's stream never ends by itself. `:kill_after` is 30,000, since a worker answers
+  slowly while it opens many NVDEC decoders.
   """
 
   alias GpuMat.{Error, Python}
@@ -30,12 +31,23 @@ defmodule GpuMat.Video do
   @names ~w(i420 nv12 p010 i444 auto bt601 bt709 bt2020 invalid_video not_found system timeout unreachable)a
   @atoms Map.new(@names, &{Atom.to_string(&1), &1})
 
-  @doc "The child specification. Its id is the `:name`."
+  @doc """
+  The child specification. Its id is the `:name`.
+
+      iex> GpuMat.Video.child_spec(name: Decoder).id
+      Decoder
+  """
   @spec child_spec(keyword()) :: Supervisor.child_spec()
   def child_spec(opts),
     do: %{Python.child_spec(pool_options!(opts)) | id: Keyword.get(opts, :name, __MODULE__)}
 
-  @doc "Starts the decoder. If Python lacks a package, the error says what to install."
+  @doc """
+  Starts the decoder. If Python lacks a package, the error says what to install.
+
+      iex> {:ok, decoder} = GpuMat.Video.start_link()
+      iex> GenServer.stop(decoder)
+      :ok
+  """
   @spec start_link(keyword()) :: GenServer.on_start()
   def start_link(opts \\ []), do: Python.start_link(pool_options!(opts))
 
@@ -43,7 +55,8 @@ defmodule GpuMat.Video do
     if not Keyword.keyword?(opts) or Keyword.take(opts, [:script, :module, :init, :batch]) != [],
       do: Options.malformed!("a pool's options, without :script, :module, :init or :batch", opts)
 
-    Keyword.merge([module: "gpu_mat._video", concurrency: 1_024, shutdown: 0], opts)
+    defaults = [module: "gpu_mat._video", concurrency: 1_024, shutdown: 0, kill_after: 30_000]
+    Keyword.merge(defaults, opts)
   end
 
   @doc """
@@ -61,6 +74,13 @@ defmodule GpuMat.Video do
   A failure raises a `GpuMat.Error`, after all the whole frames: `:invalid_video` for a file that is
   cut, damaged or no video, `:not_found` or `:system` for one that cannot be read, and `:timeout` or `:unreachable`
   for a camera. An error or a log line shows only the scheme and the host of a URL.
+
+      iex> {:ok, decoder} = GpuMat.Video.start_link()
+      iex> frames = GpuMat.Video.stream(decoder, "missing.mp4")
+      iex> try(do: Enum.count(frames), rescue: (error -> error.reason))
+      :not_found
+      iex> GenServer.stop(decoder)
+      :ok
   """
   @spec stream(Python.pool(), Path.t(), keyword()) :: Enumerable.t()
   def stream(decoder, source, opts \\ []) do

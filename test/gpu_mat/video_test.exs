@@ -9,8 +9,10 @@ defmodule GpuMat.VideoTest do
   @script Path.expand("../support/videos.py", __DIR__)
   @long [timeout: 60_000]
 
+  doctest Video
+
   setup do
-    decoder = start_supervised!({Video, kill_after: 500})
+    decoder = start_supervised!(Video)
     %{decoder: decoder, ffmpeg: start_pool(script: @script)}
   end
 
