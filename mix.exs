@@ -20,8 +20,8 @@ defmodule GpuMat.MixProject do
       package: [
         licenses: ["Apache-2.0"],
         links: %{},
-        files: ~w(lib src docs examples native/compiler.exs native/*/build.rs native/*/src
-                  rebar.config.script native/rebar3.sh
+        files: ~w(lib src docs native/compiler.exs native/*/build.rs native/*/src
+                  examples/{*.exs,*.livemd,chat,video} rebar.config.script native/rebar3.sh
                   native/{core,imaging,message,nif,python,testkit,weights}/Cargo.toml
                   native/python/launch.py native/python/gpu_mat/**/*.{py,pyi,typed}
                   Cargo.toml Cargo.lock pyproject.toml mix.exs README.md CHANGELOG.md CONTRIBUTING.md

@@ -20,12 +20,9 @@ defmodule Memory do
       Enum.each(1..100, fn _ -> GpuMat.release(GpuMat.new!(:u8, {1080, 1920, 3}, zero: false)) end)
     end
 
-    Bench.target(
-      "warm new and release, µs",
-      Bench.median(Bench.samples(1_000, cycle)) / 100,
-      :<=,
-      5
-    )
+    time = Bench.median(Bench.samples(1_000, cycle)) / 100
+    Bench.table([["From the cache", "µs"], ["`new` and `release` of a 1080p frame", time]])
+    Bench.target("warm new and release, µs", time, :<=, 5)
   end
 
   defp transfers(torch) do

@@ -47,13 +47,15 @@ defmodule VideoBench do
       true = abs(norm(item) / elem(expected, rem(info.index, 60)) - 1) < 0.01
     end
 
-    [decoded, scored] =
-      for job <- [fn {_, info} -> :nv12 = info.yuv[:format] end, check], do: rate(stream, job)
+    jobs = [fn {_, info} -> :nv12 = info.yuv[:format] end, check]
+    one = Enum.map(jobs, &rate(stream, &1))
+    :ok = Python.reload(Decoder, workers: 2)
+    [decoded, scored] = Enum.map(jobs, &rate(stream, &1))
 
     Bench.table([
-      ["What", "GpuMat", "One Python process"],
-      ["Decoding alone", decoded, alone],
-      ["Decoding, letterboxing and scoring", scored, whole]
+      ["Frames a second", "GpuMat", "With `workers: 2`", "One Python process"],
+      ["Decoding alone", hd(one), decoded, alone],
+      ["Decoding, letterboxing and scoring", List.last(one), scored, whole]
     ])
 
     Bench.target("the whole job / PyNvVideoCodec's decoding alone", scored / alone, :>=, 0.8)

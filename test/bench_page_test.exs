@@ -22,15 +22,6 @@ defmodule Bench.PageTest do
     MISSED z: 7.40 (target >= 10)
     """
 
-    assert Page.render("run it", output) == """
-           `run it`, on A GPU, 4 cores.
-
-           | a | b |
-
-           | In short | |
-           | --- | --- |
-           | x: y | 1.20 |
-           | z | 7.40 |\
-           """
+    assert Page.render("run it", output) == "`run it`, on A GPU, 4 cores.\n\n| a | b |"
   end
 end

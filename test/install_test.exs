@@ -215,6 +215,14 @@ defmodule GpuMat.InstallTest do
     wheel = "dist/gpu_mat-*-manylinux_2_28_#{cpu}.whl"
     sh!("python3 -m venv by_wheel && by_wheel/bin/pip install -q --no-index #{wheel}", root, bare)
     assert_python(root, "by_wheel")
+
+    name = "THIRD_PARTY_NOTICES.txt"
+    [in_wheel] = Path.wildcard("#{root}/by_wheel/lib/*/*/gpu_mat-*.dist-info/licenses/#{name}")
+    notices = File.read!("#{root}/package/#{name}")
+    assert File.read!(in_wheel) == notices
+
+    for text <- ["Tom Lane", "D. R. Commander", "Google Inc", "libloading", "pyo3", "rustler"],
+        do: assert(notices =~ text, "the notices lack #{text}")
   end
 
   @tag needs(:install)

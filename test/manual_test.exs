@@ -106,10 +106,8 @@ defmodule GpuMat.ManualTest do
     %{node: node} = Peer.start()
     :erpc.call(node, File, :cd!, [dir])
 
-    assert {[{:ok, same}], _} =
-             :erpc.call(node, Manual, :evaluate, [[code], [other_node: node()]])
-
-    assert same.origin == :borrowed
+    assert {[[label]], _} = :erpc.call(node, Manual, :evaluate, [[code], [other_node: node()]])
+    assert label =~ "malamute"
   end
 
   test "sharing" do

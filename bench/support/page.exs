@@ -6,7 +6,8 @@ defmodule Bench.Page do
   # table are made from that page alone.
 
   @page "docs/benchmarks.md"
-  @target ~r/^(?:met|MISSED) +(.*): (\S+) \(target .*\)$/
+  # These lines repeat the tables, beside the targets.
+  @target ~r/^(met|MISSED) /
 
   # What, its unit, its section, and the row and column of our figure and of the peer's. A row is
   # the first that begins so. A section that has no table gives no headline.
@@ -14,8 +15,8 @@ defmodule Bench.Page do
     {"From a 1080p JPEG to a tuned ResNet-18's scores (PyTorch: fed by DALI)", "a second", "dali",
      {"1080p |", 1}, {"1080p |", 2}},
     {"The same, from 500 x 375", "a second", "dali", {"500 x 375", 1}, {"500 x 375", 2}},
-    {"The same, with a plain model and GpuMat 0.2.0 (PyTorch: fed by torchvision)", "a second",
-     "serving", {"500 x 375", 1}, {"500 x 375", 2}},
+    {"The same, from 64 streams of 1080p H.264 (PyTorch: fed by PyNvVideoCodec)", "a second",
+     "video", {"Decoding, letterboxing", 2}, {"Decoding, letterboxing", 3}},
     {"Hand-off of a 1080p frame, round trip", "µs", "handoff", {"GpuMat, 1080p", 1},
      {"torch.multiprocessing, 1080p", 1}},
     {"The same, of `:vmm` memory to PyTorch, in place", "µs", "python_handoff",
@@ -45,17 +46,7 @@ defmodule Bench.Page do
       |> Enum.reject(&(&1 =~ ~r/^\d\d:\d\d:\d\d/))
       |> Enum.drop_while(&(&1 == ""))
 
-    {targets, rest} = Enum.split_with(lines, &(&1 =~ @target))
-
-    # The page has each figure, but not its target.
-    rows = for line <- targets, do: Regex.replace(@target, line, "| \\1 | \\2 |")
-
-    table =
-      if rows == [],
-        do: [],
-        else: ["", "| In short | |", "| --- | --- |" | rows]
-
-    ["`#{command}`, on #{machine}.", "" | rest ++ table]
+    ["`#{command}`, on #{machine}.", "" | Enum.reject(lines, &(&1 =~ @target))]
     |> Enum.join("\n")
     |> String.replace(~r/\n{3,}/, "\n\n")
     |> String.trim()

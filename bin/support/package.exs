@@ -1,8 +1,8 @@
 # The Elixir half of bin/package. It writes a Hex tarball of format 3, as `mix hex.build` would, with
-# the libraries in each CPU's folder under the first argument. The last argument is the sources' stamp
+# the notices and each CPU's libraries from the first argument. The last argument is the sources' stamp
 # from before those were built.
 [built, folder, stamp] = System.argv()
-config = Mix.Project.config()
+{config, notices} = {Mix.Project.config(), "THIRD_PARTY_NOTICES.txt"}
 
 if stamp != Mix.Tasks.Compile.GpuMatNif.source_stamp(),
   do: Mix.raise("The native sources changed during the build: run bin/package again.")
@@ -15,11 +15,12 @@ sources =
       do: {file, File.read!(file)}
 
 prebuilt =
-  for cpu <- File.ls!(built), name <- ~w(libgpu_mat_nif.so libgpu_mat_python.so) do
+  for cpu <- File.ls!(built) -- [notices], name <- ~w(libgpu_mat_nif.so libgpu_mat_python.so) do
     {"native/prebuilt/#{cpu}/#{name}", File.read!(Path.join([built, cpu, name]))}
   end
 
-files = Enum.sort([{"native/prebuilt/sources", stamp} | sources ++ prebuilt])
+made = [{"native/prebuilt/sources", stamp}, {notices, File.read!(Path.join(built, notices))}]
+files = Enum.sort(made ++ sources ++ prebuilt)
 
 tar = fn path, entries, options ->
   entries = for {name, bytes} <- entries, do: {to_charlist(name), bytes}

@@ -77,7 +77,7 @@ defmodule GpuMat.Video do
 
       iex> {:ok, decoder} = GpuMat.Video.start_link()
       iex> frames = GpuMat.Video.stream(decoder, "missing.mp4")
-      iex> try(do: Enum.count(frames), rescue: (error -> error.reason))
+      iex> try(do: Enum.count(frames), rescue: (error in GpuMat.Error -> error.reason))
       :not_found
       iex> GenServer.stop(decoder)
       :ok
