@@ -5,6 +5,7 @@ defmodule GpuMat.ErlangTest do
   alias GpuMat.Test.Manual
 
   @compile {:no_warn_undefined, :eunit}
+  @moduletag needs(:eunit)
   @moduletag timeout: 180_000
   @page "docs/erlang.md"
 

@@ -28,6 +28,7 @@ defmodule GpuMat.Test.Needs do
     nvjpeg: "a GPU and nvJPEG",
     nvrtc: "a GPU and NVRTC",
     old_nvjpeg: "a GPU, and nvJPEG 12.0's file in GPU_MAT_TEST_OLD_NVJPEG",
+    eunit: "EUnit and its header (on Debian, erlang-eunit and erlang-dev)",
     cc: "a C compiler",
     foreign: "the test kit: cargo, or libgpu_mat_testkit.so beside GPU_MAT_NIF",
     namespaces: "leave to make network and PID namespaces, and iproute2",
@@ -96,6 +97,7 @@ defmodule GpuMat.Test.Needs do
     end)
   end
 
+  defp met?(:eunit, _device), do: Path.wildcard("#{:code.lib_dir()}/eunit-*/include/*.hrl") != []
   defp met?(:gpu, device), do: device != :host
   defp met?(:no_gpu, _device), do: match?([%{device: :host}], GpuMat.devices())
   defp met?(:cupy, device), do: device != :host and succeeds?("python3 -c 'import cupy'")

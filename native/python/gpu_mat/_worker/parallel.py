@@ -12,21 +12,19 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, NoReturn
 
 from gpu_mat._worker import lanes, script, wire
 from gpu_mat._worker.call import Call, Reply
+from gpu_mat._worker.threads import Threads
 
 
 class Parallel:
-    def __init__(
-        self, node: wire.Node, module: ModuleType, concurrency: int, drain: Callable[[], None]
-    ) -> None:
+    def __init__(self, node: wire.Node, module: ModuleType, drain: Callable[[], None]) -> None:
         self.node, self.module, self._drain = node, module, drain
         self._loop = script.event_loop()
-        self._threads = ThreadPoolExecutor(concurrency, "gpu_mat", _with_this_grad_mode())
+        self._threads = Threads(_with_this_grad_mode())
         self._calls: dict[int, Call] = {}
         # The loop keeps only weak references to its tasks.
         self._tasks: set[asyncio.Task[None]] = set()
