@@ -29,8 +29,8 @@ defmodule GpuMat.Python.Pool do
 
   # `change` is what somebody waits for: `{:start, pid, alias}`, or `{:reload, from, the generation
   # before it, the options that it changes}`. `reloads` wait behind that.
-  @enforce_keys [:scheduler, :roster, :entry, :restart]
-  defstruct @enforce_keys ++ [actions: %Actions{}, change: nil, reloads: [], generations: 1]
+  @enforce_keys [:scheduler, :roster, :entry, :restart, :actions]
+  defstruct @enforce_keys ++ [change: nil, reloads: [], generations: 1]
 
   # How many ms a worker that has lost its socket or its GPU has to exit by itself.
   @last_words 1_000
@@ -83,6 +83,7 @@ defmodule GpuMat.Python.Pool do
             ),
           roster: Roster.new(settings, generation),
           entry: Directory.register(settings),
+          actions: %Actions{},
           restart: restart,
           change: if(settings.start == :sync, do: start)
         }
