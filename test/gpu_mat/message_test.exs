@@ -9,6 +9,13 @@ defmodule GpuMat.MessageTest do
   defp nested(depth), do: Enum.reduce(1..depth, nil, fn _, inner -> [inner] end)
   defp round_trip(term, opts \\ []), do: term |> Message.encode!(opts) |> Message.decode!()
 
+  test "a map of any size comes back from a message that is long enough to be read on a thread" do
+    for size <- [32, 33, 128, 129, 50_000] do
+      value = [Map.new(1..size, &{&1, -&1}) | Enum.to_list(1..100_000)]
+      assert Message.decode!(Message.encode!(value)) == value
+    end
+  end
+
   test "the bytes are those that docs/protocol.md shows" do
     hex =
       for <<byte <- Message.encode!(%{size: {640, 480}})>>,

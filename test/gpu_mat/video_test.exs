@@ -46,6 +46,7 @@ defmodule GpuMat.VideoTest do
 
   defp threads(decoder), do: length(File.ls!("/proc/#{hd(os_pids(decoder))}/task"))
 
+  @tag needs(:av19)
   test "frames are FFmpeg's, in order and at its times, whatever the file", context do
     uneven = [0, 40, 50, 200, 233, 266, 1_000, 1_010, 1_500]
 
@@ -106,6 +107,7 @@ defmodule GpuMat.VideoTest do
     assert [_] = Regex.scan(~r/decoded on the CPU, because/, log)
   end
 
+  @tag needs(:av19)
   test "a phone's clip is upright", context do
     for degrees <- [0, 90, 180, 270], mirror? <- [false, true], turn = {degrees, mirror?} do
       path =
@@ -115,6 +117,7 @@ defmodule GpuMat.VideoTest do
     end
   end
 
+  @tag needs(:av19)
   test "a change of resolution gives frames of the new size, and times that go on", context do
     parts =
       for size <- [{240, 320}, {360, 480}, {144, 176}],
@@ -126,6 +129,7 @@ defmodule GpuMat.VideoTest do
     assert Enum.map(infos, &round(&1.time)) == Enum.to_list(0..1_400//40)
   end
 
+  @tag needs(:av19)
   test "a stream with no times gets them from its rate", context do
     {infos, _} = check(context, write(context, "raw.h264"))
     assert Enum.map(infos, &round(&1.time)) == Enum.to_list(0..440//40)

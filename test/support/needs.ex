@@ -22,6 +22,7 @@ defmodule GpuMat.Test.Needs do
     install: "minutes to build in (bin/test-install)",
     pillow: "python3 with Pillow and OpenCV (bin/test sets that up)",
     av: "python3 with PyAV (bin/test sets that up)",
+    av19: "python3 with PyAV 19, which needs Python 3.12",
     rtsp: "MediaMTX, an RTSP server, on PATH (.ci/run sets that up)",
     photos: "a folder of JPEGs in GPU_MAT_TEST_JPEGS",
     dog: "Darknet's dog.jpg in the folder that GPU_MAT_TEST_JPEGS names",
@@ -98,6 +99,10 @@ defmodule GpuMat.Test.Needs do
   end
 
   defp met?(:eunit, _device), do: Path.wildcard("#{:code.lib_dir()}/eunit-*/include/*.hrl") != []
+
+  defp met?(:av19, _device),
+    do: succeeds?("python3 -c 'import av; av.VideoFrame.chroma_location'")
+
   defp met?(:gpu, device), do: device != :host
   defp met?(:no_gpu, _device), do: match?([%{device: :host}], GpuMat.devices())
   defp met?(:cupy, device), do: device != :host and succeeds?("python3 -c 'import cupy'")

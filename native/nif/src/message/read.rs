@@ -91,7 +91,7 @@ impl<'a> Builder<'a> {
                     terms.clear();
                     terms.extend(items.chunks_exact(2).map(|pair| pair[side]));
                 }
-                Term::map_from_term_arrays(env, &sides[0], &sides[1]).map_err(|_| duplicate_key())
+                map(env, &sides[0], &sides[1]).ok_or_else(duplicate_key)
             })?,
         })
     }
@@ -130,4 +130,15 @@ impl<'a> Builder<'a> {
         let values = [atoms::handle().encode(env), self.binary(token), nil, nil, nil];
         Term::map_from_arrays(env, &keys, &values).expect("distinct keys")
     }
+}
+
+/// `None` if a key is repeated. OTP 25 crashes if a thread that is no scheduler gives it more than
+/// 128 keys at once, so the rest go in one by one.
+fn map<'a>(env: Env<'a>, keys: &[Term<'a>], values: &[Term<'a>]) -> Option<Term<'a>> {
+    let first = keys.len().min(128);
+    let mut map = Term::map_from_term_arrays(env, &keys[..first], &values[..first]).ok()?;
+    for (&key, &value) in keys[first..].iter().zip(&values[first..]) {
+        map = map.map_put(key, value).ok()?;
+    }
+    (map.map_size().ok()? == keys.len()).then_some(map)
 }
