@@ -3,6 +3,7 @@
 #
 #     mix run bench/video.exs FOLDER
 Code.require_file("support/bench.exs", __DIR__)
+Code.require_file("support/load.exs", __DIR__)
 
 defmodule VideoBench do
   alias GpuMat.{Image, Python, Video}
@@ -81,9 +82,7 @@ defmodule VideoBench do
     readers = for _ <- 1..@streams, do: Task.async(fn -> Enum.find(stream, step) end)
     Enum.find(Stream.interval(100), fn _ -> :counters.get(counts, 2) == @streams end)
     Process.sleep(1_000)
-    before = :counters.get(counts, 1)
-    time = Bench.time(fn -> Process.sleep(3_000) end)
-    rate = (:counters.get(counts, 1) - before) * 1.0e6 / time
+    rate = Bench.Load.rate(counts, 3_000)
     :counters.add(counts, 3, 1)
     Task.await_many(readers, :infinity)
     rate

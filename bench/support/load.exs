@@ -20,12 +20,18 @@ defmodule Bench.Load do
     loop = fn -> Enum.find(Stream.repeatedly(step), fn _ -> :counters.get(counts, 2) > 0 end) end
     callers = for _ <- 1..callers, do: Task.async(loop)
     Process.sleep(700)
-    before = :counters.get(counts, 1)
-    time = Bench.time(fn -> Process.sleep(2_000) end)
-    rate = (:counters.get(counts, 1) - before) * 1.0e6 / time
+    rate = rate(counts, 2_000)
     :counters.add(counts, 2, 1)
     Task.await_many(callers, :infinity)
     rate
+  end
+
+  @doc "How much the first counter grows in a second, measured over the next `ms`."
+  @spec rate(:counters.counters_ref(), pos_integer()) :: float()
+  def rate(counts, ms) do
+    before = :counters.get(counts, 1)
+    time = Bench.time(fn -> Process.sleep(ms) end)
+    (:counters.get(counts, 1) - before) * 1.0e6 / time
   end
 
   @doc """
