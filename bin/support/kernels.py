@@ -19,6 +19,7 @@ from pathlib import Path
 TARGETS = [90, 80, 75, 0]
 MAGIC = b"GMK1"
 DTYPE_TABLE = Path("native/core/src/array/dtype_table.rs")
+GATHER_HEADER = Path("native/core/src/memory/cuda/gather.cuh")
 
 
 def dtypes_header() -> str:
@@ -64,7 +65,8 @@ def read_output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> byte
 def compile_for(nvrtc: ctypes.CDLL, source: Path, target: int) -> bytes:
     program = ctypes.c_void_p()
     name = source.name.encode()
-    texts = {it.name.encode(): it.read_bytes() for it in sorted(source.parent.glob("*.cuh"))}
+    files = [GATHER_HEADER, *sorted(source.parent.glob("*.cuh"))]
+    texts = {it.name.encode(): it.read_bytes() for it in files}
     texts[b"dtypes.h"] = dtypes_header().encode()
     strings = ctypes.c_char_p * len(texts)
     headers = len(texts), strings(*texts.values()), strings(*texts)

@@ -1,5 +1,6 @@
 //! The one error type, and the switch that keeps calls from blocking.
 
+use std::cell::Cell;
 use std::borrow::Cow;
 
 use rustix::io::Errno;
@@ -170,12 +171,27 @@ pub enum Wait {
     Yes,
 }
 
+thread_local!(static MAY_WAIT: Cell<bool> = const { Cell::new(true) });
+
 impl Wait {
+    /// The host memory that can be copied or filled without leave to block.
+    pub const BRIEF_BYTES: u64 = 256 << 10;
+
     /// Passes only if blocking is allowed.
     pub fn allowed(self) -> Result<()> {
-        match self {
-            Self::Yes => Ok(()),
-            Self::No => Err(Error::would_block()),
+        if self == Self::Yes && MAY_WAIT.get() { Ok(()) } else { Err(Error::would_block()) }
+    }
+
+    /// Runs work on host memory, with `Yes` taken as `No` throughout. After `WouldBlock`, the work
+    /// has changed nothing, or can be repeated.
+    pub fn never<T>(work: impl FnOnce() -> T) -> T {
+        struct Restore(bool);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                MAY_WAIT.set(self.0);
+            }
         }
+        let _restore = Restore(MAY_WAIT.replace(false));
+        work()
     }
 }

@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 use gpu_mat_core::{Allocation, Reason, Result, Wait, check_host_room};
 use rustler::{Atom, Binary, Env, NifTuple, OwnedBinary, Term};
 
-use crate::call::{Orphan, checked, deadline, eventually, later, later_with, now, soon};
+use crate::call::{Orphan, checked, deadline, eventually, later_with, now, soon};
 use crate::resource::{self, Maker};
 use crate::runtime::node;
-use crate::streams;
+use crate::{brief, streams};
 use crate::terms::{self, Plain};
 
 #[derive(NifTuple)]
@@ -60,7 +60,8 @@ fn upload<'a>(
 ) -> Term<'a> {
     checked(env, || {
         let (wanted, stream) = (wanted.decode(env)?, streams::decode(stream)?);
-        Ok(later_with(tag, data, move |bytes| {
+        let is_brief = brief::to_make(&wanted);
+        Ok(brief::or_later_with((tag, data), is_brief, move |bytes| {
             let mat = node().allocate(&wanted, stream.as_ref(), Wait::Yes)?;
             node().write(&mat, bytes, stream.as_ref()).map(|()| mat.reference)
         }))
@@ -78,7 +79,8 @@ fn clone_mat<'a>(
     checked(env, || {
         let (src, wanted, stream) =
             (resource::mat(src)?, wanted.decode(env)?, streams::decode(stream)?);
-        Ok(later(tag, move || Ok(node().clone_into_new(&src, &wanted, stream.as_ref())?.reference)))
+        let is_brief = brief::to_copy([&src]) && brief::to_make(&wanted);
+Ok(brief::or_later(tag, is_brief, move || Ok(node().clone_into_new(&src, &wanted, stream.as_ref())?.reference)))
     })
 }
 
@@ -92,7 +94,7 @@ fn write<'a>(
 ) -> Term<'a> {
     checked(env, || {
         let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
-        Ok(later_with(tag, data, move |bytes| node().write(&dst, bytes, stream.as_ref())))
+        Ok(brief::or_later_with((tag, data), brief::to_copy([&dst]), move |bytes| node().write(&dst, bytes, stream.as_ref())))
     })
 }
 
@@ -122,7 +124,7 @@ fn download<'a>(
     checked(env, || {
         let (src, stream) = (resource::mat(src)?, streams::decode(stream)?);
         let len = src.layout.bytes().saturating_sub(first).min(most.unwrap_or(u64::MAX));
-        Ok(later(tag, move || {
+        Ok(brief::or_later(tag, brief::to_copy([&src]), move || {
             // A mat that is released or out of bounds costs no allocation.
             src.check()?;
             filled_binary(len, |out| node().read(&src, first, out, stream.as_ref()))
@@ -159,7 +161,9 @@ fn fill<'a>(
 ) -> Term<'a> {
     checked(env, || {
         let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
-        Ok(later_with(tag, values, move |values| node().fill(&dst, values, stream.as_ref())))
+        // A value for each channel takes a pass for each.
+        let is_brief = values.decode::<Binary>().is_ok_and(|it| it.len() as u64 == dst.layout.dtype().size()) && brief::to_copy([&dst]);
+        Ok(brief::or_later_with((tag, values), is_brief, move |values| node().fill(&dst, values, stream.as_ref())))
     })
 }
 
@@ -174,7 +178,7 @@ fn copy<'a>(
     checked(env, || {
         let (src, dst, stream) =
             (resource::mat(src)?, resource::mat(dst)?, streams::decode(stream)?);
-        Ok(later(tag, move || node().copy(&src, &dst, stream.as_ref())))
+        Ok(brief::or_later(tag, brief::to_copy([&src, &dst]), move || node().copy(&src, &dst, stream.as_ref())))
     })
 }
 

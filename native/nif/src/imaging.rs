@@ -1,14 +1,14 @@
-//! Functions that resize, draw, convert, join, move point clouds and run users' kernels, all on worker threads.
+//! Functions that resize, draw, convert, join, move point clouds and run users' kernels.
 
-use gpu_mat_core::{DType, Grid, Layout, Mat, Promise, Reason, Result};
+use gpu_mat_core::{DType, Grid, Layout, Mat, Promise, Reason, Result, Wait};
 use gpu_mat_imaging::{Argument, Filter, Format, Kernel, Matrix, Place, Recipe, Turn, Yuv};
 use rustler::{Atom, Binary, Env, NifMap, NifUnitEnum, Resource, ResourceArc, Term};
 
-use crate::call::{Orphan, checked, later, later_from, later_with};
+use crate::call::{Orphan, checked, later_from, later_with};
 use crate::lists::with_list;
 use crate::runtime::node;
 use crate::terms::{self, Plain, argument};
-use crate::{resource, streams};
+use crate::{brief, resource, streams};
 
 #[derive(NifUnitEnum)]
 enum FilterName {
@@ -116,17 +116,30 @@ fn preprocess<'a>(
             yuv: frames.map(yuv),
         };
         let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
-        Ok(later_from(tag, sources, move |sources| {
-            let (dtype, resources, layouts, places): (Term, Vec<Term>, Binary, Binary) =
-                argument(sources, "images")?;
-            let (dtype, mut pictures) = (terms::dtype(dtype)?, Vec::with_capacity(resources.len()));
-            for (resource, words) in resources.into_iter().zip(records(&layouts)) {
-                pictures.push(picture(resource, dtype, words)?);
-            }
-            let places: Vec<_> = records(&places).map(place).collect();
+        let is_small = brief::to_compute([&dst, &dst]) && dst.layout.shape().first() == Some(&1);
+        let lone = is_small.then(|| images(sources)).transpose()?;
+        let lone = lone.filter(|(pictures, places)| is_brief(pictures, places, &dst));
+        let run = move |(pictures, places): (Vec<Mat>, Vec<Place>)| {
             gpu_mat_imaging::preprocess(node(), &pictures, &places, &dst, recipe, stream.as_ref())
-        }))
+        };
+        let answer = lone.and_then(|lone| brief::attempt(tag, true, || run(lone)));
+        Ok(answer.unwrap_or_else(|| later_from(tag, sources, move |it| run(images(it)?))))
     })
+}
+
+fn images(sources: Term<'_>) -> Result<(Vec<Mat>, Vec<Place>)> {
+    let (dtype, resources, layouts, places): (Term, Vec<Term>, Binary, Binary) =
+        argument(sources, "images")?;
+    let (dtype, each) = (terms::dtype(dtype)?, resources.into_iter().zip(records(&layouts)));
+    let pictures = each.map(|(resource, words)| picture(resource, dtype, words));
+    Ok((pictures.collect::<Result<_>>()?, records(&places).map(place).collect()))
+}
+
+/// Each of the source's rows may be resized for each of the output's, so long thin pictures are slow.
+fn is_brief(pictures: &[Mat], places: &[Place], dst: &Mat) -> bool {
+    const SIDE: u64 = 128;
+    let is_short = |mat: &Mat| mat.layout.shape().iter().all(|&side| side <= SIDE);
+    matches!((pictures, places), ([src], [_]) if brief::to_compute([src, dst]) && is_short(src) && is_short(dst))
 }
 
 /// `boxes` is a binary with four words for each: left, top, right and bottom.
@@ -162,7 +175,7 @@ fn convert<'a>(
     checked(env, || {
         let (src, dst, stream) =
             (resource::mat(src)?, resource::mat(dst)?, streams::decode(stream)?);
-        Ok(later(tag, move || {
+        Ok(brief::or_later(tag, brief::to_compute([&src, &dst]), move || {
             gpu_mat_imaging::convert(node(), &src, &dst, scale_shift, stream.as_ref())
         }))
     })
@@ -179,8 +192,13 @@ fn concatenate<'a>(
     checked(env, || {
         let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
         Ok(with_list((tag, Orphan::Drop), sources, resource::mat, move |sources, wait| {
-            wait.allowed()?;
-            gpu_mat_imaging::concatenate(node(), sources, &dst, stream.as_ref()).map(Promise::ready)
+            let join = || gpu_mat_imaging::concatenate(node(), sources, &dst, stream.as_ref());
+            match wait.allowed() {
+                Ok(()) => join(),
+                Err(_) if brief::to_copy(sources.iter().chain([&dst])) => Wait::never(join),
+                refusal => refusal,
+            }
+            .map(Promise::ready)
         }))
     })
 }
@@ -197,7 +215,7 @@ fn transform<'a>(
     checked(env, || {
         let (src, dst, matrix, stream) =
             (resource::mat(src)?, resource::mat(dst)?, array(matrix)?, streams::decode(stream)?);
-        Ok(later(tag, move || {
+        Ok(brief::or_later(tag, brief::to_compute([&src, &dst]), move || {
             gpu_mat_imaging::transform(node(), &src, &dst, matrix, stream.as_ref())
         }))
     })

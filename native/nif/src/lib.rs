@@ -4,6 +4,7 @@
 //! longer goes to the core's threads, which answer by message: see `call`.
 
 mod batches;
+mod brief;
 mod buffers;
 mod call;
 mod cell;

@@ -61,8 +61,8 @@ impl Order {
     }
 
     /// Makes `exclude_writers` wait until the guard is dropped.
-    pub fn begin_write(&self) -> RwLockReadGuard<'_, ()> {
-        self.gate.read()
+    pub fn begin_write(&self) -> Result<RwLockReadGuard<'_, ()>> {
+        self.gate.try_read().map_or_else(|| Wait::Yes.allowed().map(|()| self.gate.read()), Ok)
     }
 
     /// Waits for the writing calls under way, and holds back new ones until dropped.

@@ -10,12 +10,14 @@ use super::lease::Lease;
 use crate::memory::{Device, Span};
 use crate::os::fork;
 use crate::os::locks::{Condvar, Mutex, MutexGuard};
-use crate::os::threads::COLLECTOR;
+use crate::os::threads::{COLLECTOR, WORKERS};
 use crate::{Access, Handle, Layout, Reason, Result, Wait};
 
 /// The largest buffer that a small part of it may keep alive.
 const MOST_KEPT_BY_A_PART: u64 = 4 << 20;
 const MOMENT: Duration = Duration::from_micros(20);
+/// A release that has the workers to itself polls this long, since waking it would take longer than most work.
+const POLL: Duration = Duration::from_micros(200);
 
 /// The right to use a buffer. Clones are the same reference; dropping the last one releases it,
 /// later and on another thread.
@@ -206,8 +208,13 @@ impl Reference {
             self.0.idle.notify_all();
         }
         // With `Wait::No` there was no use at the check above, and none can have begun since.
+        let mut polled = None;
         while state.uses > 0 && wait == Wait::Yes {
-            self.0.idle.wait(&mut state);
+            if WORKERS.load() <= 1 && polled.get_or_insert_with(Instant::now).elapsed() < POLL {
+                MutexGuard::unlocked(&mut state, std::thread::yield_now);
+            } else {
+                self.0.idle.wait(&mut state);
+            }
         }
         drop(state);
         if slow {

@@ -36,7 +36,7 @@ impl Allocation {
 }
 
 impl Node {
-    /// Makes a buffer. One from the cache, if it need not be zeroed, needs no wait.
+    /// Makes a buffer. One from the cache needs no wait, unless zeroing it would take long.
     pub fn allocate(
         &self,
         wanted: &Allocation,
@@ -44,10 +44,10 @@ impl Node {
         wait: Wait,
     ) -> Result<Mat> {
         Stream::check(stream, &[wanted.device])?;
-        if wanted.zero {
+        let len = wanted.bytes.max(wanted.layout.extent().end);
+        if wanted.zero && (wanted.device != Device::Host || len > Wait::BRIEF_BYTES) {
             wait.allowed()?;
         }
-        let len = wanted.bytes.max(wanted.layout.extent().end);
         let allocate = |wait| {
             self.heap.allocate((wanted.device, wanted.memory), len, wanted.note.clone(), wait)
         };

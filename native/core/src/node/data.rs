@@ -259,7 +259,7 @@ impl Node {
         &self,
         buffer: &'a Buffer,
     ) -> Result<RwLockReadGuard<'a, ()>> {
-        let guard = buffer.order.begin_write();
+        let guard = buffer.order.begin_write()?;
         if buffer.block().is_some() {
             self.owner.step_after_releases(buffer.id, Wait::Yes, |shared| {
                 shared.ledger.check(buffer.id, Access::Write)

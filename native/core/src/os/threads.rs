@@ -54,6 +54,12 @@ struct State {
     is_polled: bool,
 }
 
+impl State {
+    fn load(&self) -> usize {
+        self.jobs.len() + self.threads - self.idle
+    }
+}
+
 impl Pool {
     const fn new(name: &'static str, limit: usize) -> Self {
         Self { name, limit, linger: Duration::ZERO, shared: PerProcess::new() }
@@ -98,7 +104,12 @@ impl Pool {
     pub fn poll_load(&self) -> usize {
         let mut state = self.shared.get().0.lock();
         state.is_polled = true;
-        state.jobs.len() + state.threads - state.idle
+        state.load()
+    }
+
+    /// The jobs that are queued or running.
+    pub(crate) fn load(&self) -> usize {
+        self.shared.get().0.lock().load()
     }
 
     /// On a pool of one thread, waits for the jobs queued so far.

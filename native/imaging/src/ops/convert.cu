@@ -1,6 +1,7 @@
 // Converts elements between any two types and strides. convert.rs and element.rs do so on the host.
 
 #include "dtypes.h" // Made by bin/kernels from the table of element types.
+#include "gather.cuh"
 
 typedef unsigned long long u64;
 typedef long long i64;
@@ -21,7 +22,7 @@ struct Job {
   u64 size[8];
   i64 dst_stride[8], src_stride[8];
   double scale, shift;
-  int axes, scaled;
+  int axes, scaled, gathers;
   Type from, to;
 };
 
@@ -102,6 +103,13 @@ __device__ __forceinline__ void store_integer(char *at, Type type, i64 value, bo
   else __trap();
 }
 
+__device__ __forceinline__ void store_half(char *at, Type type, float value) {
+  unsigned wide = __float_as_uint(value);
+  unsigned short bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  if (type == F16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  *(unsigned short *)at = bits;
+}
+
 __device__ __forceinline__ void store(char *at, Type type, double value) {
   if (type == F64 || type == C128) {
     *(double *)at = value;
@@ -114,10 +122,7 @@ __device__ __forceinline__ void store(char *at, Type type, double value) {
     // Truncate to a float, and set its lowest bit if that lost anything. Rounding that to 16 bits
     // gives the same value as rounding the double directly would.
     float cut = __double2float_rz(value);
-    unsigned odd = __float_as_uint(cut) | ((double)cut != value);
-    unsigned short bits = value != value ? 0x7fc0 : (odd + 0x7fff + (odd >> 16 & 1)) >> 16;
-    if (type == F16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(__uint_as_float(odd)));
-    *(unsigned short *)at = bits;
+    store_half(at, type, __uint_as_float(__float_as_uint(cut) | ((double)cut != value)));
   } else if (type == F8 || type == F8_E4M3FN) {
     *(unsigned char *)at = narrow(value, type);
   } else if (type == BOOL) {
@@ -131,6 +136,9 @@ __device__ __forceinline__ void convert_one(const Job &job, char *dst, Type to, 
   if (!scaled && has(INTEGER_TYPES, from) && has(INTEGER_TYPES, to)) {
     i64 value = load_integer(src, from);
     store_integer(dst, to, value, from == U64 && value < 0);
+  } else if (!scaled && from == F32 && (to == F16 || to == BF16)) {
+    // A GPU converts doubles far more slowly than it reads memory.
+    store_half(dst, to, get<float>(src));
   } else {
     double value = load(src, from);
     store(dst, to, scaled ? __dadd_rn(__dmul_rn(value, job.scale), job.shift) : value);
@@ -165,29 +173,53 @@ template <Type TYPE> struct alignas(size_of(TYPE) < 4 ? 4 * size_of(TYPE) : 16) 
   char bytes[4 * size_of(TYPE)];
 };
 
-template <Type FROM, Type TO, bool SCALED> __device__ __forceinline__ void dense(const Job &job) {
-  const u64 fours = job.count / 4, threads = (u64)gridDim.x * blockDim.x, first = blockIdx.x * (u64)blockDim.x + threadIdx.x;
-  for (u64 index = first; index < fours; index += threads) {
-    Four<FROM> in = ((const Four<FROM> *)job.src)[index];
+template <int BYTES> struct Bits { typedef unsigned char Unit; };
+template <> struct Bits<2> { typedef unsigned short Unit; };
+template <> struct Bits<4> { typedef unsigned Unit; };
+template <> struct Bits<8> { typedef u64 Unit; };
+
+// The groups of four that a thread converts. convert.rs sizes the grid by the same number.
+const int GROUPS = 2;
+
+__device__ __forceinline__ u64 group(int n) { return (blockIdx.x * (u64)GROUPS + n) * blockDim.x + threadIdx.x; }
+
+template <Type FROM, Type TO, bool SCALED> __device__ __forceinline__ void dense(const Job &job, const Four<FROM> (&in)[GROUPS]) {
+#pragma unroll
+  for (int n = 0; n < GROUPS; n++) {
     Four<TO> out;
 #pragma unroll
-    for (int k = 0; k < 4; k++) convert_one(job, out.bytes + k * size_of(TO), TO, in.bytes + k * size_of(FROM), FROM, SCALED);
-    ((Four<TO> *)job.dst)[index] = out;
+    for (int k = 0; k < 4; k++) convert_one(job, out.bytes + k * size_of(TO), TO, in[n].bytes + k * size_of(FROM), FROM, SCALED);
+    if (group(n) < job.count / 4) ((Four<TO> *)job.dst)[group(n)] = out;
   }
-  if (u64 rest = 4 * fours + first; rest < job.count)
-    convert_one(job, job.dst + rest * size_of(TO), TO, job.src + rest * size_of(FROM), FROM, SCALED);
 }
 
 // convert.rs has the same list.
 #define FOR_COMMON_TYPES(CASE) CASE(U8) CASE(S32) CASE(S64) CASE(F16) CASE(BF16) CASE(F32)
 
 template <Type FROM> __device__ __forceinline__ void dense_from(const Job &job) {
-#define TO(TYPE) if (job.to == TYPE) return job.scaled ? dense<FROM, TYPE, true>(job) : dense<FROM, TYPE, false>(job);
+  Four<FROM> in[GROUPS] = {};
+#pragma unroll
+  for (int n = 0; n < GROUPS; n++) {
+    if (group(n) >= job.count / 4) break;
+    if (job.gathers) {
+      typename Bits<size_of(FROM)>::Unit units[4];
+      gather(job, 4 * group(n), units);
+      memcpy(&in[n], units, sizeof units);
+    } else {
+      in[n] = ((const Four<FROM> *)job.src)[group(n)];
+    }
+  }
+#define TO(TYPE) if (job.to == TYPE) return job.scaled ? dense<FROM, TYPE, true>(job, in) : dense<FROM, TYPE, false>(job, in);
   FOR_COMMON_TYPES(TO)
 }
 
-// For dense mats that start at multiples of 16 bytes. With constant types, the switches above fall away.
+// For a dense destination that starts at a multiple of 16 bytes. Unless the job `gathers`, so does the
+// source. With constant types, the switches above fall away.
 extern "C" __global__ void convert_dense(const Job job) {
+  if (u64 rest = job.count / 4 * 4 + threadIdx.x; blockIdx.x == 0 && rest < job.count) {
+    const char *src = job.gathers ? locate(job, 0, rest) : job.src + rest * size_of(job.from);
+    convert_one(job, job.dst + rest * size_of(job.to), job.to, src, job.from, job.scaled);
+  }
 #define FROM(TYPE) if (job.from == TYPE) return dense_from<TYPE>(job);
   FOR_COMMON_TYPES(FROM)
 }

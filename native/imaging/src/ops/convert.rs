@@ -9,6 +9,8 @@ use crate::checks::{elementwise, require};
 static KERNELS: Kernels = Kernels::new(include_bytes!("convert.gpu"));
 const THREADS: u32 = 256;
 const MAX_BLOCKS: u64 = 1 << 20;
+/// As in `convert.cu`.
+const GROUPS: u64 = 2;
 /// The types of `convert_dense`.
 const COMMON: [DType; 6] = [DType::U8, DType::S32, DType::S64, DType::F16, DType::BF16, DType::F32];
 
@@ -26,6 +28,7 @@ struct Job {
     shift: f64,
     axes: u32,
     scaled: u32,
+    gathers: u32,
     from: u32,
     to: u32,
 }
@@ -97,12 +100,15 @@ fn run(
         for (axis, &size) in to.shape().iter().enumerate().rev().filter(|(_, size)| **size > 1) {
             job.push(size, target.strides[axis].cast_signed(), source.strides[axis].cast_signed());
         }
-        let is_dense =
-            [&source, &target].iter().all(|it| it.is_dense() && it.address.is_multiple_of(16));
+        let is_packed = |span: &Span| span.is_dense() && span.address.is_multiple_of(16);
         let is_common = [from, to].iter().all(|it| COMMON.contains(&it.dtype()));
-        let (name, each) =
-            if is_dense && is_common { (c"convert_dense", 8) } else { (c"convert", 4) };
-        let blocks = job.count.div_ceil(u64::from(THREADS) * each).min(MAX_BLOCKS) as u32;
+        job.gathers = (!is_packed(&source)).into();
+        let can_read = job.gathers == 0 || job.count <= u32::MAX.into();
+        let (name, blocks) = if is_common && can_read && is_packed(&target) {
+            (c"convert_dense", job.count.div_ceil(u64::from(THREADS) * GROUPS * 4) as u32)
+        } else {
+            (c"convert", job.count.div_ceil(u64::from(THREADS) * 4).min(MAX_BLOCKS) as u32)
+        };
         let (function, grid) = (KERNELS.function(device, name)?, Grid::linear(blocks, THREADS));
         // SAFETY: the job covers the two checked layouts, which are aligned as the kernel needs.
         unsafe { function.launch(stream, grid, &mut [(&raw mut job).cast()]) }

@@ -3,6 +3,8 @@
 // A job is `count` units of 1 to 16 bytes, numbered in row-major order from `first`. Axis 0 is
 // the innermost. The launcher picks the largest unit that keeps every access aligned.
 
+#include "gather.cuh"
+
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
@@ -20,8 +22,8 @@ struct Job {
   u32 axes, unit;
 };
 
-// Unit number `at` of a run that is being filled. The pattern is the element repeated over 16
-// bytes, and every run starts on an element, so the unit is at the same place in the pattern.
+// Unit number `at` of a fill. The pattern is the element repeated over 16 bytes, and every run has
+// whole elements, so the unit is at the same place in the pattern.
 template <typename Unit> __device__ __forceinline__ Unit from_pattern(const Job &job, u32 at) {
   u32 byte = at * sizeof(Unit) % 16;
   u64 low = job.pattern[0], high = job.pattern[1];
@@ -44,7 +46,7 @@ __device__ __forceinline__ void run(const Job &job) {
       index[k] = job.first + start + k * blockDim.x;
       dst[k] = job.dst;
       src[k] = job.src;
-      if (FILL) value[k] = from_pattern<Unit>(job, index[k] % (Index)job.size[0]);
+      if (FILL) value[k] = from_pattern<Unit>(job, index[k]);
     }
 #pragma unroll 1
     for (u32 axis = 0; axis < job.axes; axis++) {
@@ -113,6 +115,28 @@ template <typename Index> __device__ __forceinline__ void shifted(const Job &job
     }
     *(ulonglong2 *)(dst + at) = make_ulonglong2(x, y);
   }
+}
+
+// Copies to a dense destination that is aligned to four units. A thread makes UNROLL such groups.
+template <typename Unit> __device__ __forceinline__ void packed(const Job &job) {
+  struct alignas(4 * sizeof(Unit)) Four { Unit units[4]; };
+  Unit *dst = (Unit *)job.dst + job.first, units[UNROLL][4];
+  const u32 fours = job.count / 4, start = blockIdx.x * blockDim.x * UNROLL + threadIdx.x;
+#pragma unroll
+  for (int k = 0; k < UNROLL; k++) {
+    if (u32 four = start + k * blockDim.x; four < fours) gather(job, job.first + 4 * four, units[k]);
+  }
+#pragma unroll
+  for (int k = 0; k < UNROLL; k++) {
+    if (u32 four = start + k * blockDim.x; four < fours) ((Four *)dst)[four] = {units[k][0], units[k][1], units[k][2], units[k][3]};
+  }
+  if (u32 rest = 4 * fours + start; start < job.count % 4) dst[rest] = *(const Unit *)locate(job, 0, job.first + rest);
+}
+
+extern "C" __global__ void copy_packed(const Job job) {
+  if (job.unit == 1) packed<unsigned char>(job);
+  else if (job.unit == 2) packed<unsigned short>(job);
+  else packed<u32>(job);
 }
 
 // Division is several times cheaper in 32 bits, so the wide kernels serve only what needs them.

@@ -24,6 +24,8 @@ struct Functions {
     copy: [Function; 2],
     fill: [Function; 2],
     shifted: [Function; 2],
+    /// This one has only 32-bit indices.
+    packed: Function,
 }
 
 /// `struct Job` of `kernels.cu`.
@@ -58,11 +60,13 @@ pub(super) unsafe fn copy(
     len: u64,
 ) -> Result<()> {
     let (job, kernels) = (Job::new(plan, first, len), kernels(gpu)?);
-    // SAFETY: either job writes only the range that the caller vouches for. The shifting kernel
+    // SAFETY: each job writes only the range that the caller vouches for. The shifting kernel
     // reads the aligned 16 bytes around each source byte, which are in the same page.
     unsafe {
         if job.unit < 8 && plan.run >= SHIFTED_RUN {
             job.shifted(plan.run, first, len).launch(&kernels.shifted, stream)
+        } else if job.can_be_packed() {
+            job.without_lone_run().launch_in_groups(&kernels.packed, 4, stream)
         } else {
             job.without_lone_run().launch(&kernels.copy, stream)
         }
@@ -82,7 +86,7 @@ pub(super) unsafe fn fill(
 ) -> Result<()> {
     let job = Job { pattern: pattern(element)?, ..Job::new(plan, 0, len) };
     // SAFETY: the job covers the memory that the caller vouches for.
-    unsafe { job.launch(&kernels(gpu)?.fill, stream) }
+    unsafe { job.without_lone_run().launch(&kernels(gpu)?.fill, stream) }
 }
 
 /// The element, repeated over 16 bytes. The fill kernel can write only sizes that divide 16.
@@ -105,6 +109,7 @@ fn kernels(gpu: &Gpu) -> Result<&'static Functions> {
             copy: [find(c"copy_narrow")?, find(c"copy_wide")?],
             fill: [find(c"fill_narrow")?, find(c"fill_wide")?],
             shifted: [find(c"shifted_narrow")?, find(c"shifted_wide")?],
+            packed: find(c"copy_packed")?,
         })
     })
 }
@@ -134,7 +139,16 @@ impl Job {
         job
     }
 
-    /// The same copy. If a run is one unit, the kernel need not divide by its length.
+    /// Whether the destination is dense, and four units of it can be written at once.
+    fn can_be_packed(&self) -> bool {
+        let (unit, mut axes) = (u64::from(self.unit), self.size.iter().zip(self.dst_stride).take(self.axes as usize));
+        let bytes = axes.try_fold(unit, |dense, (size, stride)| (stride == dense).then(|| dense * size));
+        unit <= 4
+            && bytes.is_some_and(|bytes| bytes / unit <= u32::MAX.into())
+            && self.dst.wrapping_add(self.first * unit).is_multiple_of(4 * unit)
+    }
+
+    /// The same job. If a run is one unit, the kernel need not divide by its length.
     fn without_lone_run(mut self) -> Self {
         if self.size[0] == 1 && self.axes > 1 {
             [&mut self.size, &mut self.dst_stride, &mut self.src_stride]
@@ -155,10 +169,16 @@ impl Job {
 
     /// # Safety
     /// As for [`copy`].
-    unsafe fn launch(mut self, kernel: &[Function; 2], stream: sys::CUstream) -> Result<()> {
+    unsafe fn launch(self, kernel: &[Function; 2], stream: sys::CUstream) -> Result<()> {
         let largest = self.size.iter().fold(self.first + self.count, |a, &b| a.max(b));
-        let function = &kernel[usize::from(largest > u64::from(u32::MAX))];
-        let blocks = self.count.div_ceil(u64::from(THREADS) * UNROLL).min(MAX_BLOCKS) as u32;
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_in_groups(&kernel[usize::from(largest > u32::MAX.into())], 1, stream) }
+    }
+
+    /// # Safety
+    /// As for [`copy`]. Each of the kernel's threads takes `UNROLL` groups of this many units.
+    unsafe fn launch_in_groups(mut self, function: &Function, group: u64, stream: sys::CUstream) -> Result<()> {
+        let blocks = self.count.div_ceil(u64::from(THREADS) * UNROLL * group).min(MAX_BLOCKS) as u32;
         let mut arguments = [(&raw mut self).cast()];
         // SAFETY: the kernel takes one `Job` by value, and the caller vouches for the stream.
         unsafe {
@@ -179,6 +199,15 @@ mod tests {
             let words = pattern(&bytes[..size]).unwrap();
             assert_eq!(words.map(u64::to_le_bytes).concat(), bytes[..size].repeat(16 / size));
         }
+    }
+
+    #[test]
+    fn only_a_dense_and_aligned_destination_is_packed() {
+        let is_packed = |dst, row| {
+            let axes = vec![Axis { size: 5, dst: 3, src: 6 }, Axis { size: 2, dst: row, src: 99 }];
+            Job::new(&Plan { dst, src: 4096, run: 3, axes }, 0, 30).can_be_packed()
+        };
+        assert_eq!([is_packed(64, 15), is_packed(65, 15), is_packed(64, 16)], [true, false, false]);
     }
 
     #[test]

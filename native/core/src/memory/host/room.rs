@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::system::{available_bytes, total_bytes};
 use crate::os::locks::Mutex;
-use crate::{PerProcess, Reason, Result};
+use crate::{PerProcess, Reason, Result, Wait};
 
 /// Asking the kernel takes time, so it is asked once for this many bytes, or each time if fewer are left.
 pub(super) const STEP: u64 = 16 << 20;
@@ -51,6 +51,7 @@ impl Room {
         if len == 0 || len < STEP && self.unchecked.fetch_add(len, Relaxed) + len < STEP {
             return Ok(());
         }
+        Wait::Yes.allowed()?;
         let (mut seen, figure, taken) = (self.seen.lock(), ask(), self.taken.load(Relaxed));
         if seen.0 != figure {
             *seen = (figure, taken);

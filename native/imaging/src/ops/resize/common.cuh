@@ -142,3 +142,12 @@ template <int C> __device__ void store(const Job &job, int x, int y, bool inside
     }
   }
 }
+
+__device__ float to_u16(float value) { return fminf(fmaxf(rintf(value), 0), 65535); }
+
+// For a lone picture of U16 or F32.
+__device__ void store_wide(const Job &job, int x, int y, int c, float value) {
+  char *at = job.dst + c * job.channel + y * job.row + x * job.column;
+  if (job.type == U16) *(u16 *)at = to_u16(value);
+  else *(float *)at = value;
+}

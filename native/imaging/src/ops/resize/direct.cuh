@@ -1,4 +1,4 @@
-// OpenCV's filters without tables, for boxes and YUV frames. The pictures and their places are in the
+// OpenCV's filters without tables, for lone pictures, boxes and YUV frames. The pictures and their places are in the
 // kernel's parameters, and each block works out its own taps. So a call is one launch, and needs no
 // memory besides its output.
 #pragma once
@@ -15,7 +15,7 @@ struct Batch {
 };
 
 // What one output row or column is made from. Padding has the taps of the nearest pixel, so that no
-// load waits behind a branch.
+// load waits behind a branch. A wide picture's weights are the bits of floats.
 struct alignas(16) Taps {
   int weights[2], inside, pixels[2];
   Line lines[2];
@@ -81,7 +81,29 @@ __device__ void mix(const Batch &batch, const Picture &picture, const Taps &acro
   }
 }
 
-template <int C, bool YUV> __device__ void direct(const Batch &batch) {
+// A tap without weight is left out, so that a NaN there does not spread.
+__device__ float weigh(float first, float second, const Taps &taps) {
+  float a = __int_as_float(taps.weights[0]), b = __int_as_float(taps.weights[1]);
+  return (a != 0 ? __fmul_rn(first, a) : -0.0f) + (b != 0 ? __fmul_rn(second, b) : -0.0f);
+}
+
+// Resizes U16 to U16 or F32 to F32.
+template <int C, class T> __device__ void mix_wide(const Batch &batch, const Picture &picture, const Taps &across, const Taps *down, int x, int top) {
+  const Job &job = batch.job;
+#pragma unroll 4
+  for (int row = threadIdx.y; row < LANES; row += WARPS) {
+#pragma unroll
+    for (int c = 0; c < C; c++) {
+      auto read = [&](int m, int n) -> float {
+        return __ldg((const T *)(picture.data + batch.colors.channels[c] * picture.plane + down[row].lines[m].y + across.pixels[n] * picture.column));
+      };
+      float value = weigh(weigh(read(0, 0), read(0, 1), across), weigh(read(1, 0), read(1, 1), across), down[row]);
+      if (top + row < job.height) store_wide(job, x, top + row, c, across.inside && down[row].inside ? value : job.pad[c]);
+    }
+  }
+}
+
+template <int C, bool YUV, bool WIDE = false> __device__ void direct(const Batch &batch) {
   __shared__ Taps tables[2][LANES];
   const Job &job = batch.job;
   int at = batch.pictures == 1 ? 0 : 5 * blockIdx.z, x = blockIdx.x * LANES + threadIdx.x, top = blockIdx.y * LANES;
@@ -94,12 +116,14 @@ template <int C, bool YUV> __device__ void direct(const Batch &batch) {
     long long size = batch.words[place], start = batch.words[place + 1], to = size >> 16;
     long long position = (axis ? x : top + (int)threadIdx.x) - (start >> 16), nearest = max(0ll, min(position, to - 1));
     Pair pair = opencv(size & 0xffff, to, job.filter, nearest);
+    if (WIDE && pair.first == pair.last) pair.fraction = 0;
     Taps &taps = tables[axis][threadIdx.x];
     taps.inside = position == nearest;
 #pragma unroll
     for (int n = 0; n < 2; n++) {
       int pixel = (start & 0xffff) + (n ? pair.last : pair.first);
-      taps.weights[n] = pair.weight(n), taps.pixels[n] = pixel;
+      taps.weights[n] = WIDE ? __float_as_int(n ? pair.fraction : 1 - pair.fraction) : pair.weight(n);
+      taps.pixels[n] = pixel;
       if constexpr (YUV) taps.lines[n] = line_of(picture, batch.colors.yuv, pixel);
       else taps.lines[n].y = pixel * picture.row;
     }
@@ -107,7 +131,9 @@ template <int C, bool YUV> __device__ void direct(const Batch &batch) {
   }
   single = __syncthreads_and(single);
   if (x >= job.width) return;
-  if (YUV && batch.colors.yuv.format == P010) mix<C, YUV, 2, true>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
+  if (WIDE && job.type == U16) mix_wide<C, u16>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
+  else if (WIDE) mix_wide<C, float>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
+  else if (YUV && batch.colors.yuv.format == P010) mix<C, YUV, 2, true>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
   else if (single) mix<C, YUV, 1>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
   else mix<C, YUV, 2>(batch, picture, tables[1][threadIdx.x], tables[0], x, top);
 }

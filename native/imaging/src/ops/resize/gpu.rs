@@ -97,13 +97,13 @@ struct Sources {
     sources: [Source; SOURCES_PER_LAUNCH],
 }
 
-/// Whether the plan needs `scratch`. With OpenCV's filters, boxes and YUV frames do without.
+/// Whether the plan needs `scratch`. With OpenCV's filters, lone pictures, boxes and YUV frames do without.
 pub fn has_tables(plan: &Plan) -> bool {
     // `two_taps` cannot make an image of padding alone, since it reads a table's entry for each pixel.
     let is_blank = |image: &Image| image.fits.iter().any(|fit| fit.visible().is_empty());
-    let boxes = plan.images.len() > plan.pictures.len() || plan.images.iter().any(is_blank);
-    let direct = (boxes || plan.recipe.yuv.is_some()) && plan.recipe.filter.has_two_taps();
-    !plan.images.is_empty() && (plan.wide || !direct)
+    let is_simple = plan.pictures.len() == 1 || plan.images.iter().any(is_blank);
+    let direct = (is_simple || plan.recipe.yuv.is_some()) && plan.recipe.filter.has_two_taps();
+    !plan.images.is_empty() && !direct
 }
 
 /// Allocates GPU memory for the images' descriptions, followed by the tables. Its size is rounded
@@ -161,7 +161,10 @@ pub unsafe fn run(
         (None, false) => &CROPS_KERNELS,
     };
     if !tabled {
-        let names = [c"direct_1", c"direct_2", c"direct_3", c"direct_4"];
+        let names = match plan.wide {
+            true => [c"wide_1", c"wide_2", c"wide_3", c"wide_4"],
+            false => [c"direct_1", c"direct_2", c"direct_3", c"direct_4"],
+        };
         // SAFETY: the caller's promise.
         return unsafe {
             direct(plan, images, (job, colors), &kernels.function(device, names[c])?, stream)

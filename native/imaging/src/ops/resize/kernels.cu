@@ -26,12 +26,10 @@ struct Sources {
   Source sources[33];
 };
 
-__device__ void opencv(const Fit &fit, Filter filter, bool wide, double position, int *entry) {
+__device__ void opencv(const Fit &fit, Filter filter, double position, int *entry) {
   Pair pair = opencv(fit.from, fit.to, filter, position);
-  if (wide && pair.first == pair.last) pair.fraction = 0;
   entry[0] = fit.origin + pair.first, entry[fit.length] = pair.last - pair.first + 1;
-  entry[2 * fit.length] = wide ? __float_as_int(1 - pair.fraction) : pair.weight(0);
-  entry[3 * fit.length] = wide ? __float_as_int(pair.fraction) : pair.weight(1);
+  entry[2 * fit.length] = pair.weight(0), entry[3 * fit.length] = pair.weight(1);
 }
 
 __device__ void pillow(const Fit &fit, Filter filter, bool wide, double position, int *entry) {
@@ -70,7 +68,7 @@ extern "C" __global__ void describe(const Sources all) {
     }
   }
   if (!fit.makes || index >= fit.length) return;
-  if (all.filter <= LINEAR) opencv(fit, all.filter, all.wide, fit.skipped + index, fit.table + index);
+  if (all.filter <= LINEAR) opencv(fit, all.filter, fit.skipped + index, fit.table + index);
   else pillow(fit, all.filter, all.wide, fit.skipped + index, fit.table + index);
 }
 
@@ -104,10 +102,8 @@ template <int C> __device__ void two_taps(const Job &job) {
     if (top + r < job.height) store(job, x, top + r, image.x.has(i) && image.y.has(top + r - image.y.start), levels[r]);
 }
 
-__device__ float to_u16(float value) { return fminf(fmaxf(rintf(value), 0), 65535); }
-
-// Resizes U16 to U16 or F32 to F32, with weights that are floats. A thread makes one element, and the
-// grid's z is its channel. A tap without weight is left out, so that a NaN there does not spread.
+// Resizes U16 to U16 or F32 to F32 with Pillow's filters, whose weights are then floats. A thread makes one
+// element, and the grid's z is its channel. A tap without weight is left out, so that a NaN there does not spread.
 extern "C" __global__ void wide(const Job job) {
   int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y, c = blockIdx.z;
   if (x >= job.width || y >= job.height) return;
@@ -125,12 +121,10 @@ extern "C" __global__ void wide(const Job job) {
         float weight = __int_as_float(image.x.weight(i, tap));
         if (weight != 0) sum += __fmul_rn(job.type == U16 ? *(const u16 *)at : *(const float *)at, weight);
       }
-      value += __fmul_rn(job.type == U16 && job.filter > LINEAR ? to_u16(sum) : sum, down);
+      value += __fmul_rn(job.type == U16 ? to_u16(sum) : sum, down);
     }
   }
-  char *at = job.dst + c * job.channel + y * job.row + x * job.column;
-  if (job.type == U16) *(u16 *)at = to_u16(value);
-  else *(float *)at = value;
+  store_wide(job, x, y, c, value);
 }
 
 #define KERNELS(C) \
