@@ -1,7 +1,7 @@
 //! The one error type, and the switch that keeps calls from blocking.
 
-use std::cell::Cell;
 use std::borrow::Cow;
+use std::cell::Cell;
 
 use rustix::io::Errno;
 

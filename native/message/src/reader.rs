@@ -60,6 +60,10 @@ impl<'a> Reader<'a> {
                 (Token::Float(f64::from_be_bytes([a, b, c, d, e, f, g, h])), 9)
             }
             [number @ ..0x80, ..] => (Token::Signed(number.into()), 1),
+            [0xcc, number, ..] => (Token::Signed(number.into()), 2),
+            [0xcd, a, b, ..] => (Token::Signed(u16::from_be_bytes([a, b]).into()), 3),
+            [marker @ 0x80..0x90, ..] => (Token::Map(usize::from(marker & 15)), 1),
+            [marker @ 0x90..0xa0, ..] => (Token::List(usize::from(marker & 15)), 1),
             [marker @ 0xa0..0xc0, ref rest @ ..] if rest.len() >= usize::from(marker & 31) => {
                 (Token::Text(&rest[..usize::from(marker & 31)]), 1 + usize::from(marker & 31))
             }

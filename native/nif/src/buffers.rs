@@ -8,8 +8,8 @@ use rustler::{Atom, Binary, Env, NifTuple, OwnedBinary, Term};
 use crate::call::{Orphan, checked, deadline, eventually, later_with, now, soon};
 use crate::resource::{self, Maker};
 use crate::runtime::node;
-use crate::{brief, streams};
 use crate::terms::{self, Plain};
+use crate::{brief, streams};
 
 #[derive(NifTuple)]
 struct Wanted<'a> {
@@ -80,7 +80,9 @@ fn clone_mat<'a>(
         let (src, wanted, stream) =
             (resource::mat(src)?, wanted.decode(env)?, streams::decode(stream)?);
         let is_brief = brief::to_copy([&src]) && brief::to_make(&wanted);
-Ok(brief::or_later(tag, is_brief, move || Ok(node().clone_into_new(&src, &wanted, stream.as_ref())?.reference)))
+        Ok(brief::or_later(tag, is_brief, move || {
+            Ok(node().clone_into_new(&src, &wanted, stream.as_ref())?.reference)
+        }))
     })
 }
 
@@ -94,7 +96,9 @@ fn write<'a>(
 ) -> Term<'a> {
     checked(env, || {
         let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
-        Ok(brief::or_later_with((tag, data), brief::to_copy([&dst]), move |bytes| node().write(&dst, bytes, stream.as_ref())))
+        Ok(brief::or_later_with((tag, data), brief::to_copy([&dst]), move |bytes| {
+            node().write(&dst, bytes, stream.as_ref())
+        }))
     })
 }
 
@@ -162,8 +166,12 @@ fn fill<'a>(
     checked(env, || {
         let (dst, stream) = (resource::mat(dst)?, streams::decode(stream)?);
         // A value for each channel takes a pass for each.
-        let is_brief = values.decode::<Binary>().is_ok_and(|it| it.len() as u64 == dst.layout.dtype().size()) && brief::to_copy([&dst]);
-        Ok(brief::or_later_with((tag, values), is_brief, move |values| node().fill(&dst, values, stream.as_ref())))
+        let is_brief =
+            values.decode::<Binary>().is_ok_and(|it| it.len() as u64 == dst.layout.dtype().size())
+                && brief::to_copy([&dst]);
+        Ok(brief::or_later_with((tag, values), is_brief, move |values| {
+            node().fill(&dst, values, stream.as_ref())
+        }))
     })
 }
 
@@ -178,7 +186,9 @@ fn copy<'a>(
     checked(env, || {
         let (src, dst, stream) =
             (resource::mat(src)?, resource::mat(dst)?, streams::decode(stream)?);
-        Ok(brief::or_later(tag, brief::to_copy([&src, &dst]), move || node().copy(&src, &dst, stream.as_ref())))
+        Ok(brief::or_later(tag, brief::to_copy([&src, &dst]), move || {
+            node().copy(&src, &dst, stream.as_ref())
+        }))
     })
 }
 

@@ -1,5 +1,6 @@
 //! Functions that write terms as messages, and read them back.
 
+mod bare;
 mod read;
 mod write;
 

@@ -121,6 +121,7 @@ impl IntoTerm for Layout {
 }
 
 /// The VM has no floats that are not finite, so those are atoms.
+#[inline]
 pub fn float(env: Env<'_>, value: f64) -> Term<'_> {
     match value {
         _ if value.is_finite() => value.encode(env),

@@ -4,7 +4,9 @@ use gpu_mat_core::{Device, Mat, Result};
 
 use super::backend::Backend;
 use super::job::{Job, Source};
+use crate::jpeg::file::PIXELS_PER_BYTE;
 use crate::orientation::Orientation;
+use crate::picture::Mode;
 use crate::scratch::Share;
 use crate::{formats, jpeg};
 
@@ -35,19 +37,31 @@ fn decode(job: &Job) -> Result<Mat> {
                 && turning == 0
                 && jpeg::cpu::needs_no_conversion(file, mode)
             {
-                let (start, len) = (target.address()? as *mut u8, target.layout.bytes() as usize);
-                // SAFETY: the mat is new, dense host memory, and nobody else has seen it.
-                let pixels = unsafe { std::slice::from_raw_parts_mut(start, len) };
-                return jpeg::cpu::decode_into(file, mode, pixels).map(|()| target);
+                return fill(target, |pixels| jpeg::cpu::decode_into(file, mode, pixels));
             }
             (share, jpeg::cpu::decode(file, mode)?, target)
         }
-        // Only reading shows whether the file has the pixels that it claims, so its buffer comes last.
         Source::Other(format, _) => {
-            let file = formats::File::open(*format, job.bytes())?;
-            (Share::wait_for(file.working_bytes() + turning)?, file.read(mode)?, allocate()?)
+            let mut file = formats::File::open(*format, job.bytes())?;
+            let share = Share::wait_for(file.working_bytes() + turning)?;
+            // Only reading shows whether a short file has the pixels that it claims, so its buffer comes last.
+            let is_short = pixels > PIXELS_PER_BYTE * job.bytes().len() as u64;
+            if (job.device, mode, turning, is_short) == (Device::Host, Mode::Rgb, 0, false) {
+                return fill(allocate()?, |pixels| {
+                    pixels.fill(0);
+                    file.read_into(pixels)
+                });
+            }
+            (share, file.read(mode)?, allocate()?)
         }
     };
     job.call.node.initialize(&target.reference, 0, &job.orientation.turn(stored, job.size)?)?;
     Ok(target)
+}
+
+/// Decodes straight into a mat that has just been made on the host.
+fn fill(target: Mat, decode: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Mat> {
+    let (start, len) = (target.address()? as *mut u8, target.layout.bytes() as usize);
+    // SAFETY: the mat is new, dense host memory, and nobody else has seen it.
+    decode(unsafe { std::slice::from_raw_parts_mut(start, len) }).map(|()| target)
 }

@@ -50,8 +50,12 @@ impl<'a> File<'a> {
     /// Dense rows of the picture as it is stored.
     pub fn read(mut self, mode: Mode) -> Result<Vec<u8>> {
         let mut pixels = scratch::zeroed(3 * self.size().iter().product::<u64>() as usize)?;
-        guarded(self.format, || self.reader.read(pixels.as_chunks_mut().0))?;
-        Ok(mode.convert(pixels))
+        self.read_into(&mut pixels).map(|()| mode.convert(pixels))
+    }
+
+    /// The same in RGB, into zeroes of the right length.
+    pub fn read_into(&mut self, pixels: &mut [u8]) -> Result<()> {
+        guarded(self.format, || self.reader.read(pixels.as_chunks_mut().0))
     }
 }
 

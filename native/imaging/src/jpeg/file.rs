@@ -19,7 +19,7 @@ const BYTES_PER_VERIFIER: usize = 96 << 10;
 /// Fewer bytes than this are verified in the time that it takes to wake a thread.
 const LEAST_BYTES: usize = 12 << 10;
 /// Few photographs have more pixels than this for each byte.
-const PIXELS_PER_BYTE: u64 = 64;
+pub const PIXELS_PER_BYTE: u64 = 64;
 
 static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog { files: VecDeque::new(), verifiers: 0 });
 

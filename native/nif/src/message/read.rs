@@ -5,9 +5,9 @@
 use gpu_mat_core::Result;
 use gpu_mat_message::{Reader, Token, duplicate_key, scan};
 use rustler::env::SavedTerm;
-use rustler::types::tuple::make_tuple;
 use rustler::{Binary, Encoder, Env, OwnedEnv, Term};
 
+use super::bare::Bare;
 use super::{atoms, charge};
 use crate::call::later;
 use crate::terms::{self, IntoTerm, Plain, argument};
@@ -47,7 +47,8 @@ fn read(message: Term<'_>) -> Term<'_> {
             sides: Default::default(),
             texts: [None; TEXTS],
         };
-        Ok(Plain((builder.value(&mut Reader(message.as_slice()))?, has_handles)))
+        builder.push(&mut Reader(message.as_slice()))?;
+        Ok(Plain((builder.stack[0].term(env), has_handles)))
     });
     built.into_term(env)
 }
@@ -56,61 +57,71 @@ struct Builder<'a> {
     env: Env<'a>,
     message: Binary<'a>,
     /// The items of the lists, tuples and maps that have begun.
-    stack: Vec<Term<'a>>,
+    stack: Vec<Bare<'a>>,
     /// Room for one map's keys, and for its values.
-    sides: [Vec<Term<'a>>; 2],
+    sides: [Vec<Bare<'a>>; 2],
     /// Recent short texts. Keys and labels repeat, and then share one term.
-    texts: [Option<(&'a [u8], Term<'a>)>; TEXTS],
+    texts: [Option<(&'a [u8], Bare<'a>)>; TEXTS],
 }
 
 impl<'a> Builder<'a> {
-    /// `scan` has passed the message, which bounds the recursion and the lengths.
+    /// Puts the next value on the stack. `scan` has passed the message, which bounds the recursion
+    /// and the lengths.
     #[inline(always)]
-    fn value(&mut self, reader: &mut Reader<'a>) -> Result<Term<'a>> {
+    fn push(&mut self, reader: &mut Reader<'a>) -> Result<()> {
         let env = self.env;
-        Ok(match reader.token()? {
-            Token::Nil => ().into_term(env),
-            Token::Bool(value) => value.encode(env),
-            Token::Signed(value) => value.encode(env),
-            Token::Unsigned(value) => value.encode(env),
-            Token::Float(value) => terms::float(env, value),
+        let term = match reader.token()? {
+            Token::Nil => Bare::of(().into_term(env)),
+            Token::Bool(value) => Bare::of(value.encode(env)),
+            Token::Signed(value) => Bare::of(value.encode(env)),
+            Token::Unsigned(value) => Bare::of(value.encode(env)),
+            Token::Float(value) => Bare::of(terms::float(env, value)),
             Token::Text(text @ &[first, .., last]) if text.len() < 32 => {
                 let slot = &mut self.texts
                     [(usize::from(first) * 7 + usize::from(last) + text.len()) % TEXTS];
                 slot.take_if(|(known, _)| *known != text);
-                slot.get_or_insert_with(|| (text, text.into_term(env))).1
+                slot.get_or_insert_with(|| (text, Bare::of(text.into_term(env)))).1
             }
-            Token::Text(bytes) | Token::Bytes(bytes) => self.binary(bytes),
-            Token::Handle(bytes) => self.handle(bytes),
-            Token::List(len) => self.items(reader, len, |items, _| Ok(items.encode(env)))?,
+            Token::Text(bytes) | Token::Bytes(bytes) => Bare::of(self.binary(bytes)),
+            Token::Handle(bytes) => Bare::of(self.handle(bytes)),
+            Token::List(len) => {
+                return self.items(reader, len, |items, _| Some(Bare::list(env, items)));
+            }
             Token::Tuple(len, mut inner) => {
-                self.items(&mut inner, len, |items, _| Ok(make_tuple(env, items)))?
+                return self.items(&mut inner, len, |items, _| Some(Bare::tuple(env, items)));
             }
-            Token::Map(len) => self.items(reader, 2 * len, |items, sides| {
-                for (side, terms) in sides.iter_mut().enumerate() {
-                    terms.clear();
-                    terms.extend(items.chunks_exact(2).map(|pair| pair[side]));
-                }
-                map(env, &sides[0], &sides[1]).ok_or_else(duplicate_key)
-            })?,
-        })
+            Token::Map(len) => {
+                return self.items(reader, 2 * len, |items, sides| {
+                    for (side, terms) in sides.iter_mut().enumerate() {
+                        terms.clear();
+                        terms.extend(items.chunks_exact(2).map(|pair| pair[side]));
+                    }
+                    Bare::map(env, &sides[0], &sides[1])
+                });
+            }
+        };
+        self.stack.push(term);
+        Ok(())
     }
 
+    /// `build` fails if a key is repeated.
     fn items(
         &mut self,
         reader: &mut Reader<'a>,
         len: usize,
-        build: impl FnOnce(&[Term<'a>], &mut [Vec<Term<'a>>; 2]) -> Result<Term<'a>>,
-    ) -> Result<Term<'a>> {
+        build: impl FnOnce(&[Bare<'a>], &mut [Vec<Bare<'a>>; 2]) -> Option<Bare<'a>>,
+    ) -> Result<()> {
         let start = self.stack.len();
         self.stack.reserve(len);
         for _ in 0..len {
-            let item = self.value(reader)?;
-            self.stack.push(item);
+            self.push(reader)?;
         }
-        let built = build(&self.stack[start..], &mut self.sides);
+        let Some(built) = build(&self.stack[start..], &mut self.sides) else {
+            return Err(duplicate_key());
+        };
         self.stack.truncate(start);
-        built
+        self.stack.push(built);
+        Ok(())
     }
 
     /// A part of a binary keeps all of it alive, so only the greater part of a message is not copied.
@@ -130,15 +141,4 @@ impl<'a> Builder<'a> {
         let values = [atoms::handle().encode(env), self.binary(token), nil, nil, nil];
         Term::map_from_arrays(env, &keys, &values).expect("distinct keys")
     }
-}
-
-/// `None` if a key is repeated. OTP 25 crashes if a thread that is no scheduler gives it more than
-/// 128 keys at once, so the rest go in one by one.
-fn map<'a>(env: Env<'a>, keys: &[Term<'a>], values: &[Term<'a>]) -> Option<Term<'a>> {
-    let first = keys.len().min(128);
-    let mut map = Term::map_from_term_arrays(env, &keys[..first], &values[..first]).ok()?;
-    for (&key, &value) in keys[first..].iter().zip(&values[first..]) {
-        map = map.map_put(key, value).ok()?;
-    }
-    (map.map_size().ok()? == keys.len()).then_some(map)
 }

@@ -19,6 +19,7 @@ use rmp::encode::{self, ByteBuf};
 use rustler::types::{atom, tuple::get_tuple};
 use rustler::{Binary, Encoder, Env, MapIterator, Resource, ResourceArc, Term, TermType};
 
+use super::bare::Bare;
 use super::{atoms, charge};
 use crate::terms::{self, IntoTerm};
 
@@ -75,7 +76,9 @@ struct Writer<'a> {
     env: Env<'a>,
     progress: Progress,
     /// For each level, the items that are left and the current key.
-    rests: Vec<(Term<'a>, Term<'a>)>,
+    rests: Vec<[Bare<'a>; 2]>,
+    /// Room for one map's keys and values.
+    pairs: Vec<Bare<'a>>,
     /// Each part is a long binary, or nil for the next chunk.
     parts: Term<'a>,
     found: Term<'a>,
@@ -95,7 +98,16 @@ type Saved<'a> = (ResourceArc<Paused>, Vec<(Term<'a>, Term<'a>)>, Term<'a>, Term
 #[rustler::nif]
 fn write_message<'a>(env: Env<'a>, term: Term<'a>, tokens: Term<'a>) -> Term<'a> {
     let (progress, rests, none) = (Progress::default(), Vec::new(), Term::list_new_empty(env));
-    let mut writer = Writer { env, progress, rests, parts: none, found: none, tokens, work: 0 };
+    let mut writer = Writer {
+        env,
+        progress,
+        rests,
+        pairs: Vec::new(),
+        parts: none,
+        found: none,
+        tokens,
+        work: 0,
+    };
     let outcome = writer.value(term);
     writer.run(outcome)
 }
@@ -108,7 +120,8 @@ fn write_more<'a>(env: Env<'a>, paused: Saved<'a>, pairs: Term<'a>) -> Term<'a> 
         *rest = pairs;
     }
     let (progress, work) = (std::mem::take(&mut *progress.0.lock()), rests.len());
-    Writer { env, progress, rests, parts, found, tokens, work }.run(Ok(()))
+    let rests = rests.into_iter().map(|(rest, key)| [rest, key].map(Bare::of)).collect();
+    Writer { env, progress, rests, pairs: Vec::new(), parts, found, tokens, work }.run(Ok(()))
 }
 
 impl<'a> Writer<'a> {
@@ -132,7 +145,7 @@ impl<'a> Writer<'a> {
         }
         (
             ResourceArc::new(Paused(Mutex::new(self.progress))),
-            self.rests,
+            self.rests.iter().map(|it| it.map(|it| it.term(self.env)).into()).collect(),
             self.parts,
             self.found,
             self.tokens,
@@ -160,12 +173,12 @@ impl<'a> Writer<'a> {
 
     #[inline(always)]
     fn next_item(&mut self) -> Step<'a> {
-        let (rest, key) = self.rests.last_mut().expect("a level has begun");
+        let [rest, key] = self.rests.last_mut().expect("a level has begun");
         let level = self.progress.levels.last_mut().expect("one for each rest");
-        let Ok((item, tail)) = rest.list_get_cell() else { return self.end_level() };
-        (*rest, level.taken) = (tail, level.taken + 1);
+        let Ok((item, tail)) = rest.term(self.env).list_get_cell() else { return self.end_level() };
+        (*rest, level.taken) = (Bare::of(tail), level.taken + 1);
         if level.taken % 2 == 1 {
-            *key = item;
+            *key = Bare::of(item);
         }
         self.value(item)
     }
@@ -210,17 +223,19 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
+    #[inline(always)]
     fn binary(&mut self, term: Term<'a>, is_text: bool) -> Step<'a> {
         let bytes = Binary::from_term(term).map_err(|_| self.refuse((atoms::value(), term)))?;
         let (out, len) = (self.count(bytes.len())?, bytes.len() as u32);
         _ = if is_text { encode::write_str_len(out, len) } else { encode::write_bin_len(out, len) };
-        if is_text && (bytes.len() > LONG_BINARY || text(&bytes).is_none()) {
+        if is_text && (bytes.len() > LONG_BINARY || !bytes.is_ascii() && text(&bytes).is_none()) {
             self.find(term);
         }
         self.contents(bytes);
         Ok(())
     }
 
+    #[inline(always)]
     fn contents(&mut self, bytes: Binary<'a>) {
         if bytes.len() <= LONG_BINARY {
             self.work += bytes.len() / BYTES_PER_VALUE;
@@ -238,7 +253,7 @@ impl<'a> Writer<'a> {
         let kind = if len > LONG_LIST { Kind::LongList } else { Kind::List };
         self.work += len / 8;
         _ = encode::write_array_len(
-            self.begin(kind, list)?,
+            self.begin(kind, Bare::of(list))?,
             if len > LONG_LIST { u32::MAX } else { len as u32 },
         );
         Ok(())
@@ -254,7 +269,7 @@ impl<'a> Writer<'a> {
             return self.binary(bytes, false);
         }
         self.work += items.len() / 2;
-        let out = self.begin(Kind::Tuple, items.encode(self.env))?;
+        let out = self.begin(Kind::Tuple, Bare::of(items.encode(self.env)))?;
         _ = encode::write_ext_meta(out, u32::MAX, TUPLE);
         _ = encode::write_array_len(out, items.len() as u32);
         Ok(())
@@ -280,12 +295,13 @@ impl<'a> Writer<'a> {
         }
         let len = map.map_size().unwrap_or_default() - usize::from(name.is_some());
         // Keys cannot clash if all are atoms, or all are texts and integers.
-        let (mut items, mut kinds) = (Vec::with_capacity(2 * len.min(LARGE_MAP)), 0);
+        let mut kinds = 0;
+        self.pairs.clear();
         for (key, value) in
             (len <= LARGE_MAP).then(|| MapIterator::new(map)).flatten().into_iter().flatten()
         {
             if name.is_none() || atoms::__struct__() != key {
-                items.extend([key, value]);
+                self.pairs.extend([Bare::of(key), Bare::of(value)]);
                 kinds |= match key.get_type() {
                     TermType::Atom => 1,
                     TermType::Binary | TermType::Integer => 2,
@@ -296,8 +312,11 @@ impl<'a> Writer<'a> {
         if kinds == 3 || len > LARGE_MAP {
             self.find(map);
         }
-        self.work += 4 + items.len();
-        _ = encode::write_map_len(self.begin(Kind::Map, items.encode(self.env))?, len as u32);
+        self.work += 4 + self.pairs.len();
+        _ = encode::write_map_len(
+            self.begin(Kind::Map, Bare::list(self.env, &self.pairs))?,
+            len as u32,
+        );
         if len > LARGE_MAP { Err(Stop::Pairs(map)) } else { Ok(()) }
     }
 
@@ -308,21 +327,22 @@ impl<'a> Writer<'a> {
     }
 
     /// Gives the buffer to write the header to.
-    fn begin(&mut self, kind: Kind, items: Term<'a>) -> Result<&mut ByteBuf, Stop<'a>> {
+    #[inline(always)]
+    fn begin(&mut self, kind: Kind, items: Bare<'a>) -> Result<&mut ByteBuf, Stop<'a>> {
         self.check(Limit::Depth, self.rests.len() + 1)?;
         let at = self.count(0)?.as_slice().len();
         let header = (self.progress.chunks.len(), at, self.progress.written + at);
         self.progress.levels.push(Level { kind, taken: 0, header });
-        self.rests.push((items, items));
+        self.rests.push([items; 2]);
         Ok(&mut self.progress.bytes)
     }
 
     /// A long list's header and a tuple's have four bytes for a size that is known only now.
     fn end_level(&mut self) -> Step<'a> {
         const TUPLE_HEADER: usize = 6;
-        let ((rest, _), level) =
+        let ([rest, _], level) =
             self.rests.pop().zip(self.progress.levels.pop()).expect("a level has begun");
-        if !rest.is_empty_list() {
+        if !rest.term(self.env).is_empty_list() {
             return Err(self.refuse(atoms::improper()));
         }
         let (Progress { chunks, bytes, written, .. }, (chunk, at, start)) =
@@ -374,9 +394,9 @@ impl<'a> Writer<'a> {
         let levels = self.progress.levels.iter().zip(&self.rests);
         let outside_keys =
             levels.take_while(|(level, _)| level.kind != Kind::Map || level.taken % 2 == 0);
-        outside_keys.fold(Term::list_new_empty(self.env), |path, (level, &(_, key))| {
+        outside_keys.fold(Term::list_new_empty(self.env), |path, (level, &[_, key])| {
             path.list_prepend(if level.kind == Kind::Map {
-                key
+                key.term(self.env)
             } else {
                 (level.taken - 1).encode(self.env)
             })

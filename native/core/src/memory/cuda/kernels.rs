@@ -141,8 +141,10 @@ impl Job {
 
     /// Whether the destination is dense, and four units of it can be written at once.
     fn can_be_packed(&self) -> bool {
-        let (unit, mut axes) = (u64::from(self.unit), self.size.iter().zip(self.dst_stride).take(self.axes as usize));
-        let bytes = axes.try_fold(unit, |dense, (size, stride)| (stride == dense).then(|| dense * size));
+        let (unit, mut axes) =
+            (u64::from(self.unit), self.size.iter().zip(self.dst_stride).take(self.axes as usize));
+        let bytes =
+            axes.try_fold(unit, |dense, (size, stride)| (stride == dense).then(|| dense * size));
         unit <= 4
             && bytes.is_some_and(|bytes| bytes / unit <= u32::MAX.into())
             && self.dst.wrapping_add(self.first * unit).is_multiple_of(4 * unit)
@@ -177,8 +179,14 @@ impl Job {
 
     /// # Safety
     /// As for [`copy`]. Each of the kernel's threads takes `UNROLL` groups of this many units.
-    unsafe fn launch_in_groups(mut self, function: &Function, group: u64, stream: sys::CUstream) -> Result<()> {
-        let blocks = self.count.div_ceil(u64::from(THREADS) * UNROLL * group).min(MAX_BLOCKS) as u32;
+    unsafe fn launch_in_groups(
+        mut self,
+        function: &Function,
+        group: u64,
+        stream: sys::CUstream,
+    ) -> Result<()> {
+        let blocks =
+            self.count.div_ceil(u64::from(THREADS) * UNROLL * group).min(MAX_BLOCKS) as u32;
         let mut arguments = [(&raw mut self).cast()];
         // SAFETY: the kernel takes one `Job` by value, and the caller vouches for the stream.
         unsafe {

@@ -16,6 +16,7 @@ use self::rows::Rows;
 use self::source::Source;
 use super::plan::{Image, Plan};
 use super::taps::{Filter, Taps};
+use super::yuv::{Columns, Pixels, Yuv};
 use crate::scratch;
 
 /// The pixels, read and written, that are worth another thread.
@@ -30,29 +31,82 @@ pub unsafe fn run(plan: &Plan, pictures: &[u64], dst: u64) -> Result<()> {
     let pixels = read.sum::<u64>() / count / 4 + height * width;
     // Neighbouring bands both resize the rows between them, so there are no more than the cores need.
     let bands = (cores() as u64).div_ceil(count).min(pixels / GRAIN).clamp(1, height);
+    // Images of one size, and the bands of one image, share their taps.
+    let is_uniform = plan.images.iter().all(|it| it.fits == plan.images[0].fits);
+    let shared = is_uniform.then(|| taps(plan, &plan.images[0])).transpose()?;
+    let band = |index: u64, band: u64| {
+        let image = &plan.images[index as usize];
+        let own = shared.is_none().then(|| taps(plan, image)).transpose()?;
+        let taps = own.as_ref().or(shared.as_ref()).expect("one of the two");
+        let rows = (band * height / bands) as usize..((band + 1) * height / bands) as usize;
+        let resize = if plan.wide { wide::resize } else { resize };
+        let (src, dst) = (pictures[image.picture], dst + index * plan.strides[0]);
+        // SAFETY: each task writes its own rows of its own image's place in the batch.
+        unsafe { resize(plan, (image, taps), src, dst, rows) }
+    };
     let failure = Mutex::new(Ok(()));
     in_parallel(count * bands, GRAIN * bands / pixels, |tasks| {
-        for (index, band) in tasks.map(|task| (task / bands, task % bands)) {
-            let image = &plan.images[index as usize];
-            let rows = (band * height / bands) as usize..((band + 1) * height / bands) as usize;
-            let resize = if plan.wide { wide::resize } else { resize };
-            let (src, dst) = (pictures[image.picture], dst + index * plan.strides[0]);
-            // SAFETY: each task writes its own rows of its own image's place in the batch.
-            if let Err(error) = unsafe { resize(plan, image, src, dst, rows) } {
-                *failure.lock() = Err(error);
-            }
+        if let Err(error) = tasks.into_iter().try_for_each(|task| band(task / bands, task % bands))
+        {
+            *failure.lock() = Err(error);
         }
     });
     failure.into_inner()
 }
 
+fn keeps_size(image: &Image) -> bool {
+    image.fits.iter().all(|fit| fit.from == fit.to)
+}
+
+fn filter(plan: &Plan, image: &Image) -> Filter {
+    if keeps_size(image) { Filter::Nearest } else { plan.recipe.filter }
+}
+
+/// For y and x.
+fn taps(plan: &Plan, image: &Image) -> Result<[Taps; 2]> {
+    let [y, x] = image.fits.map(|fit| Taps::new(fit, filter(plan, image), plan.wide));
+    Ok([y?, x?])
+}
+
+/// What a YUV frame needs if it is only turned into packed pixels, which takes one pass.
+fn only_colours(plan: &Plan, image: &Image, [y, x]: [&Taps; 2]) -> Option<(Yuv, Columns, bool)> {
+    let is_unpadded = [y, x].map(|it| it.visible.len() as u64) == plan.shape[2..];
+    let yuv = plan.recipe.yuv.filter(|_| is_unpadded && keeps_size(image))?;
+    let wanted = x.sources(0).start..x.sources(x.visible.len() - 1).end;
+    let columns = yuv.columns(&plan.pictures[image.picture], wanted.clone());
+    let is_bgr = output::packed_colours(plan).filter(|_| columns.are_pairs_of(wanted))?;
+    Some((yuv, columns, is_bgr))
+}
+
+/// Starts to load memory that is needed soon. The CPU's own guesses end at each page.
+#[inline(always)]
+fn prefetch(_at: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch of any address has no effect but on speed.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_at.cast());
+    }
+}
+
 /// # Safety
 /// As for `run`, with `dst` at this image's place in the batch.
-unsafe fn resize(plan: &Plan, image: &Image, src: u64, dst: u64, band: Range<usize>) -> Result<()> {
-    let keeps_size = image.fits.iter().all(|fit| fit.from == fit.to);
-    let filter = if keeps_size { Filter::Nearest } else { plan.recipe.filter };
-    let [y, x] = image.fits.map(|fit| Taps::new(fit, filter, false));
-    let (y, x) = (y?, x?);
+unsafe fn resize(
+    plan: &Plan,
+    (image, [y, x]): (&Image, &[Taps; 2]),
+    src: u64,
+    dst: u64,
+    band: Range<usize>,
+) -> Result<()> {
+    let (keeps_size, filter) = (keeps_size(image), filter(plan, image));
+    let picture = &plan.pictures[image.picture];
+    if let Some((yuv, columns, is_bgr)) = only_colours(plan, image, [y, x]) {
+        for row in band {
+            let out = Pixels::Packed((dst + row as u64 * plan.strides[2]) as _, is_bgr);
+            // SAFETY: the caller's promise, and the output's row is those columns, packed.
+            unsafe { yuv.read((src, picture), y.sources(row).start as u64, &columns, out) };
+        }
+        return Ok(());
+    }
     // SAFETY: the caller's promise.
     let mut output = unsafe { Output::new(plan, dst, x.visible.clone())? };
     if x.visible.is_empty() {
@@ -60,7 +114,7 @@ unsafe fn resize(plan: &Plan, image: &Image, src: u64, dst: u64, band: Range<usi
         return Ok(());
     }
     // SAFETY: the caller's promise, and the taps name only pixels of the picture.
-    let mut source = unsafe { Source::new(plan, &plan.pictures[image.picture], src, &x)? };
+    let mut source = unsafe { Source::new(plan, picture, src, x)? };
     let len = plan.shape[1] as usize * x.visible.len();
     let mut rows = Rows::new(y.most(), len)?;
     let (mut levels, mut sums) = (scratch::zeroed(len)?, scratch::zeroed(len)?);
@@ -71,6 +125,7 @@ unsafe fn resize(plan: &Plan, image: &Image, src: u64, dst: u64, band: Range<usi
         }
         let j = row - y.visible.start;
         let sources = y.sources(j);
+        source.expect_step(y.step_after(j));
         if filter == Filter::Nearest {
             source.pick(sources.start, keeps_size, &mut levels);
         } else if filter == Filter::Linear {

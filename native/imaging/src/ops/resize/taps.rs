@@ -87,10 +87,10 @@ impl Taps {
             } else {
                 pillow(fit, filter, at as i64 - fit.corner, &mut weights)
             };
-            let column = [(fit.origin + first) as i32, count as i32]
-                .into_iter()
-                .chain(weights.iter().map(entry));
-            column.enumerate().for_each(|(row, value)| table[row * len + index] = value);
+            (table[index], table[len + index]) = ((fit.origin + first) as i32, count as i32);
+            for (tap, weight) in weights.iter().enumerate() {
+                table[(2 + tap) * len + index] = entry(weight);
+            }
         }
         let most = table[len..2 * len].iter().max().map_or(0, |&count| count as usize);
         Ok(Self { visible, table, most })
@@ -100,6 +100,12 @@ impl Taps {
     pub fn sources(&self, index: usize) -> Range<usize> {
         let first = self.table[index] as usize;
         first..first + self.table[self.visible.len() + index] as usize
+    }
+
+    /// How far the next output pixel's sources are from this one's, and at least its two taps.
+    pub fn step_after(&self, index: usize) -> usize {
+        let next = (index + 1).min(self.visible.len() - 1);
+        (self.sources(next).start - self.sources(index).start).max(2)
     }
 
     /// The most taps that a pixel has.
@@ -128,10 +134,10 @@ fn opencv(
         let centre = ((position as f64 + 0.5) * scale - 0.5) as f32;
         (centre.floor() as i64, centre - centre.floor())
     };
-    let [first, last] =
-        [left, left + i64::from(fraction > 0.0)].map(|pixel| pixel.clamp(0, fit.from - 1));
+    let inside = |pixel: i64| pixel.clamp(0, fit.from - 1);
+    let (first, last) = (inside(left), inside(left + i64::from(fraction > 0.0)));
     let fraction = if wide && first == last { 0.0 } else { fraction };
-    weights.extend([1.0 - fraction, fraction].map(f64::from));
+    weights.extend([f64::from(1.0 - fraction), fraction.into()]);
     (first, last - first + 1)
 }
 

@@ -172,16 +172,16 @@ impl Yuv {
         Columns { range: wanted, places }
     }
 
-    /// Fills planes of red, green and blue with these columns of an upright row.
+    /// Converts these columns of an upright row.
     ///
     /// # Safety
-    /// Those pixels are in the frame, which is in host memory at `data`.
+    /// Those pixels are in the frame, which is in host memory at `data`, and `out` has room for them.
     pub(super) unsafe fn read(
         &self,
         (data, frame): (u64, &Picture),
         row: u64,
         columns: &Columns,
-        planes: [&mut [u8]; 3],
+        out: Pixels,
     ) {
         let (line, high) = (self.upright(frame, 0, row), frame.channel as usize);
         let samples = |column: [u64; 3]| {
@@ -192,15 +192,10 @@ impl Yuv {
             let starts = samples(self.column(frame, columns.range.start as u64));
             // SAFETY: the caller's promise, and those are the steps between the pixels' samples.
             return unsafe {
-                convert(
-                    self,
-                    starts,
-                    [luma / 2, chroma, high],
-                    planes.map(|it| it.as_chunks_mut().0),
-                )
+                convert(self, starts, [luma / 2, chroma, high], columns.range.len() / 2, out)
             };
         }
-        let [red, green, blue] = planes;
+        let Pixels::Planes([red, green, blue]) = out else { unreachable!("only pairs are packed") };
         for (index, &column) in columns.places.iter().enumerate() {
             // SAFETY: the caller's promise, and those are one pixel's samples.
             let [y, u, v] =
@@ -229,14 +224,52 @@ impl Yuv {
     #[inline(always)]
     unsafe fn pairs(
         self,
+        starts: [*const u8; 3],
+        is_deep: bool,
+        steps: [usize; 3],
+        count: usize,
+        out: Pixels,
+    ) {
+        // Two levels, which have 16 bits after the point.
+        let both = |a: u32, b: u32| ((a >> 16 | (b >> 8 & 0xff00)) as u16).to_le_bytes();
+        // SAFETY: the caller's promise.
+        unsafe {
+            match out {
+                Pixels::Planes(planes) => {
+                    let [red, green, blue] = planes.map(|it| it.as_mut_ptr().cast::<[u8; 2]>());
+                    self.each_pair(starts, is_deep, steps, count, |pair, a, b| {
+                        red.add(pair).write(both(a[0], b[0]));
+                        green.add(pair).write(both(a[1], b[1]));
+                        blue.add(pair).write(both(a[2], b[2]));
+                    });
+                }
+                Pixels::Packed(row, is_bgr) => {
+                    self.each_pair(starts, is_deep, steps, count, |pair, a, b| {
+                        let order =
+                            |[r, g, b]: [u32; 3]| if is_bgr { [b, g, r] } else { [r, g, b] };
+                        let (a, b, at) =
+                            (order(a), order(b), row.cast::<[u8; 2]>().add(pair.wrapping_mul(3)));
+                        at.write(both(a[0], a[1]));
+                        at.add(1).write(both(a[2], b[0]));
+                        at.add(2).write(both(b[1], b[2]));
+                    })
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `convert`.
+    #[inline(always)]
+    unsafe fn each_pair(
+        self,
         [y, u, v]: [*const u8; 3],
         is_deep: bool,
         [luma, chroma, high]: [usize; 3],
-        planes: [&mut [[u8; 2]]; 3],
+        count: usize,
+        put: impl Fn(usize, [u32; 3], [u32; 3]),
     ) {
-        let [red, green, blue] = planes;
-        let (green, blue) = (&mut green[..red.len()], &mut blue[..red.len()]);
-        for pair in 0..red.len() {
+        for pair in 0..count {
             let (at, shared) = (pair.wrapping_mul(2).wrapping_mul(luma), pair.wrapping_mul(chroma));
             // SAFETY: the caller's promise. Neighbouring bytes are read and written as one, which saves shuffles.
             let ([a, b], u, v) = unsafe {
@@ -251,9 +284,7 @@ impl Yuv {
                 };
                 (lumas, read(u.add(shared)), read(v.add(shared)))
             };
-            let (a, b) = (self.rgb(a, u, v), self.rgb(b, u, v));
-            let both = |c: usize| ((a[c] >> 16 | (b[c] >> 8 & 0xff00)) as u16).to_le_bytes();
-            (red[pair], green[pair], blue[pair]) = (both(0), both(1), both(2));
+            put(pair, self.rgb(a, u, v), self.rgb(b, u, v));
         }
     }
 }
@@ -263,6 +294,21 @@ pub(super) struct Columns {
     pub range: Range<usize>,
     /// Where each one's samples are. It is empty if they are whole pairs of stored columns, in order.
     places: Vec<[u64; 3]>,
+}
+
+impl Columns {
+    /// Whether they are exactly these, and whole pairs.
+    pub fn are_pairs_of(&self, wanted: Range<usize>) -> bool {
+        self.places.is_empty() && self.range == wanted
+    }
+}
+
+/// Where a row's colours go.
+pub(super) enum Pixels<'a> {
+    /// Red, green and blue.
+    Planes([&'a mut [u8]; 3]),
+    /// Three bytes for each pixel, and whether blue comes first. The columns must be whole pairs.
+    Packed(*mut u8, bool),
 }
 
 /// # Safety
@@ -279,16 +325,16 @@ gpu_mat_core::vectorised! {
     /// `steps` are the bytes to the next luma sample, to the next chroma sample, and to a sample's high byte.
     ///
     /// # Safety
-    /// From the `starts` of Y, U and V, there are samples for each pair of the planes.
-    unsafe fn convert(yuv: &Yuv, starts: [*const u8; 3], steps: [usize; 3], planes: [&mut [[u8; 2]]; 3]) {
+    /// From the `starts` of Y, U and V, there are samples for `count` pairs of pixels, and `out` has room for them.
+    unsafe fn convert(yuv: &Yuv, starts: [*const u8; 3], steps: [usize; 3], count: usize, out: Pixels) {
         // SAFETY: the caller's promise. Only a loop with constant steps is vectorised.
         unsafe {
             match (yuv.format == Format::P010, steps) {
-                (false, [1, 1, _]) => yuv.pairs(starts, false, [1, 1, 0], planes),
-                (false, [1, 2, _]) => yuv.pairs(starts, false, [1, 2, 0], planes),
-                (false, [2, 4, _]) => yuv.pairs(starts, false, [2, 4, 0], planes),
-                (true, [2, 4, 1]) => yuv.pairs(starts, true, [2, 4, 1], planes),
-                (is_deep, _) => yuv.pairs(starts, is_deep, steps, planes),
+                (false, [1, 1, _]) => yuv.pairs(starts, false, [1, 1, 0], count, out),
+                (false, [1, 2, _]) => yuv.pairs(starts, false, [1, 2, 0], count, out),
+                (false, [2, 4, _]) => yuv.pairs(starts, false, [2, 4, 0], count, out),
+                (true, [2, 4, 1]) => yuv.pairs(starts, true, [2, 4, 1], count, out),
+                (is_deep, _) => yuv.pairs(starts, is_deep, steps, count, out),
             }
         }
     }

@@ -35,27 +35,24 @@ impl<'a> Output<'a> {
         let size = plan.dtype.size();
         let is_interleaved = (plan.strides[1], plan.strides[3]) == (size, channels as u64 * size);
         let (together, step) = if is_interleaved { (channels, size) } else { (1, plan.strides[3]) };
-        let each = |values: [f32; 4]| -> Result<Vec<f32>> {
-            let mut row = scratch::zeroed(channels * width)?;
-            for (run, values) in row.chunks_exact_mut(width * together).zip(values.chunks(together))
-            {
-                run.iter_mut().zip(values.iter().cycle()).for_each(|(item, value)| *item = *value);
-            }
-            Ok(row)
+        let each = |values: [f32; 4]| -> Vec<f32> {
+            let runs = values[..channels].chunks(together).map(|it| it.repeat(width));
+            runs.collect::<Vec<_>>().concat()
         };
-        let is_unscaled = (0..channels).all(|c| (recipe.scale[c], recipe.shift[c]) == (1.0, 0.0));
+        let is_plain = keeps_levels(plan) && step == 1;
+        let factors = |values| if is_plain { Vec::new() } else { each(values) };
         Ok(Self {
             plan,
             dst,
             together,
             step,
             visible: visible.start * together..visible.end * together,
-            is_plain: is_unscaled && plan.dtype == DType::U8 && step == 1,
-            scales: each(recipe.scale)?,
-            shifts: each(recipe.shift)?,
+            is_plain,
+            scales: factors(recipe.scale),
+            shifts: factors(recipe.shift),
             padding: each(
                 [0, 1, 2, 3].map(|c| recipe.pad[c].mul_add(recipe.scale[c], recipe.shift[c])),
-            )?,
+            ),
             values: scratch::zeroed(visible.len() * together)?,
             interleaved: scratch::zeroed(visible.len() * together)?,
         })
@@ -104,6 +101,9 @@ impl<'a> Output<'a> {
 
     fn put(&self, at: u64, values: &[f32]) {
         let dtype = self.plan.dtype;
+        if values.is_empty() {
+            return;
+        }
         // SAFETY: `write` passes only parts of a run, and the promise to `new` covers those.
         unsafe {
             if self.step == dtype.size() {
@@ -113,6 +113,21 @@ impl<'a> Output<'a> {
                 .zip(values)
                 .for_each(|(index, &value)| store((at + index * self.step) as _, dtype, value));
         }
+    }
+}
+
+fn keeps_levels(Plan { recipe, shape, dtype, .. }: &Plan) -> bool {
+    let is_unscaled = |c: usize| (recipe.scale[c], recipe.shift[c]) == (1.0, 0.0);
+    *dtype == DType::U8 && (0..shape[1] as usize).all(is_unscaled)
+}
+
+/// If the output's rows are the bytes of RGB or of BGR pixels as they are, whether it is BGR.
+pub fn packed_colours(plan: &Plan) -> Option<bool> {
+    let is_packed =
+        keeps_levels(plan) && (plan.shape[1], plan.strides[1], plan.strides[3]) == (3, 1, 3);
+    match plan.recipe.channels {
+        [first @ (0 | 2), 1, last, _] if is_packed && first + last == 2 => Some(first == 2),
+        _ => None,
     }
 }
 

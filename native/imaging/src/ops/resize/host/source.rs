@@ -8,9 +8,9 @@ use std::ops::Range;
 use gpu_mat_core::{Result, vectorised};
 
 use super::super::plan::Plan;
-use super::super::taps::Taps;
-use super::super::yuv::{Columns, Picture, Yuv};
-use super::{HALF, finish};
+use super::super::taps::{Filter, Taps};
+use super::super::yuv::{Columns, Picture, Pixels, Yuv};
+use super::{HALF, finish, prefetch};
 use crate::scratch;
 
 pub struct Source<'a> {
@@ -30,8 +30,12 @@ pub struct Source<'a> {
     /// The bytes from one pixel of the line to the next, and the bit at which each channel starts.
     step: usize,
     shifts: Vec<u32>,
-    /// Where each output pixel's first and last source pixel are in the line.
-    ends: [Vec<u32>; 2],
+    /// Where each output pixel's first source pixel is in the line.
+    starts: Vec<u32>,
+    /// OpenCV's weights for that pixel and the next. At an edge, the first has both.
+    weights: [Vec<i32>; 2],
+    /// The bytes from the current row to one that is needed soon.
+    ahead: usize,
     pixels: [Vec<u32>; 2],
     sums: Vec<i32>,
     /// A YUV row as red, green and blue.
@@ -60,17 +64,22 @@ impl<'a> Source<'a> {
             None => (4, (0..channels.len() as u64).collect()),
         };
         let place = |column: usize| ((column - columns.start) * step) as u32;
-        let sources = (0..width).map(|index| taps.sources(index));
+        let mut weights = [Vec::new(), Vec::new()];
+        if plan.recipe.filter == Filter::Linear {
+            weights = [taps.weights(0).to_vec(), taps.weights(1).to_vec()];
+            for index in (0..width).filter(|&index| taps.sources(index).len() == 1) {
+                weights[0][index] += std::mem::take(&mut weights[1][index]);
+            }
+        }
         let planes = || scratch::zeroed(if yuv.is_some() { columns.len() } else { 0 });
         Ok(Self {
             // The taps that a pixel lacks have no weight, but are read too.
-            line: scratch::zeroed((columns.len() + taps.most()) * step + 4)?,
+            line: scratch::zeroed((columns.len() + taps.most()) * step + 8)?,
             current: std::ptr::null(),
             shifts: shifts.iter().map(|&byte| 8 * byte as u32).collect(),
-            ends: [
-                sources.clone().map(|it| place(it.start)).collect(),
-                sources.map(|it| place(it.end - 1)).collect(),
-            ],
+            starts: (0..width).map(|index| place(taps.sources(index).start)).collect(),
+            weights,
+            ahead: 0,
             pixels: [scratch::zeroed(width)?, scratch::zeroed(width)?],
             sums: scratch::zeroed(channels.len() * width)?,
             planes: [planes()?, planes()?, planes()?],
@@ -85,9 +94,14 @@ impl<'a> Source<'a> {
         })
     }
 
+    /// Says how many rows after the next ones those after them will be.
+    pub fn expect_step(&mut self, rows: usize) {
+        self.ahead = rows.wrapping_mul(self.picture.row as usize);
+    }
+
     /// The nearest pixels. `keeps_size` says that they are neighbours.
     pub fn pick(&mut self, row: usize, keeps_size: bool, levels: &mut [u8]) {
-        let width = self.ends[0].len();
+        let width = self.starts.len();
         if self.read_frame(row) && keeps_size {
             let first = self.taps.sources(0).start - self.columns.start;
             for (out, &channel) in levels.chunks_exact_mut(width).zip(self.channels) {
@@ -96,7 +110,7 @@ impl<'a> Source<'a> {
             return;
         }
         self.fill_line(row);
-        self.gather(0, 0);
+        self.gather(0);
         for (out, &shift) in levels.chunks_exact_mut(width).zip(&self.shifts) {
             unpack(&self.pixels[0], shift, out);
         }
@@ -106,9 +120,17 @@ impl<'a> Source<'a> {
     pub fn mix_two(&mut self, row: usize, out: &mut [u16]) {
         self.read_frame(row);
         self.fill_line(row);
-        (0..2).for_each(|end| self.gather(end, 0));
+        let (line, ahead, shift) = (self.current, self.ahead, 8 * self.step as u32);
+        let [firsts, seconds] = &mut self.pixels;
+        for ((first, second), &at) in firsts.iter_mut().zip(seconds).zip(&self.starts) {
+            let at = line.wrapping_add(at as usize);
+            prefetch(at.wrapping_add(ahead));
+            // SAFETY: the line has room for eight bytes after any pixel's start.
+            let both = u64::from_le(unsafe { at.cast::<u64>().read_unaligned() });
+            (*first, *second) = (both as u32, both.wrapping_shr(shift) as u32);
+        }
         let (pixels, weights) =
-            (self.pixels.each_ref().map(|it| &it[..]), [0, 1].map(|it| self.taps.weights(it)));
+            ([&self.pixels[0][..], &self.pixels[1]], [&self.weights[0][..], &self.weights[1]]);
         for (out, &shift) in out.chunks_exact_mut(pixels[0].len()).zip(&self.shifts) {
             mix_two(pixels, shift, weights, out);
         }
@@ -120,15 +142,15 @@ impl<'a> Source<'a> {
         self.fill_line(row);
         self.sums.fill(HALF);
         for tap in 0..self.taps.most() {
-            self.gather(0, tap * self.step);
+            self.gather(tap * self.step);
             add(&self.pixels[0], &self.shifts, self.taps.weights(tap), &mut self.sums);
         }
         finish(&self.sums, out);
     }
 
-    fn gather(&mut self, end: usize, offset: usize) {
+    fn gather(&mut self, offset: usize) {
         let line = self.current.wrapping_add(offset);
-        for (pixel, &at) in self.pixels[end].iter_mut().zip(&self.ends[end]) {
+        for (pixel, &at) in self.pixels[0].iter_mut().zip(&self.starts) {
             // SAFETY: the line has room for every tap after any pixel's first, and for four bytes more.
             *pixel = u32::from_le(unsafe { line.add(at as usize).cast::<u32>().read_unaligned() });
         }
@@ -137,7 +159,7 @@ impl<'a> Source<'a> {
     /// Fills the planes, if the picture is a YUV frame.
     fn read_frame(&mut self, row: usize) -> bool {
         let Some((yuv, columns)) = &self.yuv else { return false };
-        let planes = self.planes.each_mut().map(|it| &mut it[..]);
+        let planes = Pixels::Planes(self.planes.each_mut().map(|it| &mut it[..]));
         // SAFETY: the promise to `new`.
         unsafe { yuv.read((self.data, self.picture), row as u64, columns, planes) };
         true
