@@ -29,21 +29,37 @@ defmodule LanguageBench do
     longest = fn [texts] -> texts |> Enum.map(&length/1) |> Enum.max() end
     cost = fn [texts] = args -> length(texts) * longest.(args) end
     by_length = [group_by: &ceil(:math.log2(longest.(&1))), cost: cost, budget: 32_768]
-    [{mixed, expected}, {grouped, answers}] = for it <- [[], by_length], do: embed(texts, it)
-    true = Enum.all?(Enum.zip_with(expected, answers, &(abs(&1 - &2) < 0.02)))
+    graphs = if Bench.device() == :host, do: [], else: [{"graphs", ", as CUDA graphs"}]
+
+    embeddings =
+      for {model, name} <- [{"plain", ""} | graphs],
+          do: {name, for(options <- [[], by_length], do: embed(texts, model, options))}
+
+    [{_, expected} | others] = Enum.flat_map(embeddings, &elem(&1, 1))
+
+    for {_, answers} <- others,
+        do: true = Enum.all?(Enum.zip_with(expected, answers, &(abs(&1 - &2) < 0.02)))
 
     Bench.table([
       ["What", "A second"],
       ["Tokens of #{@chats} chats, driven inside Python", inside],
       ["The same, streamed to #{@chats} processes", together],
-      ["The same, with `concurrency: 1`", in_turn],
-      ["Embeddings of 5 to 500 tokens", mixed],
-      ["The same, with `group_by:` and `cost:`", grouped]
+      ["The same, with `concurrency: 1`", in_turn]
+      | Enum.flat_map(embeddings, fn {name, [{mixed, _}, {grouped, _}]} ->
+          [
+            ["Embeddings of 5 to 500 tokens#{name}", mixed],
+            ["The same, with `group_by:` and `cost:`", grouped]
+          ]
+        end)
     ])
 
     Bench.target("chats through the pool / inside Python", together / inside, :>=, 0.9)
     Bench.target("chats together / in turn", together / in_turn, :>=, 10)
-    Bench.target("embeddings by length / mixed", grouped / mixed, :>=, 2)
+
+    for {name, [{mixed, _}, {grouped, _}]} <- embeddings,
+        do: Bench.target("embeddings by length / mixed#{name}", grouped / mixed, :>=, 2)
+
+    :ok
   end
 
   defp with_pool(opts, fun) do
@@ -60,8 +76,8 @@ defmodule LanguageBench do
     chats * tokens * 1.0e6 / time
   end
 
-  defp embed(texts, options) do
-    with_pool([init: "embed", batch: [embed: [size: 64] ++ options]], fn pool ->
+  defp embed(texts, model, options) do
+    with_pool([init: model, batch: [embed: [size: 64] ++ options]], fn pool ->
       call = &hd(Python.call!(pool, :embed, [[&1]], @long))
       each(Enum.take(texts, div(length(texts), 8)), call)
       {time, answers} = :timer.tc(fn -> each(texts, call) end)

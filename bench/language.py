@@ -1,12 +1,14 @@
 """The models of bench/language.exs. They have real shapes and random weights."""
 
 import asyncio
+import itertools
 import os
 import time
 import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -28,7 +30,12 @@ MINI_LM_L6 = {
     "num_attention_heads": 12,
 }
 
+# The shapes that get a CUDA graph.
+ROWS, LENGTHS = (16, 32, 64), (8, 16, *range(32, 513, 32))
+
 model: Any
+# The graph, its input and its output, for each shape.
+graphs: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
 
 
 def setup(name: str) -> None:
@@ -37,10 +44,11 @@ def setup(name: str) -> None:
     torch.set_grad_enabled(False)
     # cuDNN's attention plans anew for each shape, which takes far longer than a step.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    if name == "embed":
-        model = (
-            transformers.BertModel(transformers.BertConfig(**MINI_LM_L6)).to(DEVICE, TYPE).eval()
-        )
+    if name != "chat":
+        bert = transformers.BertModel(transformers.BertConfig(**MINI_LM_L6))
+        model = bert.to(DEVICE, TYPE).eval()
+        if name == "graphs":
+            capture()
         return
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOL_LM2_135M))
     model = llama.to(DEVICE, TYPE).init_continuous_batching(
@@ -72,9 +80,30 @@ async def chat_inside(prompts: list[list[int]], count: int) -> float:
     return sum(await asyncio.gather(*map(read, prompts))) / (time.perf_counter() - start)
 
 
-def embed(texts: list[list[int]]) -> list[float]:
+def means(ids: Any) -> Any:
     """One number of each text's mean embedding."""
-    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, texts)), True).to(DEVICE)
     mask = ids > 0
-    states = model(ids, mask).last_hidden_state[..., 0].float()
-    return list(((states * mask).sum(1) / mask.sum(1)).tolist())
+    states = model(ids, mask[:, None, None]).last_hidden_state[..., 0].float()
+    return (states * mask).sum(1) / mask.sum(1)
+
+
+def capture() -> None:
+    memory = torch.cuda.graph_pool_handle()
+    for shape in itertools.product(ROWS, LENGTHS):
+        means(ids := torch.ones(shape, dtype=torch.long, device=DEVICE))
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), memory):
+            graphs[shape] = graph, ids, means(ids)
+
+
+def embed(texts: list[list[int]]) -> list[float]:
+    count, longest = len(texts), max(map(len, texts))
+    shape = next((it for it in graphs if it[0] >= count and it[1] >= longest), (count, longest))
+    padded = np.zeros(shape, np.int64)
+    for row, text in zip(padded, texts, strict=False):
+        row[: len(text)] = text
+    if not graphs:
+        return list(means(torch.from_numpy(padded).to(DEVICE)).tolist())
+    graph, ids, results = graphs[shape]
+    ids.copy_(torch.from_numpy(padded))
+    graph.replay()
+    return list(results[:count].tolist())

@@ -49,9 +49,9 @@ defmodule VideoBench do
     end
 
     jobs = [fn {_, info} -> :nv12 = info.yuv[:format] end, check]
-    one = Enum.map(jobs, &rate(stream, &1))
+    one = rates(stream, jobs)
     :ok = Python.reload(Decoder, workers: 2)
-    [decoded, scored] = Enum.map(jobs, &rate(stream, &1))
+    [decoded, scored] = rates(stream, jobs)
 
     Bench.table([
       ["Frames a second", "GpuMat", "With `workers: 2`", "One Python process"],
@@ -59,7 +59,12 @@ defmodule VideoBench do
       ["Decoding, letterboxing and scoring", List.last(one), scored, whole]
     ])
 
-    Bench.target("the whole job / PyNvVideoCodec's decoding alone", scored / alone, :>=, 0.8)
+    Bench.target(
+      "the whole job with two workers / PyNvVideoCodec's decoding alone",
+      scored / alone,
+      :>=,
+      0.8
+    )
   end
 
   defp norm({frame, info}) do
@@ -69,23 +74,30 @@ defmodule VideoBench do
     Enum.sum(for <<score::float-16-native <- first>>, do: abs(score))
   end
 
-  # The counts are those of the frames, of the streams that have begun, and whether to stop.
-  defp rate(stream, job) do
+  # Opening the streams takes long, so they stay open from job to job. The counts are those of the
+  # frames, of the streams that have begun, and of the jobs that are done.
+  defp rates(stream, jobs) do
     counts = :counters.new(3, [:write_concurrency])
 
     step = fn {_, info} = item ->
-      job.(item)
+      job = Enum.at(jobs, :counters.get(counts, 3))
+      if job, do: job.(item)
       :counters.add(counts, if(info.index == 0, do: 2, else: 1), 1)
-      :counters.get(counts, 3) > 0
+      job == nil
     end
 
     readers = for _ <- 1..@streams, do: Task.async(fn -> Enum.find(stream, step) end)
     Enum.find(Stream.interval(100), fn _ -> :counters.get(counts, 2) == @streams end)
-    Process.sleep(1_000)
-    rate = Bench.Load.rate(counts, 3_000)
-    :counters.add(counts, 3, 1)
-    Task.await_many(readers, :infinity)
-    rate
+
+    rates =
+      for _job <- jobs do
+        Process.sleep(1_000)
+        tap(Bench.Load.rate(counts, 3_000), fn _ -> :counters.add(counts, 3, 1) end)
+      end
+
+    # A stream that had ended would have left the others more room.
+    true = Enum.all?(Task.await_many(readers, :infinity))
+    rates
   end
 end
 

@@ -56,7 +56,8 @@ defmodule GpuMat.Memory.Data do
   @spec change(term(), (reference(), Native.mat() -> Native.answer(nil))) ::
           GpuMat.status()
   def change(mat, nif) do
-    with {:ok, dst} <- Mat.to_native(mat), :ok <- if(mat.origin == :allocated, do: :ok, else: resume([dst])) do
+    with {:ok, dst} <- Mat.to_native(mat),
+         :ok <- if(mat.origin == :allocated, do: :ok, else: resume([dst])) do
       (&nif.(&1, dst)) |> Pressure.run() |> Report.explain(mat) |> Result.done()
     end
   end

@@ -8,7 +8,7 @@ use rustler::{Binary, Term};
 use crate::call::{later, later_with, now};
 use crate::terms::{IntoTerm, argument};
 
-/// The slowest work for each element takes about 20 ns.
+/// The slowest work for each element takes about 30 ns.
 pub const ELEMENTS: u64 = 1 << 14;
 
 /// Whether these mats can be copied or filled at once. Foreign memory may be a file's, which is slow to touch.

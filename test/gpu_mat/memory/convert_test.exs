@@ -71,6 +71,38 @@ defmodule GpuMat.Memory.ConvertTest do
     assert GpuMat.download!(large) == :binary.copy(<<258::16-native>>, 3_000_001)
   end
 
+  test "views of many blocks, at any alignment, are cloned and converted as their dense bytes are" do
+    :rand.seed(:exsss, 2)
+    {levels, _} = noise_mat({41, 67, 3, 5})
+
+    for from <- [:u8, :f16, :bf16, :f32, :s32, :s64], _ <- 1..12 do
+      mat = GpuMat.convert!(levels, from)
+      cuts = for size <- [41, 67, 3, 5], do: Enum.random(0..1)..(size - 1)//Enum.random([1, 1, 2])
+      {order, to} = {Enum.shuffle(0..3), Enum.random([:u8, :f16, :bf16, :f32, :s32, :s64])}
+      view = &(&1 |> GpuMat.slice(cuts) |> GpuMat.permute(order))
+      bytes = GpuMat.download!(view.(GpuMat.clone!(mat, device: :host)))
+      dense = GpuMat.upload!(bytes, from, view.(mat).shape, device: :host)
+
+      assert GpuMat.download!(GpuMat.clone!(view.(mat))) == bytes
+      assert GpuMat.download!(view.(mat)) == bytes
+
+      for opts <- [[], [scale: 0.5]],
+          do: assert(converted(view.(mat), to, opts) == converted(dense, to, opts))
+    end
+  end
+
+  test "a float gives the 16-bit float that its double gives" do
+    :rand.seed(:exsss, 3)
+    # Ties, and their neighbours, among all finite exponents.
+    ends = [0, 1, 0x0FFF, 0x1000, 0x1001, 0x7FFF, 0x8000, 0x8001]
+    bits = for _ <- 1..4_001, do: Enum.random([0, 0x8000]) + Enum.random(0..0x7F7F)
+    bytes = for high <- bits, into: <<>>, do: <<high * 65_536 + Enum.random(ends)::32-native>>
+    floats = GpuMat.upload!(bytes, :f32, {4_001})
+
+    for to <- [:f16, :bf16],
+        do: assert(converted(floats, to) == converted(GpuMat.convert!(floats, :f64), to))
+  end
+
   test "bad input is refused" do
     square = GpuMat.new!(:u16, {4, 4})
 

@@ -168,15 +168,15 @@ extern "C" __global__ void convert(const Job job) {
   }
 }
 
-// Four elements, which a thread reads or writes at once.
-template <Type TYPE> struct alignas(size_of(TYPE) < 4 ? 4 * size_of(TYPE) : 16) Four {
-  char bytes[4 * size_of(TYPE)];
-};
-
 template <int BYTES> struct Bits { typedef unsigned char Unit; };
 template <> struct Bits<2> { typedef unsigned short Unit; };
 template <> struct Bits<4> { typedef unsigned Unit; };
 template <> struct Bits<8> { typedef u64 Unit; };
+
+// Four elements, which a thread reads or writes at once.
+template <Type TYPE> struct alignas(size_of(TYPE) < 4 ? 4 * size_of(TYPE) : 16) Four {
+  typename Bits<size_of(TYPE)>::Unit units[4];
+};
 
 // The groups of four that a thread converts. convert.rs sizes the grid by the same number.
 const int GROUPS = 2;
@@ -188,7 +188,7 @@ template <Type FROM, Type TO, bool SCALED> __device__ __forceinline__ void dense
   for (int n = 0; n < GROUPS; n++) {
     Four<TO> out;
 #pragma unroll
-    for (int k = 0; k < 4; k++) convert_one(job, out.bytes + k * size_of(TO), TO, in[n].bytes + k * size_of(FROM), FROM, SCALED);
+    for (int k = 0; k < 4; k++) convert_one(job, (char *)&out.units[k], TO, (const char *)&in[n].units[k], FROM, SCALED);
     if (group(n) < job.count / 4) ((Four<TO> *)job.dst)[group(n)] = out;
   }
 }
@@ -197,17 +197,16 @@ template <Type FROM, Type TO, bool SCALED> __device__ __forceinline__ void dense
 #define FOR_COMMON_TYPES(CASE) CASE(U8) CASE(S32) CASE(S64) CASE(F16) CASE(BF16) CASE(F32)
 
 template <Type FROM> __device__ __forceinline__ void dense_from(const Job &job) {
-  Four<FROM> in[GROUPS] = {};
+  if (group(0) >= job.count / 4) return;
+  // A group past the end reads the last one, so that no load waits behind a branch.
+  auto place = [&](int n) { return min(group(n), job.count / 4 - 1); };
+  Four<FROM> in[GROUPS];
+  if (job.gathers) {
 #pragma unroll
-  for (int n = 0; n < GROUPS; n++) {
-    if (group(n) >= job.count / 4) break;
-    if (job.gathers) {
-      typename Bits<size_of(FROM)>::Unit units[4];
-      gather(job, 4 * group(n), units);
-      memcpy(&in[n], units, sizeof units);
-    } else {
-      in[n] = ((const Four<FROM> *)job.src)[group(n)];
-    }
+    for (int n = 0; n < GROUPS; n++) gather(job, 4 * place(n), in[n].units);
+  } else {
+#pragma unroll
+    for (int n = 0; n < GROUPS; n++) in[n] = ((const Four<FROM> *)job.src)[place(n)];
   }
 #define TO(TYPE) if (job.to == TYPE) return job.scaled ? dense<FROM, TYPE, true>(job, in) : dense<FROM, TYPE, false>(job, in);
   FOR_COMMON_TYPES(TO)

@@ -3,10 +3,9 @@
 //! No `match` here has a catch-all arm, so a new element type does not compile until it is handled.
 
 use gpu_mat_core::{DType, Kind};
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 use super::float8::{E4M3FN, E5M2};
+use super::float16::{from_f16, to_bf16, to_f16};
 
 pub fn is_integer(dtype: DType) -> bool {
     match dtype.kind() {
@@ -40,15 +39,6 @@ pub unsafe fn load_integer(at: u64, dtype: DType) -> i128 {
     with_integer!(dtype, Int => unsafe { (at as *const Int).read() }.into())
 }
 
-/// Writes an integer, clamped to the type's range.
-///
-/// # Safety
-/// `at` is the address of a valid, aligned element of this type.
-pub unsafe fn store_integer(at: u64, dtype: DType, value: i128) {
-    // SAFETY: the caller's promise.
-    with_integer!(dtype, Int => unsafe { (at as *mut Int).write(value.clamp(Int::MIN.into(), Int::MAX.into()) as Int) })
-}
-
 /// Reads any element as a double. Of a complex one, it reads only the part that is at `at`.
 ///
 /// # Safety
@@ -61,7 +51,7 @@ pub unsafe fn load(at: *const u8, dtype: DType) -> f64 {
             DType::BOOL => (at.read() != 0).into(),
             DType::F8 => E5M2.widen(at.read()),
             DType::F8_E4M3FN => E4M3FN.widen(at.read()),
-            DType::F16 => (at as *const f16).read().into(),
+            DType::F16 => from_f16((at as *const u16).read()).into(),
             DType::BF16 => f32::from_bits(u32::from((at as *const u16).read()) << 16).into(),
             DType::F32 | DType::C64 => (at as *const f32).read().into(),
             DType::F64 | DType::C128 => (at as *const f64).read(),
@@ -91,8 +81,8 @@ pub unsafe fn store(at: *mut u8, dtype: DType, wide: impl Wide) {
             DType::BOOL => at.write((value != 0.0).into()),
             DType::F8 => at.write(E5M2.narrow(value)),
             DType::F8_E4M3FN => at.write(E4M3FN.narrow(value)),
-            DType::F16 => (at as *mut f16).write(f16::from_f32(wide.for_half())),
-            DType::BF16 => (at as *mut bf16).write(bf16::from_f32(wide.for_half())),
+            DType::F16 => (at as *mut u16).write(to_f16(wide.for_half())),
+            DType::BF16 => (at as *mut u16).write(to_bf16(wide.for_half())),
             DType::F32 | DType::C64 => (at as *mut f32).write(value as f32),
             DType::F64 | DType::C128 => (at as *mut f64).write(value),
             DType::U8
@@ -104,10 +94,11 @@ pub unsafe fn store(at: *mut u8, dtype: DType, wide: impl Wide) {
             | DType::S32
             | DType::S64 => {
                 with_integer!(dtype, Int => (at as *mut Int).write(match value.round_ties_even() {
-                    whole if size_of::<Int>() == 8 => whole as Int,
-                    // The same, in a form that is vectorised. The bounds are exact as doubles.
+                    // This is `as`, in a form that is vectorised. The least value is exact as a double,
+                    // and the largest is exact or rounded up.
                     whole if whole.is_nan() => 0,
-                    whole => whole.clamp(Int::MIN as f64, Int::MAX as f64).to_int_unchecked(),
+                    whole if whole >= Int::MAX as f64 => Int::MAX,
+                    whole => whole.max(Int::MIN as f64).to_int_unchecked(),
                 }))
             }
         }
@@ -120,13 +111,6 @@ pub trait Wide: Copy + Default + Into<f64> {
 
     /// A float that gives the same 16-bit float as this one.
     fn for_half(self) -> f32;
-
-    /// Such floats for many values. They are put in `room`, unless the values are floats already.
-    #[inline(always)]
-    fn for_halves<'a>(values: &'a [Self], room: &'a mut [f32]) -> &'a [f32] {
-        room.iter_mut().zip(values).for_each(|(float, value)| *float = value.for_half());
-        &room[..values.len()]
-    }
 }
 
 impl Wide for f32 {
@@ -138,11 +122,6 @@ impl Wide for f32 {
     #[inline(always)]
     fn for_half(self) -> f32 {
         self
-    }
-
-    #[inline(always)]
-    fn for_halves<'a>(values: &'a [Self], _room: &'a mut [f32]) -> &'a [f32] {
-        values
     }
 }
 
@@ -158,10 +137,10 @@ impl Wide for f64 {
     }
 }
 
-/// Runs an expression with the variable `$dtype` as a constant, if it is a common type.
+/// Runs an expression with the variable `$dtype` as a constant, unless it is complex.
 macro_rules! as_constant {
     ($dtype:ident => $body:expr) => {
-        as_constant!($dtype => $body; U8 U16 U32 S8 S16 S32 S64 BF16 F32 F64 BOOL)
+        as_constant!($dtype => $body; U8 U16 U32 U64 S8 S16 S32 S64 F8 F8_E4M3FN F16 BF16 F32 F64 BOOL)
     };
     ($dtype:ident => $body:expr; $($variant:ident)*) => {
         match $dtype {
@@ -171,10 +150,23 @@ macro_rules! as_constant {
     };
 }
 
-/// `half` has vector code for slices of floats, so f16 goes through this many at a time.
-const HALVES: usize = 512;
-
 gpu_mat_core::vectorised! {
+    /// Converts `count` dense integers exactly, and clamps them to the new type's range.
+    ///
+    /// # Safety
+    /// Both sides have that many valid, aligned elements.
+    #[allow(clippy::useless_conversion, clippy::unnecessary_fallible_conversions)]
+    pub unsafe fn clamp((src, from): (u64, DType), (dst, to): (u64, DType), count: usize) {
+        with_integer!(from, From => with_integer!(to, To => for index in 0..count {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let value = (src as *const From).add(index).read();
+                let nearest = if value > 0 { To::MAX } else { To::MIN };
+                (dst as *mut To).add(index).write(To::try_from(value).unwrap_or(nearest));
+            }
+        }));
+    }
+
     /// Like `load`, for `count` dense elements.
     ///
     /// # Safety
@@ -182,17 +174,6 @@ gpu_mat_core::vectorised! {
     pub unsafe fn widen<W: Wide>(src: u64, dtype: DType, dst: *mut W, count: usize) {
         // SAFETY: the caller's promise.
         unsafe {
-            if dtype == DType::F16 {
-                let mut floats = [0.0; HALVES];
-                for first in (0..count).step_by(HALVES) {
-                    let floats = &mut floats[..HALVES.min(count - first)];
-                    std::slice::from_raw_parts((src as *const f16).add(first), floats.len()).convert_to_f32_slice(floats);
-                    for (index, &float) in floats.iter().enumerate() {
-                        dst.add(first).add(index).write(W::nearest(float.into()));
-                    }
-                }
-                return;
-            }
             as_constant!(dtype => for index in 0..count {
                 let at = (src as *const u8).add(index.wrapping_mul(dtype.size() as usize));
                 dst.add(index).write(W::nearest(load(at, dtype)));
@@ -207,15 +188,6 @@ gpu_mat_core::vectorised! {
     pub unsafe fn narrow<W: Wide>(src: *const W, dst: u64, dtype: DType, count: usize) {
         // SAFETY: the caller's promise.
         unsafe {
-            if dtype == DType::F16 {
-                let mut floats = [0.0; HALVES];
-                for first in (0..count).step_by(HALVES) {
-                    let values = std::slice::from_raw_parts(src.add(first), HALVES.min(count - first));
-                    let floats = W::for_halves(values, &mut floats);
-                    std::slice::from_raw_parts_mut((dst as *mut f16).add(first), floats.len()).convert_from_f32_slice(floats);
-                }
-                return;
-            }
             as_constant!(dtype => for index in 0..count {
                 let at = (dst as *mut u8).add(index.wrapping_mul(dtype.size() as usize));
                 store(at, dtype, src.add(index).read());

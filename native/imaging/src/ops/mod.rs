@@ -5,6 +5,7 @@ pub mod cloud;
 pub mod convert;
 pub mod draw;
 pub mod element;
+mod float16;
 mod float8;
 pub mod join;
 pub mod kernel;

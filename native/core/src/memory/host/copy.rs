@@ -9,8 +9,9 @@ use super::rectangle;
 use crate::in_parallel;
 use crate::memory::span::{Axis, Plan, Span};
 
-/// The bytes that are worth another thread.
+/// The bytes that are worth another thread, or else the runs.
 const GRAIN: u64 = 512 << 10;
+const RUNS: u64 = 128 << 10;
 /// A thread takes this many rows of a transposition if it can, so that it reads whole cache lines.
 const ROWS: u64 = 64;
 const ONCE: Axis = Axis { size: 1, dst: 0, src: 0 };
@@ -42,7 +43,7 @@ pub unsafe fn copy_range(dst: &Span, src: &Span, first: u64, len: u64) {
         [across, down, ..] if down.size >= ROWS && down.reach() < across.reach() => {
             GRAIN.max(ROWS * across.size * plan.run)
         }
-        _ => GRAIN,
+        _ => GRAIN.min(plan.run.saturating_mul(RUNS)),
     };
     in_parallel(len, grain, |piece| {
         // SAFETY: `walk` yields only parts of the spans.
@@ -97,7 +98,7 @@ pub(crate) unsafe fn fill(dst: &Span, element: &[u8]) {
             }
         }
     };
-    in_parallel(dst.bytes, 2 * GRAIN, |piece| {
+    in_parallel(dst.bytes, 2 * GRAIN.min(plan.run.saturating_mul(RUNS)), |piece| {
         walk(&plan, piece.start, piece.end - piece.start, set)
     });
 }

@@ -3,9 +3,7 @@
 
 use gpu_mat_core::{DType, Kind, Span, copy_range, in_parallel};
 
-use crate::ops::element::{
-    Wide, is_integer, load, load_integer, narrow, store, store_integer, widen,
-};
+use crate::ops::element::{Wide, clamp, is_integer, load, narrow, store, widen};
 
 const PIECE: u64 = 1 << 16;
 /// A block of doubles stays in the nearest cache.
@@ -68,9 +66,8 @@ unsafe fn convert(
                 store(dst as _, to, scaled(load(src as _, from)));
                 store((dst + to.size() / 2) as _, to, imaginary);
             }
-        } else if factors.is_none() && [from, to].iter().all(|&it| is_integer(it) && it.size() == 8)
-        {
-            each.for_each(|(src, dst)| store_integer(dst, to, load_integer(src, from)));
+        } else if factors.is_none() && is_integer(from) && is_integer(to) {
+            clamp((src, from), (dst, to), count);
         } else if factors.is_none() && to == DType::F32 {
             widen(src, from, dst as *mut f32, count);
         } else if fits_floats && from == DType::F32 {
