@@ -1,5 +1,6 @@
 # What `:busy_wait` gains and costs: a node uploads frames and hands them to another, with the
 # setting on and off. Run it under a CPU quota too, such as that of `docker run --cpus 1`.
+# A busy node also runs a process that never waits on each scheduler, and so does not poll.
 #
 #     mix run bench/busy_wait.exs
 Code.require_file("support/bench.exs", __DIR__)

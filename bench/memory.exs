@@ -1,4 +1,6 @@
 # Allocation, transfers to and from the host, and strided copies, beside PyTorch.
+# Both downloads go to pages that are mapped already. The link's speed is PyTorch's with a pinned tensor.
+# GpuMat first copies each byte to pinned memory, so its speed follows the free memory bandwidth.
 #
 #     mix run bench/memory.exs
 Code.require_file("support/bench.exs", __DIR__)

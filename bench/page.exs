@@ -19,9 +19,6 @@ if pictures == [], do: Mix.raise("#{photos} has no .jpg file")
 sections = [
   handoff: {"bench/handoff.exs", [], "", []},
   python_handoff: {"bench/python_handoff.exs", [], "", []},
-  streaming: {"bench/streaming.exs", [], "", []},
-  busy_wait: {"bench/busy_wait.exs", [], "", []},
-  terms: {"bench/terms.exs", [], "", []},
   channel: {"bench/channel.exs", [], "", []},
   jpeg: {"bench/jpeg.exs", [photos], " FOLDER", []},
   kernels: {"bench/kernels.exs", [], "", []},
@@ -35,7 +32,6 @@ sections = [
   calls: {"bench/calls.exs", [], "", []},
   sweep: {"bench/sweep.exs", [photos], " FOLDER", []},
   weights: {"bench/weights.exs", [], "", []},
-  memory: {"bench/memory.exs", [], "", []},
   remote_copy: {"bench/remote_copy.exs", [], "", []},
   robustness: {"bench/robustness.exs", [], "", []},
   chaos: {"bench/chaos.exs", ~w(--seconds 40), " --seconds 40", []},

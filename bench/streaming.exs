@@ -1,4 +1,5 @@
 # Hand-offs as a stream makes them: of frames whose size keeps changing, and with kernels at the ends.
+# A GPU runs one process at a time, so the peer is two processes that use nothing but the driver.
 #
 #     mix run bench/streaming.exs
 Code.require_file("support/bench.exs", __DIR__)

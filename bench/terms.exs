@@ -1,4 +1,5 @@
 # A message with many mats: share, send, open, release and acknowledge, between two nodes.
+# The 8 mats are of 1 KiB to 3 MiB, and the others of 4 KiB.
 #
 #     mix run bench/terms.exs
 Code.require_file("support/bench.exs", __DIR__)

@@ -19,16 +19,11 @@ defmodule Bench.Page do
      {"500 x 375", 1}, {"500 x 375", 2}},
     {"Hand-off of a 1080p frame, round trip", "µs", "handoff", {"GpuMat, 1080p", 1},
      {"torch.multiprocessing, 1080p", 1}},
-    {"The same, of `:vmm` memory to PyTorch, in place", "µs", "python_handoff",
-     {"GpuMat: as a", 1}, {"torch.multiprocessing", 1}},
     {"Frames to one subscriber", "a second", "channel", {"1 subscriber, no", 1},
      {"1 subscriber, no", 2}},
     {"The same, when both sides run kernels", "a second", "channel", {"1 subscriber, both", 1},
      {"1 subscriber, both", 2}},
-    {"JPEGs of mixed sizes, in a batch of 64", "a second", "jpeg", {"Uploads", 2},
-     {"Uploads", 3}},
     {"1080p JPEGs, in a batch of 64", "a second", "jpeg", {"1080p", 2}, {"1080p", 3}},
-    {"The same, one at a time", "a second", "jpeg", {"1080p", 4}, {"1080p", 5}},
     {"32 frames to a 640 x 640 batch, and a wait", "µs", "kernels", {"linear", 3}, {"linear", 4}}
   ]
 

@@ -25,7 +25,8 @@ defmodule GpuMat.Channel do
 
   A `channel` is a pid or any name that `GenServer` accepts. One that is not running gives
   `:unreachable`. A call to a channel whose node does not answer ends at its `:timeout`, though each
-  exchange gets at least 100 ms.
+  exchange gets at least 100 ms. A name such as `{Camera, node}` whose node does not answer gives
+  `:unreachable` from `loan` and `publish`, and from a `subscribe` that has no `:timeout`.
   """
 
   alias GpuMat.{CudaStream, Error}

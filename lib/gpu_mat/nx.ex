@@ -17,6 +17,29 @@ defmodule GpuMat.Nx do
 
   Nx has no `:bool`, so such a mat becomes a `:u8` tensor of 0 and 1, like Nx's own masks. To give
   Python one of those as a mask, use `GpuMat.bitcast(mat, :bool)`.
+
+  ## In place or by copy
+
+  By default, memory is shared only where nothing that you do with the tensor can go wrong. Elsewhere it
+  is copied, and the copy stays on the GPU. `copy: :never` shares the memory in those cases too, and you keep to the last column.
+
+  | Call | Back end | Default | With `copy: :never` |
+  |---|---|---|---|
+  | `from_tensor` | Torchx | In place | The same |
+  | | EXLA | A copy | Keep the tensor as it is while the mat lives. EXLA frees its memory if it is transferred, deallocated, donated or exported as `:ipc` |
+  | `with_tensor` | EXLA with one device, and an Nx without `Nx.donatable/1` | In place | The same |
+  | | Any other EXLA | A copy | A donation writes over the mat. A copy to another device must be in the function's result, where GpuMat waits for it |
+  | | Torchx | A copy | A view of the tensor must leave in the function's result, where it is replaced by a copy |
+
+  Sharing also needs a back end that has pointers and is on the mat's device, and a mat that is dense and aligned: to
+  64 bytes for EXLA, to an element for Torchx. Torchx stores `u16` and `u32` in wider elements, so it never shares those.
+  `copy: :never` gives an error that says which of these is lacking.
+
+  | EXLA's | Rule |
+  |---|---|
+  | Clients | A GPU mat goes to the client in the `:backend` option, or else to EXLA's default client. GpuMat never picks a CUDA client itself, since starting one takes 90% of the GPU. So a CPU-only EXLA, or one whose default is `:host`, gets a copy on the host. Asking for a CUDA client that EXLA cannot start gives `:no_cuda`. Only the clients named `:host` and `:cuda` have pointers |
+  | Uploads | They run in the background, where a wait for the GPU cannot see them. `from_tensor` and `to_tensor` make EXLA wait by reading the tensor. On a GPU above 1 MiB they read a slice of one element, which EXLA compiles once for each shape and type |
+  | Host tensors | One may live in the Erlang binary that it was made from, so `access: :write` gives `:read_only` |
   """
 
   alias GpuMat.Args.{BarePointer, Layout, Options, Type}
@@ -61,7 +84,7 @@ defmodule GpuMat.Nx do
     * `:backend`, `:names` - as for `to_tensor/2`
     * `:copy` - `:auto` (default) uses the mat's own memory where nothing that `fun` does can go
       wrong, and otherwise passes a copy. `:never` always uses the mat's memory, or gives an error
-      that says why it cannot. [The manual](libraries.md#nx) has the cases of each
+      that says why it cannot. The module's docs have the cases of each
     * `:stream` - the stream on which the back end works; otherwise this waits for the whole GPU
   """
   @spec with_tensor(GpuMat.t(), keyword(), (tensor() -> value)) :: GpuMat.result(value)

@@ -56,7 +56,7 @@ defmodule GpuMat.Python do
         0, a batch takes whatever queued while the workers were busy
       * `:group_by` - a function of a call's list of arguments. Only calls with equal keys are joined
       * `:cost`, `:budget` - such a function that gives an integer, and the most that a batch may add
-        up to
+        up to. A costlier call is sent in parts, and a costlier row alone
       * `:prepare` - turns the list of joined arguments into the list that is sent, or into
         `{list, context}`
       * `:finish` - gets the batch's result and that context, and gives what is cut into rows

@@ -105,6 +105,17 @@ def share(
     A `Mat`, or any library's view of one, is shared in place: do not write to it while it has
     readers. Any other array is copied once on its device, and so cannot be shared for writing.
 
+    Some arrays are more than their memory:
+
+    - A flipped array is copied, and so is a PyTorch tensor with the conjugate or negative bit, or a
+      lazy one of zeroes. On a GPU that waits for the whole device, and a flipped one must be CuPy's.
+    - A masked array raises ValueError if any element is masked. Share its `.filled(value)`.
+    - TypeError is for dates and durations, big-endian, structured and text types, an array with a
+      `unit` or `units`, and one whose `dtype` differs from the one that it exports.
+    - BufferError is for a PyTorch tensor that is sparse, quantised, nested, freed, inside a
+      `torch.func` transform, or of a subclass with `__torch_dispatch__`.
+    - Any other subclass, such as `torch.nn.Parameter`, goes without its class and attributes.
+
     access: "read" by default, and never wider than the mat's own.
     opens: how often the handle can be opened.
     ttl: how long the remaining opens last. An opened mat never expires.

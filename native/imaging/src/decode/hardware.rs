@@ -1,4 +1,7 @@
 //! The back end that uses a GPU's JPEG engines, through nvJPEG. A *round* is one picture for each engine.
+//!
+//! The engines do not wait for a stream, so they write only to new buffers, whose earlier work has ended.
+//! nvJPEG sets an engine up anew at each change of subsampling, so each batch and each decoder keeps to one.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
