@@ -43,7 +43,9 @@ defmodule ConcurrencyBench do
 
   # No stream goes past its first item until all are open.
   defp items_a_second(pool, function, streams) do
-    {bench, limit} = {self(), div(@items, streams)}
+    # Thousands of threads are slow.
+    items = if function == :count and streams > 1, do: div(@items, 5), else: @items
+    {bench, limit} = {self(), div(items, streams)}
 
     check = fn
       0, 0 -> send(bench, :open) && receive(do: (:go -> 1))
@@ -63,7 +65,7 @@ defmodule ConcurrencyBench do
         Task.await_many(readers, :infinity)
       end)
 
-    (@items - streams) * 1.0e6 / time
+    (items - streams) * 1.0e6 / time
   end
 
   # The three take turns in a random order, so that they see the same machine.
