@@ -126,6 +126,20 @@ defmodule GpuMat.ImageTest do
   end
 
   @tag needs(:gpu)
+  # The host mixes eight columns at once, unless it has fewer.
+  test "a narrow crop has the bytes of a wider one, for any channels" do
+    for c <- 1..4, picked <- [1, c], height <- [5, 29], width <- [9, 17, 23] do
+      {mat, _} = noise_mat({11, 61, c})
+      channels = Enum.take((c - 1)..0//-1, picked)
+      opts = [fit: :crop, crop_rounding: :floor, type: :u8, channels: channels]
+      {wide, _} = Image.preprocess!(mat, [size: {height, width}] ++ opts)
+      {narrow, _} = Image.preprocess!(mat, [size: {height, 5}] ++ opts)
+      first = div(width - 5, 2)
+      middle = GpuMat.slice(wide, [0..-1//1, 0..-1//1, 0..-1//1, first..(first + 4)])
+      assert GpuMat.download!(narrow) == GpuMat.download!(middle)
+    end
+  end
+
   test "a GPU gives the host's bytes for any sizes, alignments and channels" do
     :rand.seed(:exsss, 16)
     side = fn -> :rand.uniform(Enum.random([4, 70, 300, 700])) end

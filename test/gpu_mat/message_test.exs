@@ -16,6 +16,22 @@ defmodule GpuMat.MessageTest do
     end
   end
 
+  test "a scheduler reads only a message that is short, or has few values and not many bytes" do
+    text = &:binary.copy("é", &1)
+
+    for {term, at_once?} <- [
+          {List.duplicate(1, 4_000), true},
+          {[text.(100_000) | Enum.to_list(1..1_000)], true},
+          {[text.(3_000), Enum.to_list(1..2_000)], false},
+          {text.(140_000), false}
+        ] do
+      message = Message.encode!(term)
+      assert Message.decode!(message) == term
+      assert reason(Message.decode(message <> <<0>>)) == :invalid_message
+      assert at_once? == (GpuMat.Native.read_message(make_ref(), message) != :pending)
+    end
+  end
+
   test "the bytes are those that docs/protocol.md shows" do
     hex =
       for <<byte <- Message.encode!(%{size: {640, 480}})>>,
@@ -137,7 +153,9 @@ defmodule GpuMat.MessageTest do
   end
 
   test "a long text is checked whole, wherever its characters fall" do
-    for start <- ["", "a", "ab", "abc"], text = start <> :binary.copy("😀", 20_000) do
+    for count <- [20_000, 80_000],
+        start <- ["", "a", "ab", "abc"],
+        text = start <> :binary.copy("😀", count) do
       assert round_trip(text) == text
       damaged = binary_part(text, 0, byte_size(text) - 1)
       message = <<0xDB, byte_size(damaged)::32>> <> damaged

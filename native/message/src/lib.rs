@@ -5,4 +5,4 @@ mod format;
 mod reader;
 
 pub use format::{BAD_KEY, HANDLE, HANDLE_BYTES, HEADER_BYTES, Limit, TUPLE};
-pub use reader::{Reader, Token, duplicate_key, scan, text};
+pub use reader::{Reader, Token, duplicate_key, scan, scan_at_most, text};

@@ -125,8 +125,13 @@ impl<'a> Reader<'a> {
 
 /// Checks a message's form and limits, and gives its handles in order. It does not check those.
 pub fn scan(message: &[u8]) -> Result<Vec<&[u8]>> {
+    scan_at_most(message, usize::MAX)
+}
+
+/// The same, but gives `WouldBlock` as soon as it is clear that there are more than `most` values.
+pub fn scan_at_most(message: &[u8], most: usize) -> Result<Vec<&[u8]>> {
     Limit::Bytes.check(message.len()).map_err(invalid)?;
-    let (mut scan, mut reader) = (Scan { values: 1, handles: Vec::new() }, Reader(message));
+    let (mut scan, mut reader) = (Scan { values: 1, most, handles: Vec::new() }, Reader(message));
     scan.value(&mut reader, 0, false)?;
     match reader.0.len() {
         0 => Ok(scan.handles),
@@ -137,6 +142,7 @@ pub fn scan(message: &[u8]) -> Result<Vec<&[u8]>> {
 struct Scan<'a> {
     /// Includes the items that headers have announced, so a false length is refused at once.
     values: usize,
+    most: usize,
     handles: Vec<&'a [u8]>,
 }
 
@@ -176,6 +182,9 @@ impl<'a> Scan<'a> {
         }
         self.values += len;
         Limit::Values.check(self.values).map_err(invalid)?;
+        if self.values > self.most {
+            return Err(Reason::WouldBlock.because("the message has many values"));
+        }
         (0..len).try_for_each(|index| self.value(reader, depth + 1, is_key(index)))
     }
 }

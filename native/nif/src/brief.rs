@@ -29,6 +29,11 @@ pub fn to_make(wanted: &Allocation) -> bool {
     wanted.device == Device::Host && wanted.bytes < Wait::BRIEF_BYTES && is_simple
 }
 
+/// Whether these bytes can be checked and copied at once.
+pub fn to_read(bytes: &[u8]) -> bool {
+    (bytes.len() as u64) < Wait::BRIEF_BYTES
+}
+
 /// Whether each of their elements can be worked out at once.
 pub fn to_compute(mats: [&Mat; 2]) -> bool {
     mats.iter().all(|mat| elements(mat) <= ELEMENTS) && to_copy(mats)

@@ -4,9 +4,9 @@ mod bare;
 mod read;
 mod write;
 
-use rustler::{Env, Term};
+use rustler::{Binary, Term};
 
-use crate::call::later_with;
+use crate::brief;
 use crate::terms::Plain;
 
 mod atoms {
@@ -19,12 +19,10 @@ mod atoms {
     }
 }
 
-/// Counts work as a share of a time slice, which is about this many values.
-fn charge(env: Env<'_>, values: usize) {
-    rustler::schedule::consume_timeslice(env, (values / 200).clamp(1, 100) as i32);
-}
-
 #[rustler::nif]
 fn is_utf8<'a>(tag: Term<'a>, binary: Term<'a>) -> Term<'a> {
-    later_with(tag, binary, |bytes| Ok(Plain(gpu_mat_message::text(bytes).is_some())))
+    let is_brief = Binary::from_term(binary).is_ok_and(|it| brief::to_read(&it));
+    brief::or_later_with((tag, binary), is_brief, |bytes| {
+        Ok(Plain(gpu_mat_message::text(bytes).is_some()))
+    })
 }

@@ -191,11 +191,15 @@ impl Mat {
     fn tobytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         let (node, anchor, len) = (node()?, self.anchor()?, self.layout.bytes());
         check_host_room(len).or_raise()?;
-        PyBytes::new_with(py, len as usize, |bytes| {
-            // SAFETY: `read` only writes initialised bytes.
-            let bytes = unsafe { &mut *(std::ptr::from_mut(bytes) as *mut [MaybeUninit<u8>]) };
-            blocking(py, || node.read(&anchor.0, 0, bytes, None)).or_raise()
-        })
+        // SAFETY: without a source, this makes an object whose bytes only we can reach, and `read` sets
+        // them all before it is returned. `PyBytes::new_with` would zero them first.
+        unsafe {
+            let made = ffi::PyBytes_FromStringAndSize(std::ptr::null(), len as isize);
+            let made = Bound::from_owned_ptr_or_err(py, made)?.cast_into_unchecked::<PyBytes>();
+            let start = ffi::PyBytes_AsString(made.as_ptr()).cast::<MaybeUninit<u8>>();
+            let bytes = std::slice::from_raw_parts_mut(start, len as usize);
+            blocking(py, || node.read(&anchor.0, 0, bytes, None)).or_raise().map(|()| made)
+        }
     }
 
     /// Lets go of the memory. It can be repeated, and tensors made from the mat stay valid.

@@ -2,26 +2,32 @@
 //!
 //! A long message is read by a worker. The VM gives its term to the caller without a copy.
 
-use gpu_mat_core::Result;
-use gpu_mat_message::{Reader, Token, duplicate_key, scan};
+use gpu_mat_core::{Reason, Result};
+use gpu_mat_message::{Reader, Token, duplicate_key, scan_at_most};
 use rustler::env::SavedTerm;
 use rustler::{Binary, Encoder, Env, OwnedEnv, Term};
 
+use super::atoms;
 use super::bare::Bare;
-use super::{atoms, charge};
+use crate::brief;
 use crate::call::later;
 use crate::terms::{self, IntoTerm, Plain, argument};
 
-/// The longest message that is read on the scheduler.
+/// A message is read on the scheduler if it is this short, or else if it has this few values.
 const SHORT: usize = 4_096;
+const FEW: usize = 1_024;
 const TEXTS: usize = 61;
 
-/// Gives `{:ok, {term, whether it has handles}}` or an error, and from a worker that inside `{:ok, _}`.
+/// Gives `{:ok, {:ok, {term, whether it has handles}}}`, or an error inside the first `{:ok, _}`.
 #[rustler::nif]
 fn read_message<'a>(env: Env<'a>, tag: Term<'a>, message: Binary<'a>) -> Term<'a> {
-    if message.len() <= SHORT {
-        charge(env, message.len());
-        return Ok(Plain(read(message.to_term(env)))).into_term(env);
+    let most_values = if message.len() <= SHORT { SHORT } else { FEW };
+    let attempt = || match read(message.to_term(env), most_values) {
+        Err(error) if error.reason == Reason::WouldBlock => Err(error),
+        outcome => Ok(outcome),
+    };
+    if let Some(answer) = brief::attempt(tag, brief::to_read(&message), attempt) {
+        return answer;
     }
     let kept = OwnedEnv::new();
     let saved = kept.save(message);
@@ -32,25 +38,22 @@ struct Long(OwnedEnv, SavedTerm);
 
 impl IntoTerm for Long {
     fn into_term(self, env: Env<'_>) -> Term<'_> {
-        read(self.0.run(|kept| self.1.load(kept).in_env(env)))
+        read(self.0.run(|kept| self.1.load(kept).in_env(env)), usize::MAX).into_term(env)
     }
 }
 
-fn read(message: Term<'_>) -> Term<'_> {
-    let env = message.get_env();
-    let built = argument(message, "a binary").and_then(|message: Binary| {
-        let has_handles = !scan(message.as_slice())?.is_empty();
-        let mut builder = Builder {
-            env,
-            message,
-            stack: Vec::new(),
-            sides: Default::default(),
-            texts: [None; TEXTS],
-        };
-        builder.push(&mut Reader(message.as_slice()))?;
-        Ok(Plain((builder.stack[0].term(env), has_handles)))
-    });
-    built.into_term(env)
+fn read(message: Term<'_>, most_values: usize) -> Result<Plain<(Term<'_>, bool)>> {
+    let (env, message): (_, Binary) = (message.get_env(), argument(message, "a binary")?);
+    let has_handles = !scan_at_most(message.as_slice(), most_values)?.is_empty();
+    let mut builder = Builder {
+        env,
+        message,
+        stack: Vec::new(),
+        sides: Default::default(),
+        texts: [None; TEXTS],
+    };
+    builder.push(&mut Reader(message.as_slice()))?;
+    Ok(Plain((builder.stack[0].term(env), has_handles)))
 }
 
 struct Builder<'a> {

@@ -19,8 +19,8 @@ use rmp::encode::{self, ByteBuf};
 use rustler::types::{atom, tuple::get_tuple};
 use rustler::{Binary, Encoder, Env, MapIterator, Resource, ResourceArc, Term, TermType};
 
+use super::atoms;
 use super::bare::Bare;
-use super::{atoms, charge};
 use crate::terms::{self, IntoTerm};
 
 /// The work of one step, in values, and the bytes that count as one value.
@@ -130,7 +130,8 @@ impl<'a> Writer<'a> {
             outcome = self.next_item();
         }
         let env = self.env;
-        charge(env, self.work);
+        // A time slice is about 20,000 values.
+        rustler::schedule::consume_timeslice(env, (self.work / 200).clamp(1, 100) as i32);
         match outcome {
             Ok(()) if self.rests.is_empty() => self.finish(),
             Ok(()) => (atoms::more(), self.pause()).encode(env),

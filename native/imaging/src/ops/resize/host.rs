@@ -4,6 +4,7 @@
 mod output;
 mod rows;
 mod source;
+mod two_taps;
 mod wide;
 
 use std::ops::Range;
@@ -27,7 +28,7 @@ const HALF: i32 = 1 << 21;
 /// The addresses are those of the mats that the plan was made from.
 pub unsafe fn run(plan: &Plan, pictures: &[u64], dst: u64) -> Result<()> {
     let [count, _, height, width] = plan.shape;
-    let read = plan.images.iter().map(|it| (it.fits[0].from * it.fits[1].from) as u64);
+    let read = plan.images.iter().map(|it| pixels_read(plan, it));
     let pixels = read.sum::<u64>() / count / 4 + height * width;
     // Neighbouring bands both resize the rows between them, so there are no more than the cores need.
     let bands = (cores() as u64).div_ceil(count).min(pixels / GRAIN).clamp(1, height);
@@ -52,6 +53,14 @@ pub unsafe fn run(plan: &Plan, pictures: &[u64], dst: u64) -> Result<()> {
         }
     });
     failure.into_inner()
+}
+
+/// Two taps skip most of a picture that shrinks much, but load whole cache lines. YUV is read in whole rows.
+fn pixels_read(plan: &Plan, Image { fits: [y, x], .. }: &Image) -> u64 {
+    (match (plan.recipe.filter.has_two_taps(), plan.recipe.yuv) {
+        (true, None) => y.from.min(2 * y.to) * x.from.min(16 * x.to),
+        _ => y.from * x.from,
+    }) as u64
 }
 
 fn keeps_size(image: &Image) -> bool {
@@ -129,13 +138,11 @@ unsafe fn resize(
         if filter == Filter::Nearest {
             source.pick(sources.start, keeps_size, &mut levels);
         } else if filter == Filter::Linear {
-            let ends = [sources.start, sources.end - 1];
-            ends.iter().for_each(|&it| _ = rows.get(it, |out| source.mix_two(it, out)));
-            mix_two(
-                ends.map(|it| rows.kept(it)),
-                [0, 1].map(|tap| y.weights(tap)[j] as u16),
-                &mut levels,
-            );
+            let (above, below) = (sources.start, sources.end - 1);
+            rows.get(above, |out| source.mix_two(above, out));
+            rows.get(below, |out| source.mix_two(below, out));
+            let weights = [y.weights(0)[j] as u16, y.weights(1)[j] as u16];
+            mix_two([rows.kept(above), rows.kept(below)], weights, &mut levels);
         } else {
             sums.fill(HALF);
             for (tap, it) in sources.enumerate() {

@@ -60,7 +60,7 @@ impl<'a> Output<'a> {
 
     /// `levels` has a plane for each channel. Without it, the whole row is padding.
     pub fn write(&mut self, row: usize, levels: Option<&[u8]>) {
-        let [_, channels, _, width] = self.plan.shape.map(|it| it as usize);
+        let (channels, width) = (self.plan.shape[1] as usize, self.plan.shape[3] as usize);
         let (len, visible) = (width * self.together, levels.map_or(0..0, |_| self.visible.clone()));
         for run in 0..channels / self.together {
             let start =
@@ -83,7 +83,8 @@ impl<'a> Output<'a> {
                 continue;
             }
             let levels = if self.together > 1 { &self.interleaved } else { levels };
-            let factors = [&self.scales, &self.shifts].map(|it| &it[run * len..][visible.clone()]);
+            let part = run * len + visible.start..run * len + visible.end;
+            let factors = [&self.scales[part.clone()], &self.shifts[part]];
             let is_direct = (self.plan.dtype, self.step) == (DType::F32, 4);
             // SAFETY: either place has room for a run of floats, and is aligned.
             unsafe {

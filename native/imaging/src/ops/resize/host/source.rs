@@ -10,7 +10,8 @@ use gpu_mat_core::{Result, vectorised};
 use super::super::plan::Plan;
 use super::super::taps::{Filter, Taps};
 use super::super::yuv::{Columns, Picture, Pixels, Yuv};
-use super::{HALF, finish, prefetch};
+use super::two_taps::TwoTaps;
+use super::{HALF, finish};
 use crate::scratch;
 
 pub struct Source<'a> {
@@ -32,11 +33,10 @@ pub struct Source<'a> {
     shifts: Vec<u32>,
     /// Where each output pixel's first source pixel is in the line.
     starts: Vec<u32>,
-    /// OpenCV's weights for that pixel and the next. At an edge, the first has both.
-    weights: [Vec<i32>; 2],
+    two_taps: Option<TwoTaps>,
     /// The bytes from the current row to one that is needed soon.
     ahead: usize,
-    pixels: [Vec<u32>; 2],
+    pixels: Vec<u32>,
     sums: Vec<i32>,
     /// A YUV row as red, green and blue.
     planes: [Vec<u8>; 3],
@@ -64,23 +64,18 @@ impl<'a> Source<'a> {
             None => (4, (0..channels.len() as u64).collect()),
         };
         let place = |column: usize| ((column - columns.start) * step) as u32;
-        let mut weights = [Vec::new(), Vec::new()];
-        if plan.recipe.filter == Filter::Linear {
-            weights = [taps.weights(0).to_vec(), taps.weights(1).to_vec()];
-            for index in (0..width).filter(|&index| taps.sources(index).len() == 1) {
-                weights[0][index] += std::mem::take(&mut weights[1][index]);
-            }
-        }
+        let shifts: Vec<_> = shifts.iter().map(|&byte| 8 * byte as u32).collect();
         let planes = || scratch::zeroed(if yuv.is_some() { columns.len() } else { 0 });
         Ok(Self {
             // The taps that a pixel lacks have no weight, but are read too.
             line: scratch::zeroed((columns.len() + taps.most()) * step + 8)?,
             current: std::ptr::null(),
-            shifts: shifts.iter().map(|&byte| 8 * byte as u32).collect(),
             starts: (0..width).map(|index| place(taps.sources(index).start)).collect(),
-            weights,
+            two_taps: (plan.recipe.filter == Filter::Linear)
+                .then(|| TwoTaps::new(taps, step, &shifts)),
+            shifts,
             ahead: 0,
-            pixels: [scratch::zeroed(width)?, scratch::zeroed(width)?],
+            pixels: scratch::zeroed(width)?,
             sums: scratch::zeroed(channels.len() * width)?,
             planes: [planes()?, planes()?, planes()?],
             picture,
@@ -112,7 +107,7 @@ impl<'a> Source<'a> {
         self.fill_line(row);
         self.gather(0);
         for (out, &shift) in levels.chunks_exact_mut(width).zip(&self.shifts) {
-            unpack(&self.pixels[0], shift, out);
+            unpack(&self.pixels, shift, out);
         }
     }
 
@@ -120,20 +115,9 @@ impl<'a> Source<'a> {
     pub fn mix_two(&mut self, row: usize, out: &mut [u16]) {
         self.read_frame(row);
         self.fill_line(row);
-        let (line, ahead, shift) = (self.current, self.ahead, 8 * self.step as u32);
-        let [firsts, seconds] = &mut self.pixels;
-        for ((first, second), &at) in firsts.iter_mut().zip(seconds).zip(&self.starts) {
-            let at = line.wrapping_add(at as usize);
-            prefetch(at.wrapping_add(ahead));
-            // SAFETY: the line has room for eight bytes after any pixel's start.
-            let both = u64::from_le(unsafe { at.cast::<u64>().read_unaligned() });
-            (*first, *second) = (both as u32, both.wrapping_shr(shift) as u32);
-        }
-        let (pixels, weights) =
-            ([&self.pixels[0][..], &self.pixels[1]], [&self.weights[0][..], &self.weights[1]]);
-        for (out, &shift) in out.chunks_exact_mut(pixels[0].len()).zip(&self.shifts) {
-            mix_two(pixels, shift, weights, out);
-        }
+        let two_taps = self.two_taps.as_ref().expect("the filter is linear");
+        // SAFETY: the line has room for eight bytes after any pixel's start.
+        unsafe { two_taps.mix(self.current, self.ahead, &self.starts, out) }
     }
 
     /// Pillow's first pass.
@@ -143,14 +127,14 @@ impl<'a> Source<'a> {
         self.sums.fill(HALF);
         for tap in 0..self.taps.most() {
             self.gather(tap * self.step);
-            add(&self.pixels[0], &self.shifts, self.taps.weights(tap), &mut self.sums);
+            add(&self.pixels, &self.shifts, self.taps.weights(tap), &mut self.sums);
         }
         finish(&self.sums, out);
     }
 
     fn gather(&mut self, offset: usize) {
         let line = self.current.wrapping_add(offset);
-        for (pixel, &at) in self.pixels[0].iter_mut().zip(&self.starts) {
+        for (pixel, &at) in self.pixels.iter_mut().zip(&self.starts) {
             // SAFETY: the line has room for every tap after any pixel's first, and for four bytes more.
             *pixel = u32::from_le(unsafe { line.add(at as usize).cast::<u32>().read_unaligned() });
         }
@@ -174,7 +158,7 @@ impl<'a> Source<'a> {
         let start =
             self.data + row as u64 * picture.row + self.columns.start as u64 * picture.column;
         if self.is_packed {
-            let [rows, columns] = [picture.height, picture.width].map(|side| u64::from(side) - 1);
+            let (rows, columns) = (u64::from(picture.height) - 1, u64::from(picture.width) - 1);
             // Near the picture's end, the loads would pass it.
             if start + self.line.len() as u64
                 <= self.data + rows * picture.row + columns * picture.column
@@ -212,13 +196,6 @@ vectorised! {
     fn unpack(pixels: &[u32], shift: u32, levels: &mut [u8]) {
         for (level, pixel) in levels.iter_mut().zip(pixels) {
             *level = pixel.wrapping_shr(shift) as u8;
-        }
-    }
-
-    fn mix_two(pixels: [&[u32]; 2], shift: u32, weights: [&[i32]; 2], out: &mut [u16]) {
-        let [first, last] = [0, 1].map(|end| pixels[end].iter().zip(weights[end]));
-        for (out, ((&a, &wa), (&b, &wb))) in out.iter_mut().zip(first.zip(last)) {
-            *out = (weigh(a, shift, wa).wrapping_add(weigh(b, shift, wb)) >> 4) as u16;
         }
     }
 
