@@ -12,17 +12,19 @@ defmodule GpuMat.Python.Actions do
 
   # `batches` has each job's process, and `jobs` each such process's job. A batched call is `young`,
   # then `older`, and only then gets a monitor: most have ended by then, and a monitor costs as much
-  # as the rest of the call.
+  # as the rest of the call. `asking` has the worker of each stream whose next item is yet to be ordered.
   defstruct batches: %{},
             jobs: %{},
             spans: %{},
             monitors: %{},
             watchers: %{},
+            asking: %{},
             young: [],
             older: [],
             aging?: false
 
   @age 50
+  @most_asked 31
 
   @doc "Has the pool sent `{{:caller, id}, _, _, _, _}` if the caller of one of these calls exits."
   @spec watch(t(), [Call.t()]) :: t()
@@ -55,6 +57,18 @@ defmodule GpuMat.Python.Actions do
     monitor = :erlang.monitor(:process, caller, tag: {:caller, id})
     %{state | monitors: Map.put(state.monitors, id, monitor)}
   end
+
+  @doc "The pool calls this when it is sent `:ask`."
+  @spec ask(t(), Roster.t()) :: t()
+  def ask(state, roster) do
+    for {worker, jobs} <- Enum.group_by(state.asking, &elem(&1, 1), &elem(&1, 0)),
+        do: tell(roster, worker, Wire.next(jobs))
+
+    %{state | asking: %{}}
+  end
+
+  defp tell(roster, worker, packet),
+    do: with(%{socket: socket} <- roster.members[worker], do: :gen_tcp.send(socket, packet))
 
   @doc "A batch's process has exited. Gives its job, unless that was aborted."
   @spec batch_exited(t(), pid()) :: {Job.id() | nil, t()}
@@ -89,6 +103,14 @@ defmodule GpuMat.Python.Actions do
     if Events.enabled?(),
       do: %{state | spans: Map.put(state.spans, job.id, start_span(job, roster))},
       else: state
+  end
+
+  # A write costs more than the rest of an item, so one serves all that the mailbox has led to. A long
+  # mailbox gets several, or the worker would be idle meanwhile.
+  def perform({:next, worker, job}, %{asking: asking} = state, roster) do
+    if asking == %{}, do: send(self(), :ask)
+    state = %{state | asking: Map.put(asking, job, worker)}
+    if map_size(asking) < @most_asked, do: state, else: ask(state, roster)
   end
 
   def perform({:ran, job, result}, state, _roster) do
@@ -136,10 +158,7 @@ defmodule GpuMat.Python.Actions do
   defp effect({:deliver, job, message, generation}, state, roster),
     do: Batch.deliver(state.batches[job], message, generation, roster.goal.number)
 
-  defp effect({order, worker, job}, _state, roster) when order in [:next, :cancel] do
-    with %{socket: socket} <- roster.members[worker],
-         do: :gen_tcp.send(socket, Wire.order(order, job))
-  end
+  defp effect({:cancel, worker, job}, _state, roster), do: tell(roster, worker, Wire.cancel(job))
 
   defp effect({:alarm, time}, _state, _roster),
     do: Process.send_after(self(), :tick, time, abs: true)

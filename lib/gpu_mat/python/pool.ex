@@ -154,6 +154,7 @@ defmodule GpuMat.Python.Pool do
   defp route({:orphaned, object}, state), do: step(state, {:close, object, 0, nil})
 
   defp route(:age, state), do: %{state | actions: Actions.age(state.actions, state.scheduler)}
+  defp route(:ask, state), do: %{state | actions: Actions.ask(state.actions, state.roster)}
   defp route(:tick, state), do: step(state, :tick)
 
   ## Workers

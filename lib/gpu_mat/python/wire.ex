@@ -19,7 +19,8 @@ defmodule GpuMat.Python.Wire do
   # The body of c, b, l, s, o and z is the patience in ms (32 bits; 0 for no limit), the object (64
   # bits; 0 for the script), the length of the function's name (32 bits), the name, and, but for z, a
   # message: the arguments, or `{arguments, kwargs}`. A batch's result is a tuple, which
-  # `GpuMat.Python.Answers` reads. Requests may be answered in any order.
+  # `GpuMat.Python.Answers` reads. Requests may be answered in any order. The body of n has the ids of
+  # any more streams whose next item is wanted.
   #
   # `e` has an exception's class and its text. `f` does too, and says that CUDA is broken in the worker.
   # After an `f`, or an `e` from the setup, the worker only waits to be killed or sent a `q`. `u` has the
@@ -49,9 +50,11 @@ defmodule GpuMat.Python.Wire do
       message
     ]
 
-  @spec order(:next | :cancel, Job.id()) :: binary()
-  def order(:next, id), do: <<?n, id::64>>
-  def order(:cancel, id), do: <<?x, id::64>>
+  @spec next([Job.id(), ...]) :: binary()
+  def next(ids), do: for(id <- ids, into: <<?n>>, do: <<id::64>>)
+
+  @spec cancel(Job.id()) :: binary()
+  def cancel(id), do: <<?x, id::64>>
 
   @spec quit() :: binary()
   def quit, do: <<?q, 0::64>>

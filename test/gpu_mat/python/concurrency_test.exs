@@ -182,6 +182,32 @@ defmodule GpuMat.Python.ConcurrencyTest do
     assert Task.await(stop) == :ok
   end
 
+  test "streams that ask at once each get their own items, while others leave", %{tmp_dir: dir} do
+    script = """
+    def plain(first): yield from range(first, first + 9)
+    async def on_loop(first):
+        for item in plain(first): yield item
+    """
+
+    {pool, test} = {start_script(dir, script, workers: 2, concurrency: 100), self()}
+    pause = &if(rem(&1, 10) == 0, do: send(test, :open) && receive(do: (:go -> :ok)))
+
+    readers =
+      for n <- 1..150, function = Enum.at([:plain, :on_loop], rem(n, 2)) do
+        stream = pool |> Python.stream(function, [10 * n], @long) |> Stream.each(pause)
+        Task.async(fn -> Enum.take(stream, Enum.at([2, 9, 10], rem(n, 3))) end)
+      end
+
+    for _ <- readers, do: assert_receive(:open, 60_000)
+    for reader <- readers, do: send(reader.pid, :go)
+
+    assert Task.await_many(readers, 60_000) ==
+             for(
+               n <- 1..150,
+               do: Enum.to_list((10 * n)..(10 * n + if(rem(n, 3) == 0, do: 1, else: 8)))
+             )
+  end
+
   @tag needs(:torch)
   test "the threads have the gradient mode that setup has chosen", %{tmp_dir: dir} do
     script =

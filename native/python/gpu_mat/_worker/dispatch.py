@@ -31,7 +31,7 @@ def answer_all(node: wire.Node) -> None:
         # It imports asyncio, which other workers may never need.
         from gpu_mat._worker.parallel import Parallel
 
-        Parallel(node, module, _drain).serve()
+        Parallel(node, module, _drain, settings["concurrency"]).serve()
 
 
 def _set_up(node: wire.Node, settings: dict[str, Any]) -> tuple[ModuleType, Sources]:

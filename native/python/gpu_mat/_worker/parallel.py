@@ -21,10 +21,12 @@ from gpu_mat._worker.threads import Threads
 
 
 class Parallel:
-    def __init__(self, node: wire.Node, module: ModuleType, drain: Callable[[], None]) -> None:
+    def __init__(
+        self, node: wire.Node, module: ModuleType, drain: Callable[[], None], concurrency: int
+    ) -> None:
         self.node, self.module, self._drain = node, module, drain
         self._loop = script.event_loop()
-        self._threads = Threads(_with_this_grad_mode())
+        self._threads = Threads(_with_this_grad_mode(), concurrency)
         self._calls: dict[int, Call] = {}
         # The loop keeps only weak references to its tasks.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -52,10 +54,9 @@ class Parallel:
             if packet.kind not in (wire.NEXT, wire.CANCEL):
                 self._calls[packet.id] = Call(self, packet)
                 self.off_loop(self._calls[packet.id].run)
-            # An order can cross the end of its request.
-            elif call := self._calls.get(packet.id):
-                call.order(packet.kind)
-            packet, call = wire.Packet(0, 0, b""), None
+            else:
+                self._order(packet)
+            packet = wire.Packet(0, 0, b"")
             if self._orders and not self.node.has_buffered():
                 self._loop.call_soon_threadsafe(_obey, self._orders)
                 self._orders = []
@@ -65,6 +66,11 @@ class Parallel:
         if self._broken or self._calls:
             os._exit(1)
         self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _order(self, packet: wire.Packet) -> None:
+        # An order can cross the end of its request.
+        for call in filter(None, map(self._calls.get, packet.ids())):
+            call.order(packet.kind)
 
     def _guarded(self, job: Callable[[], None]) -> None:
         """What a call does not catch, such as `sys.exit`, ends the worker from its main thread."""

@@ -90,7 +90,7 @@ class Serial:
                 while call is self._call and (
                     call.orders.empty() if wait else self.node.has_packet()
                 ):
-                    if (packet := self.node.receive()).id == call.id:
+                    if call.id in (packet := self.node.receive()).ids():
                         call.order(packet.kind)
             finally:
                 self._reading.release()

@@ -1,11 +1,13 @@
 """The threads of a worker that runs many calls at once."""
 
+import ctypes
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_PR_FUTEX_HASH, _SET_SLOTS = 78, 1
 
 
 class Threads(Executor):
@@ -15,7 +17,11 @@ class Threads(Executor):
     under any steady load.
     """
 
-    def __init__(self, initializer: Callable[[], object]) -> None:
+    def __init__(self, initializer: Callable[[], object], expected: int) -> None:
+        # Since Linux 6.17, sleeping threads share a few lists for each core, and to wake one is to
+        # search its list. Older kernels have more lists, and refuse this.
+        slots = 1 << min(max(expected, 512).bit_length(), 16)
+        ctypes.CDLL(None).prctl(_PR_FUTEX_HASH, *map(ctypes.c_ulong, (_SET_SLOTS, slots, 0, 0)))
         self._initializer = initializer
         self._idle: list[ThreadPoolExecutor] = []
 

@@ -30,7 +30,7 @@ _CREDENTIALS = struct.Struct("iII")
 class Packet(NamedTuple):
     kind: int
     id: int
-    # A message, if the kind has one.
+    # A request's message, or an order's further ids.
     body: bytes
     # The others are those of a request.
     function: str = ""
@@ -38,6 +38,10 @@ class Packet(NamedTuple):
     patience: int | None = None
     # The id of the object to make, use or close. It is 0 for a function of the script.
     object: int = 0
+
+    def ids(self) -> tuple[int, ...]:
+        """The requests that an order is for."""
+        return self.id, *struct.unpack(f">{len(self.body) // 8}Q", self.body)
 
 
 def packet(kind: int, request: int, body: bytes) -> bytes:
