@@ -25,7 +25,9 @@ def answer_all(node: wire.Node) -> None:
         node.send_last(wire.RAISED, _SET_UP, gpu_mat.dumps(faults.describe(error)))
     node.send(wire.RESULT, _SET_UP, gpu_mat.dumps(sources.files))
     if settings["concurrency"] == 1:
-        Serial(node, module, min(settings["busy_wait"] / 1e6, _LINGER_SECONDS)).serve()
+        # On a lone core, polling takes the time in which the node would send the next call.
+        linger = _LINGER_SECONDS if len(os.sched_getaffinity(0)) > 1 else 0
+        Serial(node, module, min(settings["busy_wait"] / 1e6, linger)).serve()
         _drain()
     else:
         # It imports asyncio, which other workers may never need.
