@@ -42,11 +42,9 @@ defmodule GpuMat.Python.Pool do
     opts = if name == nil or match?({:distributed, _}, name), do: [], else: [name: name]
 
     # An idle pool must not keep memory through its garbage. Under overload, the workers must not wait
-    # for this process behind the callers that it refuses.
-    opts =
-      [hibernate_after: 1_000, spawn_opt: [priority: :high, message_queue_data: :off_heap]] ++
-        opts
-
+    # for this process behind the callers that it refuses. A smaller heap is collected at every call.
+    spawning = [priority: :high, message_queue_data: :off_heap, min_heap_size: 8_000]
+    opts = [hibernate_after: 1_000, spawn_opt: spawning] ++ opts
     ref = make_ref()
 
     case GenServer.start_link(__MODULE__, {settings, restart, {:start, self(), ref}}, opts) do
