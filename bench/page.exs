@@ -35,7 +35,9 @@ sections = [
   remote_copy: {"bench/remote_copy.exs", [], "", []},
   robustness: {"bench/robustness.exs", [], "", []},
   chaos: {"bench/chaos.exs", ~w(--seconds 40), " --seconds 40", []},
-  host_chaos: {"bench/chaos.exs", [], "", [{"GPU_MAT_DEVICE", "host"}]}
+  host_chaos:
+    {"bench/chaos.exs", ~w(--hand-offs 3000000 --kills 1000 --seconds 1800),
+     " --hand-offs 3000000 --kills 1000 --seconds 1800", [{"GPU_MAT_DEVICE", "host"}]}
 ]
 
 names = for {name, _} <- sections, do: "#{name}"
