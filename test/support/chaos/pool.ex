@@ -57,8 +57,10 @@ defmodule GpuMat.Test.Chaos.Pool do
     error in GpuMat.Error -> assert error.reason in [:closed | @excusable], error.message
   end
 
+  def newest, do: Agent.get(@newest, & &1, :infinity)
+
   defp newest(node) do
-    :erpc.call(node, Agent, :get, [@newest, Function, :identity, []], 200)
+    :erpc.call(node, __MODULE__, :newest, [], 200)
   catch
     _kind, _stopped_or_unreachable -> nil
   end
@@ -110,18 +112,24 @@ defmodule GpuMat.Test.Chaos.Pool do
   defp reload do
     version = System.unique_integer([:positive, :monotonic]) + 1
 
+    # It waits for its name, since a reload that is refused ends at once.
     run = fn ->
+      receive(do: (:named -> :ok))
+
       with :ok <- Python.reload(__MODULE__, init: model(version)),
            do: Agent.cast(@newest, fn _ -> version end)
     end
 
-    Process.whereis(Reloader) || Process.register(spawn(run), Reloader)
+    if Process.whereis(Reloader) == nil do
+      Process.register(spawn(run), Reloader)
+      send(Reloader, :named)
+    end
   end
 
   # A stop may refuse a call that comes too late, but must answer each that the pool has taken.
   defp drain do
     await_workers(&(Enum.sort(&1) -- [:idle, :idle, :busy, :busy] == []))
-    version = newest(node())
+    version = newest()
     call = fn -> check(__MODULE__, version, 60_000, [:unreachable]) end
     calls = for _ <- 1..20, do: Task.async(call)
     Process.sleep(Enum.random(0..2))
@@ -150,7 +158,7 @@ defmodule GpuMat.Test.Chaos.Pool do
   @doc "Checks that the workers hold nothing, and that none outlives the pool."
   def stop do
     await_workers(&(&1 == [:idle, :idle]))
-    assert check(__MODULE__, newest(node()), 60_000, [])
+    assert check(__MODULE__, newest(), 60_000, [])
     processes = Pools.os_pids(__MODULE__)
     # The stream keeps one worker busy, so that the other is asked.
     Pools.assert_worker_empty(__MODULE__)
