@@ -188,6 +188,10 @@ gpu_mat_core::vectorised! {
     pub unsafe fn narrow<W: Wide>(src: *const W, dst: u64, dtype: DType, count: usize) {
         // SAFETY: the caller's promise.
         unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if dtype == DType::F16 && is_x86_feature_detected!("f16c") {
+                return super::float16::to_f16s(|index| src.add(index).read().for_half(), dst as _, count);
+            }
             as_constant!(dtype => for index in 0..count {
                 let at = (dst as *mut u8).add(index.wrapping_mul(dtype.size() as usize));
                 store(at, dtype, src.add(index).read());

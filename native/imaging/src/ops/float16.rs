@@ -33,6 +33,26 @@ pub fn to_f16(value: f32) -> u16 {
     (value.to_bits() >> 16 & 0x8000 | magnitude) as u16
 }
 
+/// Stores `to_f16` of each value, with the CPU's own instruction.
+///
+/// # Safety
+/// The CPU has F16C, and `dst` has room for `count` elements.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "f16c")]
+#[inline]
+pub unsafe fn to_f16s(value: impl Fn(usize) -> f32, dst: *mut u16, count: usize) {
+    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm_storeu_si128, _mm256_cvtps_ph};
+    let whole = count / 8 * 8;
+    for first in (0..whole).step_by(8) {
+        let floats: [f32; 8] = std::array::from_fn(|at| value(first.wrapping_add(at)));
+        let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(floats));
+        // SAFETY: the caller's promise, and these eight are within the count.
+        unsafe { _mm_storeu_si128(dst.add(first).cast(), halves) };
+    }
+    // SAFETY: the caller's promise.
+    (whole..count).for_each(|index| unsafe { dst.add(index).write(to_f16(value(index))) });
+}
+
 #[inline(always)]
 pub fn from_f16(bits: u16) -> f32 {
     let code = u32::from(bits & 0x7fff);
@@ -46,9 +66,15 @@ pub fn from_f16(bits: u16) -> f32 {
 
 #[cfg(test)]
 mod tests {
+    use gpu_mat_core::DType;
     use half::{bf16, f16};
 
     use super::*;
+    use crate::ops::element::narrow;
+
+    fn ties() -> impl Iterator<Item = u32> {
+        (0..=u32::MAX).step_by(1 << 12).flat_map(|it| [it.wrapping_sub(1), it, it + 1])
+    }
 
     #[test]
     fn every_f16_is_widened_as_the_half_crate_does_it() {
@@ -63,11 +89,21 @@ mod tests {
 
     #[test]
     fn every_tie_and_its_neighbours_are_narrowed_as_it_does() {
-        for bits in (0..=u32::MAX).step_by(1 << 12).flat_map(|it| [it.wrapping_sub(1), it, it + 1])
-        {
+        for bits in ties() {
             let value = f32::from_bits(bits);
             assert_eq!(to_f16(value), f16::from_f32(value).to_bits(), "{bits:#x}");
             assert_eq!(to_bf16(value), bf16::from_f32(value).to_bits(), "{bits:#x}");
+        }
+    }
+
+    #[test]
+    fn a_run_of_any_length_is_narrowed_as_its_elements_are() {
+        let values: Vec<_> = ties().map(f32::from_bits).collect();
+        for count in (0..20).chain([values.len()]) {
+            let (run, mut halves) = (&values[values.len() - count..], vec![7u16; count + 1]);
+            // SAFETY: both sides have that many elements.
+            unsafe { narrow(run.as_ptr(), halves.as_mut_ptr() as u64, DType::F16, count) };
+            assert!(halves.into_iter().eq(run.iter().map(|&it| to_f16(it)).chain([7])));
         }
     }
 }
