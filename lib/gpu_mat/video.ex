@@ -68,7 +68,7 @@ defmodule GpuMat.Video do
     * `:mode` - `:every` gives all frames, and is the default for a file. `:latest` gives the newest
       one each time, and is the default for a live source
     * `:fps` - the most frames for each second of the video. The others are decoded, but not copied
-    * `:timeout` - the ms for which the source may send nothing: 10,000 by default
+    * `:timeout` - the ms for which the source may send no picture: 10,000 by default
     * `:reconnect` - `true` opens a live source again whenever it stalls or is lost, for as long as that takes
 
   A failure raises a `GpuMat.Error`, after all the whole frames: `:invalid_video` for a file that is

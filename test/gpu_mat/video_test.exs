@@ -57,6 +57,7 @@ defmodule GpuMat.VideoTest do
           {"edited.mp4", times: Enum.to_list(-120..400//40)},
           {"hevc.mp4", codec: "libx265"},
           {"deep.mov", codec: "libx265", pixels: "yuv420p10le", matrix: "bt2020"},
+          {"parameters-apart.nut", options: %{bf: "0"}},
           {"vp9.webm", codec: "libvpx-vp9"},
           {"av1.mp4", codec: "libsvtav1"},
           {"odd.webm", codec: "libvpx-vp9", size: {131, 173}, pixels: "yuv444p"},
@@ -292,13 +293,17 @@ defmodule GpuMat.VideoTest do
       assert Task.await(steady, 60_000) == Enum.to_list(0..149)
     end
 
-    test "a camera that stalls or goes away gives an error with no password", %{
+    test "a camera that stalls, sends nonsense or goes away gives an error with no password", %{
       decoder: decoder,
       url: url
     } do
       worker = os_pids(decoder)
 
-      for {name, reasons} <- [{"STOP", [:timeout]}, {"KILL", [:unreachable]}] do
+      for {name, reasons} <- [
+            {"STOP", [:timeout]},
+            {"USR1", [:timeout]},
+            {"KILL", [:unreachable]}
+          ] do
         pid = camera("#{url}/#{name}")
 
         stream =

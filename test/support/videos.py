@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from fractions import Fraction
@@ -12,6 +13,7 @@ from av.video.reformatter import Interpolation
 
 EXACT = Interpolation.POINT | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 MATRICES = {"itu709": 1, "itu601": 6, "bt2020": 9}
+SLICE_WITHOUT_PARAMETERS = b"\0\0\1\x41\xc4\x55\x55\x55"
 
 
 def picture(height, width, index):
@@ -83,13 +85,21 @@ def packet_ends(path):
 
 
 def camera(url):
-    """Sends 50 frames a second to an RTSP server."""
+    """Sends 50 frames a second to an RTSP server. After a SIGUSR1, none of them can be decoded."""
+    faults = []
+    signal.signal(signal.SIGUSR1, lambda *_: faults.append(True))
     with av.open(url, "w", format="rtsp", options={"rtsp_transport": "tcp"}) as output:
         options = {"tune": "zerolatency", "preset": "ultrafast", "g": "10"}
-        _, add = add_stream(output, (144, 176), "libx264", "yuv420p", options=options)
+        stream, add = add_stream(output, (144, 176), "libx264", "yuv420p", options=options)
         start = time.monotonic()
         for index in range(30_000):
-            add(index, 20 * index)
+            if faults:
+                packet = av.Packet(SLICE_WITHOUT_PARAMETERS)
+                packet.stream, packet.time_base = stream, Fraction(1, 1000)
+                packet.pts = packet.dts = 20 * index
+                output.mux(packet)
+            else:
+                add(index, 20 * index)
             if index == 1:
                 print("ready", flush=True)
             time.sleep(max(0, start + index / 50 - time.monotonic()))

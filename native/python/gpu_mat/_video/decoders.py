@@ -14,17 +14,9 @@ import numpy as np
 import gpu_mat
 from gpu_mat import _native
 from gpu_mat._video import pictures
+from gpu_mat._video.bitstream import CODECS, Bitstream, Parameters, Unsupported, copy
 from gpu_mat._video.pictures import Yuv
 
-# NVDEC's name for each codec, and the filter that gives its packets the form that NVDEC reads.
-_CODECS = {
-    "h264": ("H264", "h264_mp4toannexb"),
-    "hevc": ("HEVC", "hevc_mp4toannexb"),
-    "av1": ("AV1", "null"),
-    "vp9": ("VP9", "null"),
-}
-# The start of a VP9 key frame has its size and its colours.
-_VP9_HEADER_BYTES = 9
 # It keeps the times that NVDEC is given above zero.
 _PTS_OFFSET = 1 << 40
 _ON_GPU = os.environ.get("GPU_MAT_DEVICE", "host") != "host"
@@ -37,29 +29,25 @@ class Picture(NamedTuple):
     copy: Callable[[], gpu_mat.Mat]
 
 
-class Unsupported(Exception):
-    """Says why NVDEC is not used."""
-
-
 class Decoder:
     """Chooses anew at each key frame that changes the stream's parameters, such as its size."""
 
     def __init__(self, stream: Any, is_live: bool) -> None:
-        self._stream, self._is_live, self._context = stream, is_live, stream.codec_context
+        self._is_live, self._context = is_live, stream.codec_context
         # Threads that work on several frames delay each of them.
         self._context.thread_type = "SLICE" if is_live or _ON_GPU else "AUTO"
         self._codec = self._context.codec.canonical_name
         self._engine: _Engine | None = None
-        self._parameters: bytes | None = None
-        self._extractor: Any = None
+        self._parameters = Parameters(stream)
         self._has_begun = False
 
     def decode(self, packet: Any) -> Iterator[Picture]:
-        if packet.is_keyframe and self._has_new_parameters(packet):
+        if packet.is_keyframe and self._must_choose(packet):
             yield from self.flush()
             try:
-                self._engine = _Engine(self._stream, self._describe(packet), self._is_live)
-                first = self._engine.decode(_copy(packet), packet.is_discard)
+                yuv = self._describe(packet)
+                self._engine = _Engine(self._parameters.bitstream(), yuv, self._is_live)
+                first = self._engine.decode(copy(packet), packet.is_discard)
             except Exception as error:  # noqa: BLE001
                 self._engine = None
                 _say_why(str(error) if isinstance(error, Unsupported) else repr(error))
@@ -83,30 +71,17 @@ class Decoder:
     def close(self) -> None:
         self._engine = None
 
-    def _has_new_parameters(self, key_frame: Any) -> bool:
-        if not _ON_GPU or self._codec not in _CODECS:
-            parameters = b""
-        elif self._codec == "vp9":
-            parameters = bytes(key_frame)[:_VP9_HEADER_BYTES]
-        else:
-            filters = f"{_CODECS[self._codec][1]},extract_extradata"
-            self._extractor = self._extractor or av.BitStreamFilterContext(filters, self._stream)
-            found = self._extractor.filter(_copy(key_frame))
-            found = [
-                it.get_sidedata("new_extradata") for it in found if it.has_sidedata("new_extradata")
-            ]
-            parameters = b"".join(map(bytes, found)) or self._parameters or b""
-        is_new, self._parameters = parameters != self._parameters, parameters
-        return is_new
+    def _must_choose(self, key_frame: Any) -> bool:
+        return self._parameters.change_at(key_frame) if _ON_GPU else not self._has_begun
 
     def _describe(self, key_frame: Any) -> Yuv:
         """NVDEC tells little of its frames, so FFmpeg decodes this one too."""
         if not _ON_GPU:
             raise Unsupported("the pool's device is the host")
-        if self._codec not in _CODECS:
+        if self._codec not in CODECS:
             raise Unsupported(f"NVDEC is not used for {self._codec}")
         _library()
-        frames = self._context.decode(_copy(key_frame)) + self._context.decode(None)
+        frames = self._context.decode(copy(key_frame)) + self._context.decode(None)
         self._context.flush_buffers()
         frame = frames[0]
         if (
@@ -128,18 +103,15 @@ class Decoder:
 class _Engine:
     """One NVDEC decoder, for one size and format."""
 
-    def __init__(self, stream: Any, yuv: Yuv, is_live: bool) -> None:
+    def __init__(self, bitstream: Bitstream, yuv: Yuv, is_live: bool) -> None:
         self._nvc, self._driver = nvc, _ = _library()
-        name, form = _CODECS[stream.codec_context.codec.canonical_name]
         latencies = nvc.DisplayDecodeLatencyType
         self._decoder = nvc.CreateDecoder(
-            codec=getattr(nvc.cudaVideoCodec, name),
+            codec=getattr(nvc.cudaVideoCodec, bitstream.codec),
             usedevicememory=True,
             latency=latencies.LOW if is_live else latencies.NATIVE,
         )
-        self._filter, self._yuv = av.BitStreamFilterContext(form, stream), yuv
-        # An AV1 stream may have its header in the container alone, after four bytes of its own.
-        self._prefix = (stream.codec_context.extradata or b"")[4:] if name == "AV1" else b""
+        self._bitstream, self._yuv = bitstream, yuv
         # The times of the frames that an edit has hidden, and whether the packets have times at all.
         self._hidden: set[int] = set()
         self._has_times = True
@@ -153,8 +125,8 @@ class _Engine:
             data.decode_flag = self._nvc.VideoPacketFlag.ENDOFPICTURE
             if is_hidden:
                 self._hidden.add(data.pts)
-            coded = np.frombuffer(b"".join([self._prefix, *self._filter.filter(packet)]), np.uint8)
-            data.bsl_data, data.bsl, self._prefix = coded.ctypes.data, len(coded), b""
+            coded = np.frombuffer(self._bitstream.read(packet), np.uint8)
+            data.bsl_data, data.bsl = coded.ctypes.data, len(coded)
         return [
             Picture(
                 it.getPTS() - _PTS_OFFSET if self._has_times else None,
@@ -183,15 +155,6 @@ def _copy_frame(frame: Any, yuv: Yuv) -> gpu_mat.Mat:
         return _native.copy_to_gpu(pictures.pixels(frame, yuv, np.empty))
     mat: gpu_mat.Mat = pictures.pixels(frame, yuv, functools.partial(gpu_mat.empty, device="host"))
     return mat
-
-
-def _copy(packet: Any) -> Any:
-    """A filter or a decoder empties the packet that it is given."""
-    copy = av.Packet(bytes(packet))
-    copy.pts, copy.dts, copy.is_keyframe = packet.pts, packet.dts, packet.is_keyframe
-    for side_data in packet.iter_sidedata():
-        copy.set_sidedata(side_data)
-    return copy
 
 
 @functools.cache

@@ -179,6 +179,7 @@ class _Reader:
         for picture in self._pictures(container, video):
             if self._is_stopped:
                 return
+            self._heard = time.monotonic()
             place = self._stream.clock.place(
                 None if picture.pts is None else picture.pts * tick, step
             )
@@ -194,10 +195,12 @@ class _Reader:
         source = self._stream.source
         decoder = self._decoder = Decoder(video, source.is_live)
         try:
-            for packet in source.packets(container, video):
+            for index, packet in enumerate(source.packets(container, video)):
                 if self._is_stopped:
                     return
-                self._heard = time.monotonic()
+                # A camera whose packets make no pictures has stalled too. A file ends by itself.
+                if index == 0 or not source.is_live:
+                    self._heard = time.monotonic()
                 try:
                     yield from decoder.decode(packet)
                 except av.InvalidDataError:
