@@ -1,10 +1,12 @@
 """Like NVDEC, the decoder here gets the bitstream's bytes and nothing from the container."""
 
+import importlib
+
 import pytest
 
 av = pytest.importorskip("av")
-videos = pytest.importorskip("videos")
-bitstream = pytest.importorskip("gpu_mat._video.bitstream")
+videos = importlib.import_module("videos")
+bitstream = importlib.import_module("gpu_mat._video.bitstream")
 
 
 def pixels(frames):
