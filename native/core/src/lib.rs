@@ -50,7 +50,7 @@ pub use node::{
     Allocation, Borrow, BufferInfo, Foreign, Node, OpenOptions, ShareOptions, Shares, Shortage,
     Stats,
 };
-pub use os::cores::{are_cores_busy, cores, in_parallel};
+pub use os::cores::{are_cores_busy, cores, in_parallel, in_pieces};
 pub use os::environment::{read_variables_with, variable};
 pub use os::fork::PerProcess;
 pub use os::ids::unique_id;

@@ -11,7 +11,7 @@ use super::fork::PerProcess;
 /// Helpers give way to the threads of the VM, or of any other program.
 const NICENESS: i32 = 5;
 
-/// Their pool, and how many threads are at work in `in_parallel`.
+/// Their pool, and how many threads are at work in `in_pieces`.
 static HELPERS: PerProcess<(OnceCell<ThreadPool>, AtomicUsize)> = PerProcess::new();
 
 /// The cores that this process may use. The answer is kept, because finding it reads files.
@@ -29,16 +29,18 @@ pub fn are_cores_busy() -> bool {
 /// Calls `work` for each piece of `0..count`, of `grain` items at most. The calling thread takes
 /// part, and is helped by as many cores as other such calls leave free.
 pub fn in_parallel(count: u64, grain: u64, work: impl Fn(Range<u64>) + Sync) {
-    let (next, grain) = (AtomicU64::new(0), grain.max(1));
-    let take_pieces = || {
-        while let first = next.fetch_add(grain, Relaxed)
-            && first < count
-        {
-            work(first..count.min(first + grain));
-        }
-    };
-    if count <= grain {
-        return take_pieces();
+    in_pieces(count, grain, 1, work);
+}
+
+/// Like `in_parallel`, where a thread is worth waking only for `per_thread` pieces. Small pieces let
+/// the threads end together, though some start late or run slowly.
+pub fn in_pieces(count: u64, size: u64, per_thread: u64, work: impl Fn(Range<u64>) + Sync) {
+    let size = size.max(1);
+    let pieces = count.div_ceil(size);
+    let threads = pieces.div_ceil(per_thread);
+    let piece = |index: u64| work(index * size..count.min((index + 1) * size));
+    if threads <= 1 {
+        return (0..pieces).for_each(piece);
     }
     let (pool, busy) = HELPERS.get();
     let start = || {
@@ -48,10 +50,24 @@ pub fn in_parallel(count: u64, grain: u64, work: impl Fn(Range<u64>) + Sync) {
     };
     let _own = Busy::count(busy);
     let Some(Ok(pool)) = (cores() > 1).then(|| pool.get_or_try_init(start)) else {
-        return take_pieces();
+        return (0..pieces).for_each(piece);
+    };
+    // Each thread begins with the same share in every call, which its own cache may still hold.
+    let shares = pieces.min(cores() as u64);
+    let first = |share: u64| share * pieces / shares;
+    let next: Vec<_> = (0..shares).map(|share| AtomicU64::new(first(share))).collect();
+    let take_pieces = || {
+        let own = pool.current_thread_index().map_or(0, |index| index as u64 + 1);
+        for share in (own..own + shares).map(|share| share % shares) {
+            while let index = next[share as usize].fetch_add(1, Relaxed)
+                && index < first(share + 1)
+            {
+                piece(index);
+            }
+        }
     };
     pool.in_place_scope(|scope| {
-        for _ in (1..count.div_ceil(grain)).take_while(|_| busy.load(Relaxed) < cores()) {
+        for _ in (1..threads).take_while(|_| busy.load(Relaxed) < cores()) {
             let helper = Busy::count(busy);
             scope.spawn(|_| {
                 take_pieces();
@@ -97,9 +113,11 @@ mod tests {
 
     #[test]
     fn each_item_is_worked_on_once() {
-        for (count, grain) in [(0, 1), (1, 0), (1000, 7), (1000, 5000)] {
+        let small = (0..70).flat_map(|count| [(count, 1, 1), (count, 3, 4)]);
+        for (count, size, per_thread) in small.chain([(1, 0, 1), (1000, 7, 4), (1000, 5000, 1)]) {
             let seen: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-            in_parallel(count, grain, |it| {
+            in_pieces(count, size, per_thread, |it| {
+                assert!(it.end - it.start <= size.max(1));
                 it.for_each(|at| _ = seen[at as usize].fetch_add(1, Relaxed))
             });
             assert!(seen.iter().all(|it| it.load(Relaxed) == 1));

@@ -6,12 +6,13 @@
 use std::ptr;
 
 use super::rectangle;
-use crate::in_parallel;
+use crate::in_pieces;
 use crate::memory::span::{Axis, Plan, Span};
 
-/// The bytes that are worth another thread, or else the runs.
-const GRAIN: u64 = 512 << 10;
-const RUNS: u64 = 128 << 10;
+/// The bytes in a piece, or else the runs, and the pieces that are worth another thread.
+const PIECE: u64 = 128 << 10;
+const RUNS: u64 = 32 << 10;
+const PER_THREAD: u64 = 4;
 /// A thread takes this many rows of a transposition if it can, so that it reads whole cache lines.
 const ROWS: u64 = 64;
 const ONCE: Axis = Axis { size: 1, dst: 0, src: 0 };
@@ -39,13 +40,13 @@ pub unsafe fn copy_range(dst: &Span, src: &Span, first: u64, len: u64) {
     if let Some(nearest) = nearest.filter(|_| len == src.bytes) {
         plan.axes[1..=nearest].rotate_right(1);
     }
-    let grain = match plan.axes[..] {
+    let (size, per_thread) = match plan.axes[..] {
         [across, down, ..] if down.size >= ROWS && down.reach() < across.reach() => {
-            GRAIN.max(ROWS * across.size * plan.run)
+            ((PER_THREAD * PIECE).max(ROWS * across.size * plan.run), 1)
         }
-        _ => GRAIN.min(plan.run.saturating_mul(RUNS)),
+        _ => (PIECE.min(plan.run.saturating_mul(RUNS)), PER_THREAD),
     };
-    in_parallel(len, grain, |piece| {
+    in_pieces(len, size, per_thread, |piece| {
         // SAFETY: `walk` yields only parts of the spans.
         walk(
             &plan,
@@ -98,7 +99,7 @@ pub(crate) unsafe fn fill(dst: &Span, element: &[u8]) {
             }
         }
     };
-    in_parallel(dst.bytes, 2 * GRAIN.min(plan.run.saturating_mul(RUNS)), |piece| {
+    in_pieces(dst.bytes, 2 * PIECE.min(plan.run.saturating_mul(RUNS)), PER_THREAD, |piece| {
         walk(&plan, piece.start, piece.end - piece.start, set)
     });
 }

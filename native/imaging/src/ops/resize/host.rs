@@ -9,7 +9,7 @@ mod wide;
 
 use std::ops::Range;
 
-use gpu_mat_core::{Result, cores, in_parallel, vectorised};
+use gpu_mat_core::{Result, cores, in_pieces, vectorised};
 use parking_lot::Mutex;
 
 use self::output::Output;
@@ -20,7 +20,7 @@ use super::taps::{Filter, Taps};
 use super::yuv::{Columns, Pixels, Yuv};
 use crate::scratch;
 
-/// The pixels, read and written, that are worth another thread.
+/// The pixels, read and written, that are worth another thread. A wide one counts as three.
 const GRAIN: u64 = 100_000;
 const HALF: i32 = 1 << 21;
 
@@ -29,9 +29,12 @@ const HALF: i32 = 1 << 21;
 pub unsafe fn run(plan: &Plan, pictures: &[u64], dst: u64) -> Result<()> {
     let [count, _, height, width] = plan.shape;
     let read = plan.images.iter().map(|it| pixels_read(plan, it));
-    let pixels = read.sum::<u64>() / count / 4 + height * width;
-    // Neighbouring bands both resize the rows between them, so there are no more than the cores need.
-    let bands = (cores() as u64).div_ceil(count).min(pixels / GRAIN).clamp(1, height);
+    let pixels = (read.sum::<u64>() / count / 4 + height * width) * if plan.wide { 3 } else { 1 };
+    let threads = (cores() as u64).div_ceil(count).min(pixels / GRAIN).clamp(1, height);
+    // Neighbouring bands both resize the rows between them, which are few only with two taps.
+    let per_thread = if threads > 1 && plan.recipe.filter.has_two_taps() { 4 } else { 1 };
+    let per_thread = per_thread.min(height / threads);
+    let bands = threads * per_thread;
     // Images of one size, and the bands of one image, share their taps.
     let is_uniform = plan.images.iter().all(|it| it.fits == plan.images[0].fits);
     let shared = is_uniform.then(|| taps(plan, &plan.images[0])).transpose()?;
@@ -46,7 +49,7 @@ pub unsafe fn run(plan: &Plan, pictures: &[u64], dst: u64) -> Result<()> {
         unsafe { resize(plan, (image, taps), src, dst, rows) }
     };
     let failure = Mutex::new(Ok(()));
-    in_parallel(count * bands, GRAIN * bands / pixels, |tasks| {
+    in_pieces(count * bands, GRAIN * threads / pixels, per_thread, |tasks| {
         if let Err(error) = tasks.into_iter().try_for_each(|task| band(task / bands, task % bands))
         {
             *failure.lock() = Err(error);
